@@ -1,0 +1,12 @@
+from typing import Annotated
+
+from msgspec import Meta
+
+from nra_writer.manifest.base import Section
+
+
+class PublishSettings(Section, frozen=True):
+    """Where the archive goes."""
+
+    to: Annotated[str | None, Meta(description="A folder, or hf://datasets/ORG/REPO.")] = None
+    public: Annotated[bool, Meta(description="Allow a public repo.")] = False

@@ -1,0 +1,108 @@
+"""The keys of a dataset's manifest."""
+
+import re
+from typing import Annotated, Literal
+
+from msgspec import Meta, field
+
+from nra_writer.errors import UsageError
+from nra_writer.manifest.base import Name, Section
+from nra_writer.manifest.normalize import NormalizeSettings
+from nra_writer.manifest.publish import PublishSettings
+from nra_writer.manifest.quality import QualitySettings
+from nra_writer.manifest.schedule import Schedule
+from nra_writer.manifest.source import SourceSettings
+from nra_writer.units import parse_size
+
+Count = Annotated[int, Meta(ge=0)]
+DropDuplicates = Literal["none", "samples", "media"]
+
+
+class ArchiveSettings(Section, frozen=True):
+    """How the archive is written."""
+
+    name: Annotated[Name | None, Meta(description="The file's name without `.nra`. Default: the manifest's name.")] = (
+        None
+    )
+    encrypt: Annotated[bool, Meta(description="Encrypt the blocks and the index.")] = True
+    key: Annotated[
+        str | None, Meta(description="A key's name in the key folder, or a key file's path. Never the key itself.")
+    ] = None
+    opaque_names: Annotated[bool, Meta(description="Hide file ids, and so splits and labels, without the key.")] = False
+    volume_size: Annotated[int | str, Meta(description="A volume ends with the shard that takes it past this.")] = "8GB"
+    drop_duplicates: Annotated[
+        DropDuplicates,
+        Meta(description="Drop a sample that repeats an earlier one in every field (`samples`) or in its `media`."),
+    ] = "none"
+
+    def __post_init__(self) -> None:
+        parse_size(self.volume_size)
+        if self.opaque_names and not self.encrypt:
+            raise UsageError("Opaque names hide nothing in a plain archive. Encrypt it, or leave the names visible.")
+        if self.key and re.fullmatch(r"[0-9a-fA-F]{64}", self.key.strip()):
+            raise UsageError("`key` holds a key itself. Move it to a key file, and give that file's name or path.")
+
+
+class Expectations(Section, frozen=True):
+    """What the build must find. One that finds otherwise fails before it publishes."""
+
+    samples: Annotated[Count | None, Meta(description="The exact number of samples.")] = None
+    min_samples: Annotated[Count | None, Meta(description="The least number of samples.")] = None
+    splits: Annotated[dict[str, Count] | None, Meta(description="The exact number in each split.")] = None
+    fields: Annotated[list[str] | None, Meta(description="Fields that must exist.")] = None
+    labels: Annotated[Count | None, Meta(description="The number of label names.")] = None
+    tensors: Annotated[Count | None, Meta(description="The number of tensors in safetensors files.")] = None
+
+
+class RunSettings(Section, frozen=True):
+    """What a build may use. None of it changes the archive's bytes."""
+
+    workers: Annotated[
+        Annotated[int, Meta(ge=1)] | None, Meta(description="Worker processes. Default: one a core.")
+    ] = None
+    disk_budget: Annotated[
+        int | str | None, Meta(description="The most that the work folder holds. Default: four volumes.")
+    ] = None
+    dask: Annotated[str | None, Meta(description="`local`, or the address of a Dask scheduler.")] = None
+
+    def __post_init__(self) -> None:
+        if self.disk_budget is not None:
+            parse_size(self.disk_budget)
+
+
+class Manifest(Section, frozen=True):
+    """One dataset: where it comes from, what is done to it, and where it goes."""
+
+    name: Annotated[Name, Meta(description="Names the build, its work folder and its deployment.")]
+    source: SourceSettings
+    description: Annotated[str, Meta(description="A line for the card.")] = ""
+    license: Annotated[str, Meta(description="The source's licence or terms, for the card.")] = ""
+    credit: Annotated[str, Meta(description="Who made the source, for the card.")] = ""
+    max_rejected: Annotated[
+        Count | str | None,
+        Meta(description="Fail past this many bad samples, as `N` or `P%`. Default: 10 or 1%, whichever is more."),
+    ] = None
+    normalize: NormalizeSettings = field(default_factory=NormalizeSettings)
+    archive: ArchiveSettings = field(default_factory=ArchiveSettings)
+    quality: QualitySettings = field(default_factory=QualitySettings)
+    expect: Expectations = field(default_factory=Expectations)
+    publish: PublishSettings = field(default_factory=PublishSettings)
+    run: RunSettings = field(default_factory=RunSettings)
+    schedule: Schedule | None = None
+
+    def __post_init__(self) -> None:
+        self.rejects_allowed(0)
+
+    @property
+    def file_name(self) -> str:
+        return f"{self.archive.name or self.name}{'.enc' if self.archive.encrypt else ''}.nra"
+
+    def rejects_allowed(self, records: float) -> float:
+        if self.max_rejected is None:
+            return max(10, records / 100)
+        limit = str(self.max_rejected).strip()
+        if re.fullmatch(r"[0-9]+", limit):
+            return int(limit)
+        if (match := re.fullmatch(r"([0-9]*\.?[0-9]+)\s*%", limit)) and float(match[1]) <= 100:
+            return records * float(match[1]) / 100
+        raise UsageError(f"{limit!r} is no limit on rejected samples. Write a count such as 50, or a share such as 2%.")

@@ -1,0 +1,64 @@
+"""The records that pass between the stages."""
+
+from pathlib import Path
+from typing import Any, Literal
+
+from msgspec import Struct
+
+Kind = Literal["image", "audio", "text", "json", "tensor", "weights", "binary"]
+MEDIA_KINDS = ("image", "audio")
+
+
+class Blob(Struct, gc=False):
+    """A field that is stored as a file of its own, byte for byte.
+
+    `kind` says how a reader presents it: `text` as str (UTF-8, or UTF-16 or UTF-32 after a byte order mark),
+    `json` parsed, `tensor` (a .npy file) as an array, and the rest as bytes. `weights` is a safetensors file.
+    """
+
+    kind: Kind
+    # The file id, unique in the archive. It is usually the sample's key and an extension.
+    id: str
+    # A path is read in pieces, so a file need not fit in memory. It must last until the next record is asked for.
+    content: bytes | Path
+    # What the check found out: format, width, height, mode, rate, channels, duration, fingerprint.
+    facts: dict[str, Any] | None = None
+
+    def read(self) -> bytes:
+        return self.content if isinstance(self.content, bytes) else self.content.read_bytes()
+
+
+class Sample(Struct, gc=False):
+    """A key, a split and named fields.
+
+    A field is a Blob or a value: None, bool, int, float, str, bytes, a date, time, datetime, timedelta, Decimal,
+    a NumPy array, or lists, tuples and dicts of these.
+    """
+
+    key: str
+    split: str | None
+    fields: dict[str, Any]
+
+
+class Reject(Struct):
+    """A record that is bad, and is set aside. The reason goes into the archive, so it holds no local path."""
+
+    key: str
+    reason: str
+
+
+class Skip(Struct):
+    """A record that a stated rule leaves out. Skips are counted by rule, so a rule's wording is fixed."""
+
+    key: str
+    rule: str
+
+
+class Notice(Struct):
+    """Something odd about a record that is stored all the same. Notices are counted by topic."""
+
+    key: str
+    topic: str
+
+
+Record = Sample | Reject | Skip | Notice

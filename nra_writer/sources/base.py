@@ -1,0 +1,50 @@
+"""What every source gives: a listing of shards, and the records of one shard."""
+
+from typing import Any
+
+from msgspec import Struct, field
+
+from nra_writer.sample import Notice, Reject, Skip
+
+
+class Download(Struct, frozen=True):
+    """A remote file that a shard needs on disk. The build fetches it ahead, and deletes it after its last use."""
+
+    # An http(s):// URL, or an hf:// address pinned to a commit.
+    address: str
+    size: int
+    # What the content must hash to, as `sha256:HEX` or `git-sha1:HEX`, where the server says.
+    checksum: str | None = None
+
+
+class Shard(Struct, frozen=True):
+    """The unit of work, retry and resume. It is encoded as MessagePack on its way to a worker."""
+
+    # Names the shard in messages and in the archive's list of rejects, so it holds no local path and no URL query.
+    name: str
+    # The module in `nra_writer.sources` that reads it.
+    kind: str
+    # Every sample of a shard is in this split.
+    split: str | None
+    # Its bytes in the source, or an estimate of them.
+    size: int
+    # Changes whenever the shard's records could, and only then: a commit that leaves its file alone does not count.
+    version: str
+    # Whatever else its reader needs, as plain values.
+    spec: Any = None
+    downloads: tuple[Download, ...] = ()
+
+
+class Listing(Struct):
+    """A source's shards in source order, and what is known without reading them."""
+
+    shards: list[Shard]
+    # Says which source this is, for the catalogue: no local path, no URL query, no commit.
+    origin: str
+    commit: str | None = None
+    # The field whose value is kept in the index. The stock client finds it in the file id.
+    label_field: str | None = None
+    # Types that values alone do not tell, such as {"label": {"type": "label", "names": ["cat", "dog"]}}.
+    features: dict[str, dict[str, Any]] = field(default_factory=dict)
+    # What the listing itself left out or found odd.
+    remarks: list[Reject | Skip | Notice] = field(default_factory=list)
