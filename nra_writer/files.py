@@ -1,5 +1,6 @@
-"""Writing files so that a kill never leaves half of one under its final name."""
+"""Writing files so that a kill never leaves half of one under its final name, and reading what people saved."""
 
+import codecs
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,6 +8,13 @@ from pathlib import Path
 from typing import BinaryIO
 
 PARTIAL_SUFFIX = ".partial"
+# UTF-32's little-endian mark begins with UTF-16's, so it is tried first.
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
 
 
 @contextmanager
@@ -36,8 +44,21 @@ def write_whole(path: Path, content: bytes) -> None:
 def move_into_place(source: Path, path: Path) -> None:
     """Rename within one file system, durably."""
     os.replace(source, path)
-    folder = os.open(path.parent, os.O_RDONLY)
+    sync_folder(path.parent)
+
+
+def sync_folder(path: Path) -> None:
+    folder = os.open(path, os.O_RDONLY)
     try:
         os.fsync(folder)
     finally:
         os.close(folder)
+
+
+def decode_text(content: bytes) -> str:
+    """UTF-8, or what a byte order mark says. Raises UnicodeDecodeError."""
+    if content[:1] in b"\xff\xfe\x00":
+        for mark, encoding in _MARKS:
+            if content.startswith(mark):
+                return content.decode(encoding)
+    return content.decode().removeprefix("\ufeff")

@@ -75,6 +75,9 @@ class Manifest(Section, frozen=True):
 
     name: Annotated[Name, Meta(description="Names the build, its work folder and its deployment.")]
     source: SourceSettings
+    extends: Annotated[
+        str | None, Meta(description="Another manifest's name or path. Its keys hold where this one is silent.")
+    ] = None
     description: Annotated[str, Meta(description="A line for the card.")] = ""
     license: Annotated[str, Meta(description="The source's licence or terms, for the card.")] = ""
     credit: Annotated[str, Meta(description="Who made the source, for the card.")] = ""

@@ -1,0 +1,59 @@
+"""The `nra-pipeline` command. Each command imports what it needs when it runs, so that `--help` answers at once."""
+
+import io
+import os
+import sys
+from importlib import import_module
+from importlib.util import find_spec
+from pathlib import Path
+
+import typer
+
+from flows.cli.common import note, show
+from nra_writer import telemetry
+from nra_writer.errors import NraError, UsageError, explain_os_error
+from nra_writer.files import decode_text
+
+app = typer.Typer(
+    help="Turn a dataset into verified, encrypted NRA archives that train straight from a URL.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+for module in ("running", "init", "packing", "archives", "report"):
+    if find_spec(f"flows.cli.{module}"):
+        app.add_typer(import_module(f"flows.cli.{module}").app)
+
+
+def main() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
+    try:
+        _load_settings(Path(".env"))
+        telemetry.turn_off()
+        # The work is spread over processes already, and starting NumPy's own threads only costs time.
+        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+        app()
+    except (NraError, OSError) as error:
+        failure = explain_os_error(error) if isinstance(error, OSError) else error
+        note(f"Error: {failure}")
+        if "--json" in sys.argv:
+            show({"error": str(failure).encode(errors="backslashreplace").decode()}, "", as_json=True)
+        sys.exit(failure.exit_status)
+
+
+def _load_settings(path: Path) -> None:
+    """Variables from `path`, where the environment does not set them."""
+    if not path.is_file():
+        return
+    from dotenv import dotenv_values
+
+    try:
+        text = decode_text(path.read_bytes())
+    except UnicodeDecodeError:
+        raise UsageError(f"{path.absolute()} is not UTF-8. Save it as UTF-8.") from None
+    for name, value in dotenv_values(stream=io.StringIO(text, newline=None), interpolate=False).items():
+        if value:
+            os.environ.setdefault(name, value)

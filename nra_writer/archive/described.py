@@ -1,0 +1,64 @@
+"""What an archive can say of itself and of its samples without reading their data."""
+
+from typing import Any
+
+from msgspec import Struct
+
+DIGEST_BYTES = 16
+
+
+class DescribedFile(Struct, gc=False):
+    # Empty for the file that holds the sample's plain values.
+    field: str
+    kind: str
+    size: int
+    # Equal digests in one archive mean equal bytes.
+    digest: bytes
+    facts: dict[str, Any] | None
+
+
+class Described(Struct, gc=False):
+    key: str
+    split: str | None
+    label: int | str | None
+    files: list[DescribedFile]
+
+
+class VolumeInfo(Struct, frozen=True):
+    name: str
+    size: int
+
+
+class Info(Struct, kw_only=True):
+    # "indexed" for ours; "chunked" or "classic" for a stock-written archive.
+    layout: str
+    format_version: int | None
+    # Equal for two archives only when they hold the same samples in the same order.
+    identity: str
+    samples: int
+    files: int
+    splits: dict[str, int]
+    label_field: str | None
+    encrypted: bool
+    key_fingerprint: str | None
+    opaque_names: bool
+    # Whether every read is tied to the key, so that nobody without it can have changed or moved a block.
+    authenticated: bool
+    # Empty when the archive is one file.
+    volumes: list[VolumeInfo]
+    rejected: int
+    dropped: int
+    # Files whose bytes were stored already.
+    duplicates: int
+    # The duplicates whose bytes lie in an earlier volume. Their own volume's stock manifest omits them.
+    shared_between_volumes: int
+    # How many samples lack each field that some have.
+    missing: dict[str, int]
+    # The files' sizes added up, then less duplicates, then as compressed and encrypted.
+    file_bytes: int
+    unique_bytes: int
+    block_bytes: int
+    index_bytes: int
+    manifest_bytes: int
+    archive_bytes: int
+    warnings: list[str]

@@ -1,0 +1,1 @@
+"""Shards to volumes: convert, assign, assemble."""
