@@ -1,4 +1,4 @@
-from typing import Annotated
+from typing import Annotated, Literal
 
 from msgspec import Meta
 
@@ -9,3 +9,16 @@ class QualitySettings(Section, frozen=True):
     """Near-duplicates, leaks between splits and the report."""
 
     fingerprints: Annotated[bool, Meta(description="Keep a fingerprint of each image that is decoded.")] = True
+    leaks: Annotated[
+        Literal["keep", "fail", "drop"],
+        Meta(description="When splits share a sample: `keep` and count it, `fail`, or `drop` it from `train_split`."),
+    ] = "keep"
+    near_duplicates: Annotated[
+        Literal["keep", "drop"],
+        Meta(description="`drop` leaves one image of each group of copies, a held-out one if the group has any."),
+    ] = "keep"
+    train_split: Annotated[str, Meta(description="The split that gives way when samples are dropped.")] = "train"
+    report: Annotated[
+        Literal["none", "write", "publish"],
+        Meta(description="`write` an HTML report in the work folder, or `publish` it too. It shows samples in clear."),
+    ] = "none"

@@ -13,10 +13,9 @@ import math
 import numpy as np
 from PIL import Image
 
+from nra_writer.quality.identity import FINGERPRINT_VERSION
 from nra_writer.quality.pixels import shrunk
 
-VERSION = 1
-SIZE = 132
 HEAD = 4
 # Frequencies along each side.
 BAND = 16
@@ -54,4 +53,5 @@ def fingerprint(image: Image.Image) -> bytes:
     red, green, blue = (_EVERY_PIXEL @ pixels / _EVERY_PIXEL.size).tolist()
     brightness = (77 * red + 150 * green + 29 * blue) / 256
     tint = [max(-127, min(127, round(channel - brightness))) % 256 for channel in (blue, red)]
-    return bytes([VERSION, min(255, round(contrast / 64)), *tint]) + (codes[0::2] << 4 | codes[1::2]).tobytes()
+    head = bytes([FINGERPRINT_VERSION, min(255, round(contrast / 64)), *tint])
+    return head + (codes[0::2] << 4 | codes[1::2]).tobytes()
