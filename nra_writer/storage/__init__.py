@@ -1,10 +1,14 @@
 """Byte ranges from a file, an HTTP server or the Hub."""
 
 import os
+import re
 from pathlib import Path
 
+from nra_writer.errors import UsageError
 from nra_writer.storage.base import ROOT, Range, Storage, volume_folder
+from nra_writer.storage.hub_address import is_hub, is_remote, parse_hub_address, public_address
 from nra_writer.storage.local import LocalStorage
+from nra_writer.units import parse_size
 
 __all__ = ["ROOT", "Range", "Storage", "open_storage", "volume_folder"]
 
@@ -16,4 +20,24 @@ def open_storage(
     cache_dir: str | os.PathLike[str] | None = None,
     cache_size: int | str = "10GB",
 ) -> Storage:
-    return LocalStorage(Path(address).expanduser())
+    """`token` is for the Hub alone. A file on disk is never cached."""
+    text = os.fspath(address)
+    if not is_remote(text.strip()):
+        if re.match(r"[a-z][a-z0-9+.-]+://|(https?|hf):/", text, re.IGNORECASE) and not os.path.exists(text):
+            # The second form is what pathlib makes of a URL.
+            shown = public_address(re.sub(r":/+", "://", text, count=1))
+            raise UsageError(f"{shown}: name a file, or give an http://, https:// or hf:// address as a string.")
+        return LocalStorage(Path(text).expanduser())
+
+    # Imported here, so that reading a file on disk does not wait for aiohttp.
+    from nra_writer.storage.cache import CachedStorage
+    from nra_writer.storage.http import HttpStorage
+    from nra_writer.storage.hub import HubStorage
+    from nra_writer.storage.hub_settings import address_of_link
+
+    text = text.strip()
+    on_hub = parse_hub_address(text) if is_hub(text) else address_of_link(text)
+    storage = HubStorage(on_hub, token) if on_hub else HttpStorage(text)
+    if cache_dir is None:
+        return storage
+    return CachedStorage(storage, Path(cache_dir).expanduser().absolute(), parse_size(cache_size))

@@ -36,7 +36,9 @@ class LocalStorage:
         pieces = []
         for name, offset, size in ranges:
             descriptor = self._open.get(name)
-            piece = self._read_unopened(name, offset, size) if descriptor is None else os.pread(descriptor, size, offset)
+            piece = (
+                self._read_unopened(name, offset, size) if descriptor is None else os.pread(descriptor, size, offset)
+            )
             if len(piece) != size:
                 raise DamagedArchiveError(
                     f"{self._locate(name)} is cut short: it ends before byte {offset + size:,}. Copy or build it again."
