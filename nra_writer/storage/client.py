@@ -85,25 +85,16 @@ class Client:
             connect=self._timeout,
             sock_read=self._timeout,
         )
-        while True:
-            while (pause := shared.paused.get(origin, 0) - shared.loop.time()) > 0:
-                await asyncio.sleep(pause)
-            async with shared.slots:
-                if shared.paused.get(origin, 0) > shared.loop.time():
-                    continue
-                try:
-                    async with shared.session.request(
-                        "GET" if span else "HEAD",
-                        url,
-                        headers=headers,
-                        allow_redirects=False,
-                        timeout=patience,
-                        **route,
-                    ) as response:
-                        return await _judge(response, span, origin, where)
-                except (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError) as error:
-                    # aiohttp's own messages quote the URL, signature and all.
-                    raise self._explain(error, where) from None
+        while (pause := shared.paused.get(origin, 0) - shared.loop.time()) > 0:
+            await asyncio.sleep(pause)
+        try:
+            async with shared.session.request(
+                "GET" if span else "HEAD", url, headers=headers, allow_redirects=False, timeout=patience, **route
+            ) as response:
+                return await _judge(response, span, origin, where)
+        except (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError) as error:
+            # aiohttp's own messages quote the URL, signature and all.
+            raise self._explain(error, where) from None
 
     def _explain(self, error: Exception, where: str) -> Exception:
         if isinstance(error, aiohttp.ClientConnectorCertificateError):

@@ -20,7 +20,7 @@ from nra_writer.storage import hub_settings, settings
 from nra_writer.storage.base import ROOT, volume_folder
 from nra_writer.storage.client import MAX_REDIRECTS, REDIRECTS, Answer, exact_url, origin_of, redirected
 from nra_writer.storage.hub_address import HubAddress, public_address
-from nra_writer.storage.network import Network, network, side_by_side
+from nra_writer.storage.network import Network, network
 from nra_writer.storage.noticeboard import Noticeboard
 from nra_writer.storage.remote import RemoteStorage
 from nra_writer.storage.retry import jitter, retrying
@@ -67,7 +67,7 @@ class HubStorage(RemoteStorage):
         async def look_up(name: str) -> None:
             await retrying(lambda: self._locate(name), self._retries, contacted=True, where=self._where(name))
 
-        self._network().run(side_by_side(map(look_up, names)))
+        self._network().map(self._origin, look_up, names)
 
     def _network(self) -> Network:
         # On the caller's thread, since finding a token may block.

@@ -9,7 +9,7 @@ import ctypes
 import os
 import selectors
 import threading
-from collections.abc import Callable, Coroutine, Iterable
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from contextlib import suppress
 from typing import Any, TypeVar
 
@@ -17,8 +17,10 @@ import aiohttp
 
 from nra_writer.limits import MiB
 from nra_writer.storage import settings
+from nra_writer.storage.lanes import Lanes
 
 T = TypeVar("T")
+Item = TypeVar("Item")
 
 
 class _Selector(selectors.DefaultSelector):
@@ -39,7 +41,8 @@ class _Selector(selectors.DefaultSelector):
 
 class Network:
     def __init__(self) -> None:
-        self.slots = asyncio.Semaphore(settings.connections())
+        # One set for each server, so that one which is down does not hold up the others.
+        self._lanes: dict[str, Lanes] = {}
         # For each origin that asked for a pause, the loop's time at which the pause ends.
         self.paused: dict[str, float] = {}
         # Work that several requests wait for. It is kept here, and not with a storage, so that it ends at a fork.
@@ -55,6 +58,11 @@ class Network:
             return future.result()
         finally:
             future.cancel()  # Ctrl-C stops the requests too.
+
+    def map(self, origin: str, work: Callable[[Item], Awaitable[T]], items: Sequence[Item]) -> list[T]:
+        """Runs `work` on the items side by side."""
+        lanes = self._lanes.get(origin) or self._lanes.setdefault(origin, Lanes(settings.connections()))
+        return self.run(lanes.map(work, items))
 
     async def once(self, key: object, start: Callable[[], Coroutine[Any, Any, T]]) -> T:
         """The result of `start()`, which runs once for all who ask with this key while it is under way."""
@@ -78,20 +86,9 @@ class Network:
         await self.session.close()
 
 
-async def side_by_side(works: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
-    """Every result in order. The first failure cancels the rest."""
-    tasks = [asyncio.create_task(work) for work in works]
-    try:
-        return await asyncio.gather(*tasks)
-    except BaseException:
-        for task in tasks:
-            task.cancel()
-        raise
-
-
 async def _open_session() -> aiohttp.ClientSession:
     return aiohttp.ClientSession(
-        # `slots` is the limit: unlike the connector's, its queue does not count towards a request's time-out.
+        # Lanes are the limit: unlike the connector's, their queue does not count towards a request's time-out.
         connector=aiohttp.TCPConnector(limit=0, ttl_dns_cache=60, keepalive_timeout=50),
         cookie_jar=aiohttp.DummyCookieJar(),
         auto_decompress=False,

@@ -9,7 +9,7 @@ from nra_writer.storage import settings
 from nra_writer.storage.base import ROOT, Range, volume_folder
 from nra_writer.storage.client import Answer, Client
 from nra_writer.storage.merging import cut_apart, plan_requests
-from nra_writer.storage.network import Network, network, side_by_side
+from nra_writer.storage.network import Network, network
 from nra_writer.storage.retry import retrying
 
 
@@ -17,6 +17,7 @@ class RemoteStorage(ABC):
     """Holds plain values only, so that it pickles and forks. They change on the network's thread alone."""
 
     remote = True
+    _origin: str
 
     def __init__(self, address: str, timeout: float) -> None:
         self.address = address
@@ -45,9 +46,7 @@ class RemoteStorage(ABC):
         if not ranges:
             return []
         requests = plan_requests(ranges)
-        return cut_apart(
-            ranges, requests, self._network().run(side_by_side(self._read(*request) for request in requests))
-        )
+        return cut_apart(ranges, requests, self._network().map(self._origin, self._read, requests))
 
     def size(self, name: str) -> int:
         if name not in self._sizes:
@@ -67,7 +66,8 @@ class RemoteStorage(ABC):
     def _network(self) -> Network:
         return network()
 
-    async def _read(self, name: str, offset: int, size: int) -> bytes:
+    async def _read(self, request: Range) -> bytes:
+        name, offset, size = request
         body = (await self._fetch(name, offset, size)).body
         if len(body) != size:
             raise DamagedArchiveError(

@@ -25,7 +25,7 @@ def timeout(*fallbacks: str) -> float:
 
 
 def connections() -> int:
-    """Requests in flight in one process. 1 Gbit/s at 30 ms holds about 90 photos; the rest is slack."""
+    """Requests in flight to one server from one process. 1 Gbit/s at 30 ms holds about 90 photos; the rest is slack."""
     open_files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
     return int(_number(("NRA_CONNECTIONS",), default=min(192, open_files // 4) if open_files > 0 else 192, least=1))
 

@@ -1,0 +1,76 @@
+"""A bounded number of requests in flight, served in the order asked, so that the batch needed first arrives first.
+
+A request that waits its turn is only an index here. With a task for each, the garbage collector took a quarter of
+the time at 1 Gbit/s.
+"""
+
+import asyncio
+from collections import deque
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+
+class _Call:
+    def __init__(self, work: Callable[[Any], Awaitable[Any]], items: Sequence[Any]) -> None:
+        self.work, self.items = work, items
+        self.results: list[Any] = [None] * len(items)
+        self.started = self.finished = 0
+        self.lanes: set[asyncio.Task[Any]] = set()
+        self.outcome: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+
+
+class Lanes:
+    def __init__(self, limit: int) -> None:
+        self._limit = limit
+        self._calls: deque[_Call] = deque()
+        self._running: set[asyncio.Task[None]] = set()
+
+    async def map(self, work: Callable[[T], Awaitable[R]], items: Sequence[T]) -> list[R]:
+        """Every result in order. The first failure cancels the rest."""
+        if not items:
+            return []
+        call = _Call(work, items)
+        self._calls.append(call)
+        self._open_lanes(len(items))
+        try:
+            await call.outcome
+        finally:
+            for lane in call.lanes:
+                lane.cancel()
+        return call.results
+
+    def _open_lanes(self, wanted: int) -> None:
+        for _ in range(min(wanted, self._limit - len(self._running))):
+            lane = asyncio.create_task(self._serve())
+            self._running.add(lane)
+            lane.add_done_callback(self._lane_closed)
+
+    def _lane_closed(self, lane: asyncio.Task[None]) -> None:
+        self._running.remove(lane)
+        if self._calls:
+            self._open_lanes(1)
+
+    async def _serve(self) -> None:
+        lane = asyncio.current_task()
+        assert lane is not None
+        while self._calls:
+            call = self._calls[0]
+            if call.outcome.done() or call.started == len(call.items):
+                self._calls.popleft()
+                continue
+            number = call.started
+            call.started += 1
+            call.lanes.add(lane)
+            try:
+                call.results[number] = await call.work(call.items[number])
+            except Exception as error:
+                if not call.outcome.done():
+                    call.outcome.set_exception(error)
+            finally:
+                call.lanes.remove(lane)
+            call.finished += 1
+            if call.finished == len(call.items) and not call.outcome.done():
+                call.outcome.set_result(None)
