@@ -1,8 +1,30 @@
-from typing import Annotated
+import re
+from typing import Annotated, Literal
 
 from msgspec import Meta
 
+from nra_writer.errors import UsageError
 from nra_writer.manifest.base import Section
+
+SourceKind = Literal["folder", "table", "text", "webdataset", "model", "synthetic", "archive"]
+ColumnType = Literal[
+    "string", "int", "float", "bool", "json", "image", "audio",
+    "uint8", "int16", "int32", "int64", "float16", "float32", "float64",
+]  # fmt: skip
+Word = Annotated[str, Meta(min_length=1)]
+Words = Annotated[list[Word], Meta(min_length=1)]
+# It becomes the first folder of a file id.
+SplitName = Annotated[str, Meta(pattern=r"^\w[\w.-]*\Z", max_length=100)]
+
+
+class SyntheticSettings(Section, frozen=True):
+    """Files generated from a seed."""
+
+    seed: Annotated[int, Meta(ge=0, description="The same seed gives the same files.")] = 0
+    files: Annotated[int, Meta(ge=1, description="How many files to make.")] = 100_000
+    duplicates: Annotated[
+        float, Meta(ge=0, le=0.9, description="The share of the files that repeat an earlier one.")
+    ] = 0.1
 
 
 class SourceSettings(Section, frozen=True):
@@ -11,6 +33,69 @@ class SourceSettings(Section, frozen=True):
     path: Annotated[
         str | list[str], Meta(description="A folder, a file, a glob or brace pattern, a URL or an hf:// address.")
     ] = ""
-    kind: Annotated[str | None, Meta(description="Detected when left out.")] = None
-    revision: Annotated[str | None, Meta(description="A branch, tag or commit on the Hub.")] = None
+    kind: Annotated[SourceKind | None, Meta(description="Detected when left out.")] = None
+    revision: Annotated[Word | None, Meta(description="A branch, tag or commit on the Hub.")] = None
+    config: Annotated[Word | None, Meta(description="Which config of a Hub dataset.")] = None
+    include: Annotated[Words | None, Meta(description="Take only the files that match one of these globs.")] = None
+    exclude: Annotated[list[Word] | None, Meta(description="Leave out the files that match one of these globs.")] = None
+    splits: Annotated[Words | None, Meta(description="Take only these splits.")] = None
+    split: Annotated[SplitName | None, Meta(description="Put every sample in this split.")] = None
+    label: Annotated[
+        Word | Literal[False] | None, Meta(description="The field that holds the class, or false for no labels.")
+    ] = None
+    label_names: Annotated[Words | None, Meta(description="The classes, in the order of their numbers.")] = None
+    key: Annotated[Word | None, Meta(description="A table's column whose values name the samples.")] = None
+    fields: Annotated[Words | None, Meta(description="Keep only these fields, by their names in the source.")] = None
+    rename: Annotated[dict[str, Word] | None, Meta(description="New names for fields, by their old names.")] = None
+    types: Annotated[
+        dict[str, ColumnType] | None, Meta(description="Columns' types. A CSV's are strings unless listed here.")
+    ] = None
+    encoding: Annotated[
+        Word | None, Meta(description="Of text and tables. Default: UTF-8, or what a byte order mark says.")
+    ] = None
+    delimiter: Annotated[
+        Annotated[str, Meta(min_length=1, max_length=1)] | None,
+        Meta(description="Between a CSV's cells. Detected when left out."),
+    ] = None
+    header_line: Annotated[
+        Annotated[int, Meta(ge=1)] | None, Meta(description="The line of a CSV's header. Detected when left out.")
+    ] = None
+    columns: Annotated[Words | None, Meta(description="The columns' names, for a CSV that has no header.")] = None
+    unit: Annotated[
+        Literal["file", "line", "article"] | None, Meta(description="What one sample of text is. Default: a file.")
+    ] = None
+    article_start: Annotated[
+        Word | None, Meta(description="A regular expression for an article's first line. Default: ` = Title = `.")
+    ] = None
+    first_rows: Annotated[
+        Annotated[int, Meta(ge=1)] | None, Meta(description="Keep only this many rows of each table or text file.")
+    ] = None
     salvage: Annotated[bool, Meta(description="Keep what comes before the damage in a damaged shard.")] = False
+    synthetic: SyntheticSettings | None = None
+
+    def __post_init__(self) -> None:
+        if self.encoding:
+            try:
+                b"\0\0\0\0".decode(self.encoding, "ignore")
+            except (LookupError, ValueError):
+                raise UsageError(f"{self.encoding!r} is no encoding. Write one such as utf-8 or cp1252.") from None
+        if self.article_start:
+            try:
+                re.compile(self.article_start)
+            except re.error as error:
+                raise UsageError(f"`article_start` is no regular expression: {error}.") from None
+            if self.unit != "article":
+                raise UsageError("`article_start` has no effect without `unit: article`.")
+        if self.delimiter and self.delimiter in '"\r\n':
+            raise UsageError("A quote or a line end cannot be the delimiter.")
+        if self.label_names and self.label is False:
+            raise UsageError("`label_names` has no effect with `label: false`. Remove one of them.")
+        for key, names in (("label_names", self.label_names), ("columns", self.columns)):
+            if names and len(set(names)) < len(names):
+                raise UsageError(f"`{key}` holds a name twice.")
+        if "__key__" in (self.rename or {}).values():
+            raise UsageError("`__key__` is the sample's key, and cannot name a field. Use `key` to choose it.")
+
+    @property
+    def paths(self) -> list[str]:
+        return [path for path in ([self.path] if isinstance(self.path, str) else self.path) if path]

@@ -12,9 +12,12 @@ class Download(Struct, frozen=True):
 
     # An http(s):// URL, or an hf:// address pinned to a commit.
     address: str
+    # Zero where the server does not say.
     size: int
     # What the content must hash to, as `sha256:HEX` or `git-sha1:HEX`, where the server says.
     checksum: str | None = None
+    # A plain server's ETag or Last-Modified at the time of the listing, which tells when the file has been replaced.
+    validator: str | None = None
 
 
 class Shard(Struct, frozen=True):
@@ -44,6 +47,8 @@ class Listing(Struct):
     commit: str | None = None
     # The field whose value is kept in the index. The stock client finds it in the file id.
     label_field: str | None = None
+    # False where the ids do not tell the label. It then goes in the file beside the sample too.
+    label_in_ids: bool = True
     # Types that values alone do not tell, such as {"label": {"type": "label", "names": ["cat", "dog"]}}.
     features: dict[str, dict[str, Any]] = field(default_factory=dict)
     # What the listing itself left out or found odd.

@@ -1,0 +1,76 @@
+"""Checks each sample, records what its media really is, and makes the changes that a manifest asks for."""
+
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+
+from msgspec.structs import replace
+
+from nra_writer.manifest.normalize import NormalizeSettings
+from nra_writer.normalize import documents
+from nra_writer.normalize.base import BadSample, Step
+from nra_writer.sample import Blob, Notice, Record, Reject, Sample, Skip
+
+__all__ = ["normalized", "pinned"]
+
+
+def normalized(records: Iterable[Record], settings: NormalizeSettings, *, fingerprints: bool) -> Iterator[Record]:
+    steps = _Steps(settings, fingerprints)
+    tidy: Callable[[Sample], bool] | None = None
+    to_tensors: Callable[[Sample], str | None] | None = None
+    if settings.text:
+        from nra_writer.normalize.text import tidier
+
+        tidy = tidier(settings.text)
+    if settings.tensors:
+        from nra_writer.normalize.tensors import TensorMaker
+
+        to_tensors = TensorMaker(settings.tensors)
+    for record in records:
+        if type(record) is not Sample:
+            yield record
+            continue
+        try:
+            for value in record.fields.values():
+                if type(value) is Blob and (step := steps[value.kind]) and (topic := step(value, record)):
+                    yield Notice(record.key, topic)
+            value = None
+            if tidy and not tidy(record):
+                yield Skip(record.key, "blank text")
+                continue
+            if to_tensors and (topic := to_tensors(record)):
+                yield Notice(record.key, topic)
+        except BadSample as error:
+            yield Reject(record.key, f"{value.id}: {error}" if isinstance(value, Blob) else str(error))
+        else:
+            yield record
+
+
+def pinned(settings: NormalizeSettings) -> NormalizeSettings:
+    """The settings with the tokenizer at one commit, so that every shard of a build uses the same one."""
+    if settings.tensors is None:
+        return settings
+    from nra_writer.normalize.tokenizer import commit_of
+
+    return replace(settings, tensors=replace(settings.tensors, revision=commit_of(settings.tensors)))
+
+
+class _Steps(dict[str, Step | None]):
+    """What is done to each kind of file. A modality's libraries load when its first file comes."""
+
+    def __init__(self, settings: NormalizeSettings, fingerprints: bool) -> None:
+        super().__init__(documents.STEPS)
+        self._settings = settings
+        self._fingerprints = fingerprints
+
+    def __missing__(self, kind: str) -> Step | None:
+        settings, step = self._settings, None
+        if kind == "image" and (settings.check != "none" or settings.images):
+            from nra_writer.normalize.images import normalize_image
+
+            step = partial(normalize_image, settings.check, settings.images, self._fingerprints)
+        elif kind == "audio" and (settings.check != "none" or settings.audio):
+            from nra_writer.normalize.audio import normalize_audio
+
+            step = partial(normalize_audio, settings.check, settings.audio)
+        self[kind] = step
+        return step

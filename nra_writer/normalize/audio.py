@@ -1,0 +1,132 @@
+"""Reads a clip to find what it is and whether it is whole, and resamples it when asked."""
+
+import io
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import soundfile
+from numpy.typing import NDArray
+
+from nra_writer.limits import MAX_MEMBER_BYTES
+from nra_writer.manifest.normalize import AudioSettings, Check
+from nra_writer.normalize.base import BadSample, opened, replace_content
+from nra_writer.sample import Blob, Sample
+
+_BLOCK_VALUES = 1 << 18
+# How libsndfile's log words a header that promises more than the file holds.
+_SHORTFALL = re.compile(r"^\s*(?:data|SSND|Data Size)\s*: (\d+) \(should be (\d+)\)", re.MULTILINE)
+# A program that writes to a pipe cannot go back to fill in the length, and leaves one of about this or more.
+_UNKNOWN_LENGTH = 0x7FFF0000
+_BYTES_A_VALUE = {"PCM_U8": 1, "PCM_16": 2, "PCM_24": 3, "PCM_32": 4, "FLOAT": 4, "DOUBLE": 8}
+
+
+def normalize_audio(check: Check, settings: AudioSettings | None, blob: Blob, sample: Sample) -> str | None:
+    if settings:
+        with _open_clip(blob) as clip:
+            converted = None if _conforms(clip, settings) else _converted(clip, settings)
+        if converted:
+            replace_content(blob, sample, *converted)
+    with _open_clip(blob) as clip:
+        frames = sum(map(len, _blocks(clip, "int16"))) if check == "decode" else clip.frames
+        if not frames:
+            raise BadSample("the clip holds no sound")
+        blob.facts = {
+            "format": clip.format,
+            "encoding": clip.subtype,
+            "rate": clip.samplerate,
+            "channels": clip.channels,
+            "duration": frames / clip.samplerate,
+        }
+    return None
+
+
+@contextmanager
+def _open_clip(blob: Blob) -> Iterator[Any]:
+    try:
+        with opened(blob) as file, soundfile.SoundFile(_Nameless(file)) as clip:
+            shortfall = _SHORTFALL.search(clip.extra_info)
+            # libsndfile itself plays what there is. One byte is the padding that some writers leave out.
+            if shortfall and int(shortfall[2]) + 1 < int(shortfall[1]) < _UNKNOWN_LENGTH:
+                raise BadSample(
+                    f"the clip is cut short: {int(shortfall[2]):,} of {int(shortfall[1]):,} bytes are there"
+                )
+            yield clip
+    except soundfile.LibsndfileError as error:
+        raise BadSample(f"the clip cannot be decoded: {error.error_string.rstrip('.')}") from None
+
+
+class _Nameless:
+    """A file without its name, from which soundfile would guess the format, and with seeks that cannot raise in C."""
+
+    def __init__(self, file: Any) -> None:
+        self._file = file
+        self.readinto, self.read, self.tell = file.readinto, file.read, file.tell
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        try:
+            return int(self._file.seek(offset, whence))
+        except (OSError, ValueError, OverflowError):
+            return -1
+
+
+def _blocks(clip: Any, dtype: str) -> Iterator[NDArray[Any]]:
+    frames = 0
+    while len(block := clip.read(_BLOCK_VALUES // clip.channels, dtype=dtype, always_2d=True)):
+        frames += len(block)
+        yield block
+    # An MP3's length is an estimate unless it has a tag that says so, and a streamed FLAC's is unknown.
+    if clip.format != "MP3" and frames < clip.frames < 1 << 62:
+        raise BadSample(f"the clip is cut short: {frames:,} of {clip.frames:,} frames are there")
+
+
+def _conforms(clip: Any, settings: AudioSettings) -> bool:
+    plain_wav = clip.format in ("WAV", "WAVEX") and clip.subtype in _BYTES_A_VALUE and clip.endian != "BIG"
+    return (
+        settings.rate in (None, clip.samplerate)
+        and settings.channels in (None, clip.channels)
+        and (settings.format is None or (plain_wav if settings.format == "wav" else clip.format == "FLAC"))
+    )
+
+
+def _converted(clip: Any, settings: AudioSettings) -> tuple[bytes, tuple[str, ...]]:
+    import soxr
+
+    rate, channels = settings.rate or clip.samplerate, settings.channels or clip.channels
+    container = settings.format or ("flac" if clip.format == "FLAC" else "wav")
+    # The source's depth is kept where the format has it. Mu-law and lossy codecs fit in 16 bits.
+    deep = _BYTES_A_VALUE.get(clip.subtype, 2) > 2
+    subtype = "PCM_16" if not deep else "PCM_24" if container == "flac" else clip.subtype
+    resampler = soxr.ResampleStream(clip.samplerate, rate, channels, "float64") if rate != clip.samplerate else None
+    if (
+        clip.frames < 1 << 62
+        and clip.frames * rate / clip.samplerate * channels * _BYTES_A_VALUE[subtype] > MAX_MEMBER_BYTES
+    ):
+        raise BadSample(f"converted, the clip would be over the limit of {MAX_MEMBER_BYTES:,} bytes")
+    output = io.BytesIO()
+    with soundfile.SoundFile(output, "w", rate, channels, subtype, format=container.upper()) as converted:
+        for block in _blocks(clip, "float64"):
+            if channels != clip.channels:
+                block = block.mean(axis=1, keepdims=True).repeat(channels, axis=1)
+            converted.write(_quantized(resampler.resample_chunk(block) if resampler else block, subtype))
+        if resampler:
+            converted.write(_quantized(resampler.resample_chunk(np.empty((0, channels)), last=True), subtype))
+    return _without_time(output.getvalue()) if subtype in ("FLOAT", "DOUBLE") else output.getvalue(), (container,)
+
+
+def _quantized(block: NDArray[Any], subtype: str) -> NDArray[Any]:
+    """Rounded and clipped here, so that whole values come back exactly and an overshoot cannot wrap round."""
+    if not subtype.startswith("PCM"):
+        return block
+    bits = 8 * _BYTES_A_VALUE[subtype]
+    steps = np.clip(np.rint(np.nan_to_num(block) * 2.0 ** (bits - 1)), -(2 ** (bits - 1)), 2 ** (bits - 1) - 1)
+    whole: NDArray[Any] = steps.astype(np.int32) << 32 - bits
+    return whole
+
+
+def _without_time(wav: bytes) -> bytes:
+    """libsndfile stamps a float WAV with the time of day, and a build must give the same bytes each time."""
+    peak = wav.find(b"PEAK", 0, 128)
+    return wav if peak < 0 else wav[: peak + 12] + bytes(4) + wav[peak + 16 :]

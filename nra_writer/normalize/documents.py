@@ -1,0 +1,81 @@
+"""Makes sure that a file which readers present as text, JSON or an array really is one.
+
+One that is not keeps its bytes and is presented as bytes. This is done at every level of checking: it costs little,
+and otherwise the sample could not be read at all.
+"""
+
+import codecs
+import json
+import math
+import os
+
+from nra_writer.limits import MAX_NESTING, MiB
+from nra_writer.nesting import nests_too_deeply
+from nra_writer.normalize.base import Step, opened
+from nra_writer.sample import Blob, Sample
+
+# JSON is parsed whole, into many times its size.
+_LARGEST_JSON = 64 * MiB
+_MARKS = (
+    ((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),
+    ((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "utf-16"),
+)
+
+
+def encoding_of(start: bytes) -> str:
+    return next((name for marks, name in _MARKS if start.startswith(marks)), "utf-8-sig")
+
+
+def _check_text(blob: Blob, sample: Sample) -> str | None:
+    if isinstance(blob.content, bytes) and blob.content.isascii() and b"\0" not in blob.content[:2]:
+        return None
+    with opened(blob) as file:
+        piece = file.read(MiB)
+        encoding = encoding_of(piece)
+        decoder = codecs.getincrementaldecoder(encoding)()
+        # UTF-16 without its mark passes for UTF-8, with a zero beside each letter.
+        valid = encoding != "utf-8-sig" or b"\0" not in piece[:2]
+        try:
+            while piece and valid:
+                decoder.decode(piece)
+                piece = file.read(MiB)
+            # The incremental decoder holds back what may be the start of a mark.
+            valid = valid and not decoder.getstate()[0]
+        except UnicodeError:
+            valid = False
+    if valid:
+        return None
+    blob.kind = "binary"
+    return "text that is not valid Unicode, kept as bytes: source.encoding converts it"
+
+
+def _check_json(blob: Blob, sample: Sample) -> str | None:
+    if isinstance(blob.content, bytes) or blob.content.stat().st_size <= _LARGEST_JSON:
+        content = blob.read()
+        try:
+            value = json.loads(content)
+            if content.count(b"[") + content.count(b"{") <= MAX_NESTING or not nests_too_deeply(value):
+                return None
+        except (ValueError, RecursionError):
+            pass
+    blob.kind = "text"
+    return _check_text(blob, sample) or "JSON that is malformed, too deep or too large to parse, kept as text"
+
+
+def _check_array(blob: Blob, sample: Sample) -> str | None:
+    from numpy.lib import format
+
+    with opened(blob) as file:
+        try:
+            read = format.read_array_header_1_0 if format.read_magic(file) == (1, 0) else format.read_array_header_2_0
+            shape, _, dtype = read(file)
+            start = file.tell()
+            if not dtype.hasobject and file.seek(0, os.SEEK_END) - start >= math.prod(shape) * dtype.itemsize:
+                return None
+        except Exception:  # The header is Python source, and its parser raises accordingly.
+            pass
+    blob.kind = "binary"
+    return "an .npy file that is damaged or holds a pickle, kept as bytes"
+
+
+STEPS: dict[str, Step] = {"text": _check_text, "json": _check_json, "tensor": _check_array}

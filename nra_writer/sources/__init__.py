@@ -1,0 +1,92 @@
+"""Lists a source as shards, and turns one shard into records. Each kind of source has a module of its own."""
+
+import importlib
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+from nra_writer.errors import DamagedShardError, SourceError, UsageError
+from nra_writer.manifest.source import SourceSettings
+from nra_writer.sample import Record, Reject, Skip
+from nra_writer.sources import detect, fields
+from nra_writer.sources.base import Listing, Shard
+from nra_writer.sources.files import Found
+from nra_writer.sources.locate import locate
+from nra_writer.storage.hub_address import public_address
+
+__all__ = ["find_source", "list_found", "list_source", "read_shard"]
+
+
+def list_source(settings: SourceSettings, *, commit: str | None = None, exclude: Sequence[Path] = ()) -> Listing:
+    """`commit` pins a source on the Hub. `exclude` are this build's own files and folders, which are passed over."""
+    return list_found(*find_source(settings, commit=commit, exclude=exclude), settings)
+
+
+def find_source(
+    settings: SourceSettings, *, commit: str | None = None, exclude: Sequence[Path] = ()
+) -> tuple[str, Found]:
+    """The source's kind and its files."""
+    kind = detect.kind_from_settings(settings)
+    if kind != "synthetic" and not settings.paths:
+        raise UsageError(
+            "The manifest names no source. Set source.path to a folder, a file, a URL or an hf:// address."
+        )
+    found = Found([], kind) if kind in ("synthetic", "archive") else locate(settings, commit, exclude)
+    kind = kind or found.kind or detect.kind_from_files(found.files, settings)
+    detect.refuse_unused_settings(kind, settings)
+    return kind, found
+
+
+def list_found(kind: str, found: Found, settings: SourceSettings) -> Listing:
+    module = importlib.import_module(f"{__name__}.{kind}")
+    listing: Listing
+    if kind == "archive":
+        listing = module.list_archive(settings.paths[0], settings)
+    else:
+        listing = module.list_shards(found, settings)
+    if settings.splits:
+        _keep_splits(listing, settings.splits)
+    if not listing.shards:
+        raise SourceError(_explain_empty(listing, settings))
+    fields.choose_in_listing(listing, settings)
+    return listing
+
+
+def read_shard(shard: Shard, settings: SourceSettings, local: Mapping[str, Path]) -> Iterator[Record]:
+    """`local` maps the address of each of the shard's downloads to its file."""
+    records: Iterator[Record] = importlib.import_module(f"{__name__}.{shard.kind}").read(shard, settings, local)
+    if settings.salvage:
+        records = _salvaged(records, shard)
+    return fields.chosen(records, shard, settings) if settings.fields or settings.rename else records
+
+
+def _salvaged(records: Iterator[Record], shard: Shard) -> Iterator[Record]:
+    try:
+        yield from records
+    except DamagedShardError as error:
+        yield Reject(shard.name, f"the rest of the shard is lost: {str(error).partition(chr(10))[0]}")
+
+
+def _keep_splits(listing: Listing, wanted: list[str]) -> None:
+    present = dict.fromkeys(shard.split for shard in listing.shards if shard.split)
+    if missing := [split for split in wanted if split not in present]:
+        raise UsageError(
+            f'{listing.origin} has no split "{missing[0]}" (it has: {", ".join(present) or "none"}). '
+            "Change source.splits."
+        )
+    listing.remarks += [
+        Skip(shard.name, "a shard of a split that was not asked for")
+        for shard in listing.shards
+        if shard.split not in wanted
+    ]
+    listing.shards = [shard for shard in listing.shards if shard.split in wanted]
+
+
+def _explain_empty(listing: Listing, settings: SourceSettings) -> str:
+    reasons = [
+        f"{remark.key}: {remark.rule if isinstance(remark, Skip) else remark.reason}"
+        for remark in listing.remarks
+        if isinstance(remark, Skip | Reject)
+    ]
+    why = f" Its {len(reasons):,} entries were all left out, such as {reasons[0]}." if reasons else ""
+    where = ", ".join(map(public_address, settings.paths[:3]))
+    return f"{where} is empty: it holds nothing to pack.{why} Check the path."

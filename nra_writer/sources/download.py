@@ -1,0 +1,155 @@
+"""Fetches remote files: resumed after any interruption, checked, and only then given their name."""
+
+import hashlib
+import io
+import os
+import re
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from filelock import FileLock
+
+from nra_writer.errors import SourceError
+from nra_writer.files import PARTIAL_SUFFIX, move_into_place
+from nra_writer.sources.base import Download
+from nra_writer.sources.files import version_of
+from nra_writer.storage.hub_address import public_address
+
+if TYPE_CHECKING:
+    import httpx2
+    from _typeshed import WriteableBuffer
+
+
+def fetch(download: Download, path: Path) -> None:
+    from nra_writer.sources import web
+
+    path.parent.mkdir(parents=True, exist_ok=True)
+    # Named after the version, so that the start of one file is never joined to the end of another.
+    version = version_of(download.size, download.checksum, download.validator)[:8]
+    partial = path.with_name(f"{path.name}.{version}{PARTIAL_SUFFIX}")
+    wrong = 0
+
+    def attempt() -> None:
+        nonlocal wrong
+        _complete(download, partial)
+        if not _matches(download, partial):
+            partial.unlink()
+            if (wrong := wrong + 1) > 1:
+                raise SourceError(
+                    f"{public_address(download.address)} arrived twice with content that does not match its hash. "
+                    "Look for a proxy that alters it, and run it again."
+                )
+            raise web.Interrupted("its content does not match its hash")
+
+    # A repeated task may run beside the first.
+    lock = path.with_name(f"{path.name}.lock")
+    with FileLock(lock):
+        if not path.exists():
+            web.persist(attempt, download.address, lambda: partial.stat().st_size if partial.exists() else 0)
+            move_into_place(partial, path)
+        lock.unlink(missing_ok=True)
+
+
+def _complete(download: Download, partial: Path) -> None:
+    from nra_writer.sources import web
+
+    with partial.open("ab") as file:
+        resumable = (download.checksum or download.validator) and file.tell() <= download.size
+        have = file.tell() if resumable else 0
+        if not have or have < download.size:
+            with web.request("GET", download.address, {"Range": f"bytes={have}-"} if have else None) as response:
+                file.truncate(_start_of(response, download, have))
+                for piece in response.iter_raw():
+                    file.write(piece)
+                    if download.size and os.fstat(file.fileno()).st_size > download.size:
+                        raise _replaced(download)
+        file.flush()
+        os.fsync(file.fileno())
+    if download.size and (size := partial.stat().st_size) != download.size:
+        raise web.Interrupted(f"the reply ended after {size:,} of {download.size:,} bytes")
+
+
+def _start_of(response: "httpx2.Response", download: Download, asked: int) -> int:
+    """Where the reply's body begins in the file. A server may ignore a range, but not answer another."""
+    from nra_writer.sources import web
+
+    if download.validator and web.validator(response) not in ("", download.validator):
+        raise _replaced(download)
+    if response.status_code != 206:
+        length = response.headers.get("Content-Length")
+        if download.size and length and length != str(download.size):
+            if download.checksum:
+                raise web.Interrupted(f"the reply has {length} bytes, and the file has {download.size}")
+            raise _replaced(download)
+        return 0
+    given = re.match(r"bytes (\d+)-", response.headers.get("Content-Range", ""))
+    if not given or int(given[1]) != asked or response.headers.get("Content-Encoding", "identity") != "identity":
+        raise web.Interrupted("the server answered with other bytes than the range that was asked for")
+    return asked
+
+
+def _matches(download: Download, path: Path) -> bool:
+    if download.checksum is None:
+        return True
+    method, _, expected = download.checksum.partition(":")
+    start = hashlib.sha256() if method == "sha256" else hashlib.sha1(b"blob %d\0" % path.stat().st_size)
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, lambda: start).hexdigest() == expected
+
+
+def _replaced(download: Download) -> SourceError:
+    return SourceError(
+        f"{public_address(download.address)} is no longer the file that was listed. "
+        "Run the build again to take the new one."
+    )
+
+
+def read_range(download: Download, offset: int, size: int) -> bytes:
+    """A small part of a file, for a listing that needs a header or a footer."""
+    from nra_writer.sources import web
+
+    if download.size:
+        size = min(size, download.size - offset)
+
+    def attempt() -> bytes:
+        asked = {"Range": f"bytes={offset}-{offset + size - 1}"}
+        with web.request("GET", download.address, asked, accept=(416,)) as response:
+            if response.status_code == 416:
+                return b""
+            skip = offset - _start_of(response, download, offset)
+            content = bytearray()
+            for piece in response.iter_raw():
+                content += piece[skip:]
+                skip = max(0, skip - len(piece))
+                if len(content) >= size:
+                    break
+        if download.size and len(content) < size:
+            raise web.Interrupted("the reply was cut short")
+        return bytes(content[:size])
+
+    return web.persist(attempt, download.address) if size > 0 else b""
+
+
+class RemoteFile(io.RawIOBase):
+    """Reads by ranges."""
+
+    def __init__(self, download: Download) -> None:
+        self._download = download
+        self._position = 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._position = offset + (0, self._position, self._download.size)[whence]
+        return self._position
+
+    def readinto(self, buffer: "WriteableBuffer") -> int:
+        view = memoryview(buffer)
+        content = read_range(self._download, self._position, len(view))
+        view[: len(content)] = content
+        self._position += len(content)
+        return len(content)

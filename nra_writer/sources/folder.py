@@ -1,0 +1,180 @@
+"""Loose files: flat, by class, or by split and class, with their captions and metadata."""
+
+import json
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from nra_writer.errors import SourceError, UsageError
+from nra_writer.manifest.source import SourceSettings
+from nra_writer.sample import Blob, Kind, Record, Reject, Sample
+from nra_writer.sources.base import Listing, Shard
+from nra_writer.sources.files import IN_MEMORY_BYTES, SHARD_BYTES, SHARD_SAMPLES, Found, version_of
+from nra_writer.sources.folder_groups import Group, group_files
+from nra_writer.sources.formats import kind_by_content
+from nra_writer.sources.layout import Layout, split_order
+
+_METADATA_NAMES = ("metadata.csv", "metadata.tsv", "metadata.jsonl")
+
+
+def list_shards(found: Found, settings: SourceSettings) -> Listing:
+    listing = Listing([], found.origin, found.commit, remarks=found.remarks)
+    tables = [file for file in found.files if file.name[file.name.rfind("/") + 1 :].lower() in _METADATA_NAMES]
+    rows: dict[str, dict[str, Any]] = {}
+    if tables:
+        from nra_writer.sources import folder_metadata
+
+        tables, rows = folder_metadata.read_tables(tables, settings, listing.remarks)
+        joined = {table.name for table in tables}
+        found.files = [file for file in found.files if file.name not in joined]
+    groups = group_files(found.files, listing.remarks)
+    if tables:
+        folder_metadata.join(groups, rows, listing.remarks)
+
+    # Where there is media, a stray README or a folder of notes makes no class.
+    folders = {group.folder for group in groups if group.media} or {group.folder for group in groups}
+    layout = Layout(folders, prefixed=found.prefixed)
+    labels = _choose_labels(listing, layout, {column for row in rows.values() for column in row}, found, settings)
+
+    by_split: dict[str | None, list[Group]] = {}
+    places: dict[str, tuple[str | None, int | None]] = {}
+    for group in groups:
+        if (place := places.get(group.folder)) is None:
+            split = layout.split(group.folder)
+            # A folder of annotations beside the splits is not one more split.
+            if split and group.folder not in folders and split not in {layout.split(folder) for folder in folders}:
+                split = None
+            place = places[group.folder] = settings.split or split, labels.get(layout.class_name(group.folder))
+        split, group.label = place
+        if found.splits and not settings.split:
+            split = found.splits.get(group.files[0][3].name)
+        by_split.setdefault(split, []).append(group)
+    for split in sorted(by_split, key=split_order):
+        for number, run in enumerate(_runs(by_split[split])):
+            listing.shards.append(_shard(split, number, run, listing.label_field, labelled=bool(labels)))
+    return listing
+
+
+def _choose_labels(
+    listing: Listing, layout: Layout, columns: set[str], found: Found, settings: SourceSettings
+) -> dict[str | None, int]:
+    """Names the label field, and returns each class folder's number if the labels are to come from folders."""
+    if settings.label is False:
+        return {}
+    field = settings.label or "label"
+    if field in columns:
+        listing.label_field, listing.label_in_ids = field, False
+        if settings.label_names:
+            listing.features[field] = {"type": "label", "names": settings.label_names}
+        return {}
+    if field != "label" or (not layout.classes and (settings.label or settings.label_names)):
+        raise UsageError(
+            f'{found.origin} has no metadata column "{field}" (it has: {", ".join(sorted(columns)) or "none"}). '
+            "Labels from class folders are always in `label`. Change source.label."
+        )
+    # One folder beside a metadata file, such as images/, is only where the files are kept.
+    if len(layout.classes) < (2 if columns else 1):
+        return {}
+    names = settings.label_names or layout.classes
+    if unknown := sorted(set(layout.classes) - set(names)):
+        raise UsageError(f'The class folder "{unknown[0]}" is not in source.label_names. Add it, or exclude it.')
+    listing.label_field = field
+    listing.features[field] = {"type": "label", "names": names}
+    return {name: number for number, name in enumerate(names)}
+
+
+def _runs(groups: list[Group]) -> Iterator[list[Group]]:
+    first = size = 0
+    for end, group in enumerate(groups, 1):
+        size += group.size
+        if size >= SHARD_BYTES or end - first >= SHARD_SAMPLES or end == len(groups):
+            yield groups[first:end]
+            first, size = end, 0
+
+
+def _shard(split: str | None, number: int, groups: list[Group], label_field: str | None, *, labelled: bool) -> Shard:
+    files = [entry[3] for group in groups for entry in group.files]
+    # The roots are kept apart from the version: on the Hub they hold the commit.
+    roots = {root: index for index, root in enumerate(dict.fromkeys(file.root for file in files))}
+    samples = msgspec.msgpack.encode(
+        [
+            (
+                group.key,
+                group.label,
+                group.values,
+                [(field, kind, id, roots[file.root], file.path, file.size) for field, kind, id, file in group.files],
+            )
+            for group in groups
+        ]
+    )
+    return Shard(
+        name=f"{split}/files-{number:05d}" if split else f"files-{number:05d}",
+        kind="folder",
+        split=split,
+        size=sum(file.size for file in files),
+        version=version_of(split, samples, labelled, [file.stamp for file in files]),
+        spec={"roots": list(roots), "samples": samples, "labelled": labelled, "label_field": label_field},
+        downloads=tuple(download for file in files if file.remote for download in file.downloads),
+    )
+
+
+def read(shard: Shard, settings: SourceSettings, local: Mapping[str, Path]) -> Iterator[Record]:
+    roots, labelled, split = shard.spec["roots"], shard.spec["labelled"], shard.split
+    for key, label, values, files in msgspec.msgpack.decode(shard.spec["samples"]):
+        fields: dict[str, Any] = {}
+        try:
+            for field, kind, id, root, path, size in files:
+                location = roots[root] + path
+                content = load(local.get(location, location) if local else location, size)
+                if not kind:
+                    kind, usual_field = _sniff(content)
+                    field = field or usual_field
+                if kind == "text" and settings.encoding:
+                    content = _as_utf8(content, settings.encoding)
+                fields[field] = Blob(kind, id, content)
+            if labelled:
+                fields["label"] = label
+            if values:
+                from nra_writer.sources.folder_metadata import add_values
+
+                add_values(fields, json.loads(values), shard.spec["label_field"], settings)
+        except (PermissionError, FileNotFoundError) as error:
+            yield Reject(key, f"{id} cannot be read: {error.strerror}")
+        except OSError as error:
+            raise SourceError(
+                f"{location} cannot be read: {error.strerror}. Check its disk, and run it again."
+            ) from None
+        except ValueError as error:
+            yield Reject(key, str(error))
+        else:
+            yield Sample(key, split, fields)
+
+
+def load(location: str | Path, size: int) -> bytes | Path:
+    """A small file's bytes, or the path of a large one that is known to open."""
+    descriptor = os.open(location, os.O_RDONLY)
+    try:
+        if size > IN_MEMORY_BYTES:
+            return Path(location)
+        content = os.read(descriptor, size + 1)
+    finally:
+        os.close(descriptor)
+    # Any other length means an edit since the listing, or a short read.
+    return content if len(content) == size else Path(location)
+
+
+def _sniff(content: bytes | Path) -> tuple[Kind, str]:
+    if isinstance(content, bytes):
+        return kind_by_content(content)
+    with content.open("rb") as file:
+        return kind_by_content(file.read(4096))
+
+
+def _as_utf8(content: bytes | Path, encoding: str) -> bytes:
+    try:
+        return (content if isinstance(content, bytes) else content.read_bytes()).decode(encoding).encode()
+    except UnicodeError as error:
+        raise ValueError(f"its text is not valid {encoding} at byte {getattr(error, 'start', 0):,}") from None
