@@ -11,10 +11,10 @@ Floats = NDArray[np.float32]
 # Copies of a photo mostly score over 0.95. Two dishes on like plates, shot alike, reach 0.7.
 SAME_PHOTO = 0.9
 
-# An image below any of these is too plain to tell from others: blank, a gradient or stripes, or a lone mark.
+# An image below any of these is too plain to tell from others: blank, a gradient, a lone mark or a border.
 _LEAST_CONTRAST = 6
 _LEAST_FREQUENCIES = 96
-_LEAST_SPREAD = 12
+_LEAST_RANK = 2
 # Tints this strong, in grey levels, must lie within a right angle of each other.
 _CLEAR_TINT = 12
 
@@ -34,25 +34,24 @@ def _cosines(places: NDArray[np.floating]) -> Floats:
     return np.asarray(waves, np.float32)
 
 
-_CELLS = _cosines((np.arange(BAND) + 0.5) / BAND)
 _FINE = (np.arange(256) + 0.5) / 256
 _CUTS = np.linspace(-0.05, 0.05, 9)
 # What cutting so much from each end of a side, or adding it, does to the frequencies along that side.
 _CROPS = np.array(
     [_cosines(_FINE) @ _cosines(a + _FINE * (1 - a - b)).T / len(_FINE) for a in _CUTS for b in _CUTS], np.float32
 )
-# The outermost cells count for less: a cropped copy never had them.
-_INNER_CELLS = _CELLS * np.array([0.5, *[1] * (BAND - 2), 0.5], np.float32)
+# From frequencies to a grid of cells. The outermost count for less: a cropped copy never had them.
+_CELLS = _cosines((np.arange(BAND) + 0.5) / BAND) * np.array([0.5, *[1] * (BAND - 2), 0.5], np.float32)
 
 
 def distinctive(fingerprints: Fingerprints) -> Mask:
     """Which images have enough detail that looking alike means being the same picture."""
     frequencies = _frequencies(fingerprints)
-    detail = np.square(_CELLS.T @ frequencies @ _CELLS)
-    # The ratio of these two is about the number of cells, out of 256, that hold the detail.
-    spread = np.square(detail.sum((1, 2))) >= _LEAST_SPREAD * _dot(detail, detail)
+    overlaps = frequencies @ frequencies.mT
+    # The ratio of these two is about the number of boxes that it takes to draw the image. A photo's is near 6.
+    intricate = np.square(_dot(frequencies, frequencies)) >= _LEAST_RANK * _dot(overlaps, overlaps)
     varied = np.count_nonzero(frequencies, (1, 2)) >= _LEAST_FREQUENCIES
-    return np.asarray((fingerprints[:, 1] >= _LEAST_CONTRAST) & varied & spread)
+    return np.asarray((fingerprints[:, 1] >= _LEAST_CONTRAST) & varied & intricate)
 
 
 def sketches(fingerprints: Fingerprints) -> NDArray[np.uint64]:
@@ -74,7 +73,7 @@ def likeness(ones: Fingerprints, others: Fingerprints) -> Floats:
     across = _best_crop(pull.mT @ (down @ plain))
     narrowed = plain @ across.mT
     fitted = _best_crop(pull @ narrowed.mT) @ narrowed * _WEIGHTS
-    one, other = (_INNER_CELLS.T @ frequencies @ _INNER_CELLS for frequencies in (fitted, target))
+    one, other = (_CELLS.T @ frequencies @ _CELLS for frequencies in (fitted, target))
     return _dot(one, other) / np.sqrt(np.maximum(_dot(one, one) * _dot(other, other), np.float32(1e-9)))
 
 

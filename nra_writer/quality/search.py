@@ -30,14 +30,22 @@ def near_firsts(census: Census, exact_firsts: Positions) -> Positions:
     search = _Search(census, exact_firsts)
     for number in range(ROUNDS):
         search.run_round(number)
-    return search.settled()
+    leaders = search.leaders()
+    del search
+    firsts = exact_firsts.copy()
+    for span, _ in census:
+        np.minimum.at(firsts, leaders[span], exact_firsts[span])
+    for span, _ in census:
+        leaders[span] = firsts[leaders[span]]
+    return leaders
 
 
 class _Search:
     def __init__(self, census: Census, exact_firsts: Positions) -> None:
         self.census = census
-        # A forest: each sample points to an earlier one of its group, or to itself.
+        # A forest: each sample points towards its group's leader, whose rank grows with the group.
         self.parents = exact_firsts.copy()
+        self.ranks = bytearray(census.samples)
         self.sketches = np.zeros((census.samples, 2), np.uint64)
         self.searched: Mask = np.zeros(census.samples, bool)
         # After a pair fails, its proposer only proposes closer ones. That bounds the checks among look-alikes.
@@ -61,9 +69,9 @@ class _Search:
         if waiting:
             self._check(np.concatenate(waiting))
 
-    def settled(self) -> Positions:
+    def leaders(self) -> Positions:
         for start in range(0, len(self.parents), _STRETCH):
-            self._firsts(np.arange(start, min(start + _STRETCH, len(self.parents))))
+            self._leaders(np.arange(start, min(start + _STRETCH, len(self.parents))))
         return self.parents
 
     def _ordered(self, number: int) -> NDArray[np.uint64]:
@@ -87,7 +95,7 @@ class _Search:
         for start in range(0, len(ordered), _STRETCH):
             positions = (ordered[start : start + _STRETCH + _WINDOW] & 0xFFFF_FFFF).astype(np.int64)
             low, high = self.sketches.take(positions, axis=0).T.copy()
-            groups = self._firsts(positions)
+            groups = self._leaders(positions)
             # The distance above the step to the neighbour, so that one minimum keeps both.
             best = np.full(len(positions), 0xFFFF, np.uint16)
             for step in range(1, min(_WINDOW + 1, len(positions))):
@@ -100,24 +108,39 @@ class _Search:
                 yield np.stack([positions[near], positions[near + (best[near] & 0xFF)], best[near] >> 8], axis=1)
 
     def _check(self, proposals: Positions) -> None:
-        ones, others, distances = proposals.T
+        ones, _, distances = proposals.T
         # Earlier against later, so that a pair gets one answer whichever of the two proposed it.
         pairs = np.sort(proposals[:, :2], axis=1)
         fingerprints = self.census.fingerprints_at(pairs.ravel()).reshape(len(pairs), 2, -1)
         pieces = (fingerprints[start : start + _PAIRS_AT_ONCE] for start in range(0, len(pairs), _PAIRS_AT_ONCE))
         same = np.concatenate([likeness.same_photo(piece[:, 0], piece[:, 1]) for piece in pieces])
         self.reach[ones[~same]] = distances[~same] - 1
-        self._join(ones[same], others[same])
+        closest_first = proposals[same][np.argsort(distances[same], kind="stable")]
+        for one, other, distance in closest_first.tolist():
+            if not self._join(one, other):
+                self.reach[one] = distance - 1
 
-    def _join(self, ones: Positions, others: Positions) -> None:
-        while len(ones):
-            ones, others = self._firsts(ones), self._firsts(others)
-            apart = ones != others
-            ones, others = np.minimum(ones, others)[apart], np.maximum(ones, others)[apart]
-            np.minimum.at(self.parents, others, ones)
+    def _join(self, one: int, other: int) -> bool:
+        """Merge two groups if their leaders look alike too. Without that, a slow pan would chain into one group."""
+        one, other = self._leader(one), self._leader(other)
+        if one == other:
+            return True
+        word = self.sketches.item
+        if (word(one, 0) ^ word(other, 0)).bit_count() + (word(one, 1) ^ word(other, 1)).bit_count() > _REACH:
+            return False
+        if self.ranks[one] < self.ranks[other]:
+            one, other = other, one
+        self.parents[other] = one
+        self.ranks[one] += self.ranks[one] == self.ranks[other]
+        return True
 
-    def _firsts(self, positions: Positions) -> Positions:
-        """Each position's root. Pointing the positions further up at each step keeps long chains cheap."""
+    def _leader(self, position: int) -> int:
+        while (parent := self.parents.item(position)) != position:
+            position = parent
+        return position
+
+    def _leaders(self, positions: Positions) -> Positions:
+        """Each position's leader, to which it points directly from now on."""
         found = self.parents[positions]
         while not np.array_equal(further := self.parents[found], found):
             self.parents[positions] = found = further

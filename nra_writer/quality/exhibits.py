@@ -1,0 +1,73 @@
+"""Samples as the page shows them: thumbnails, excerpts and the start of each text."""
+
+import reprlib
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from nra_writer.archive.described import Described, DescribedFile
+from nra_writer.quality import media
+from nra_writer.quality.findings import Exhibit, Part
+from nra_writer.units import format_size
+
+if TYPE_CHECKING:
+    from nra_writer.archive.reader import Archive
+
+# A larger sample, such as a model's weights, is named but not read.
+_LARGEST_SHOWN = 32 << 20
+_AT_ONCE = 16
+_MOST_FIELDS = 8
+_MOST_CHARACTERS = 240
+
+
+def exhibits(
+    archive: "Archive", samples: dict[int, Described], label_name: Callable[[int | str], str]
+) -> dict[int, Exhibit]:
+    parts = {position: [Part(file.field, _caption(file)) for file in one.files] for position, one in samples.items()}
+    small = [position for position, one in samples.items() if sum(file.size for file in one.files) <= _LARGEST_SHOWN]
+    for start in range(0, len(small), _AT_ONCE):
+        positions = small[start : start + _AT_ONCE]
+        for position, values in zip(positions, archive.get_batch(positions), strict=True):
+            parts[position] = _parts(samples[position], values, archive.info.label_field)
+    return {
+        position: Exhibit(one.key, one.split, None if one.label is None else label_name(one.label), parts[position])
+        for position, one in samples.items()
+    }
+
+
+def _parts(sample: Described, values: dict[str, Any], label_field: str | None) -> list[Part]:
+    files = {file.field: file for file in sample.files}
+    fields = [name for name, value in values.items() if value is not None and name not in ("__key__", label_field)]
+    fields.sort(key=lambda name: not isinstance(values[name], bytes))
+    return [_part(name, values[name], files.get(name)) for name in fields[:_MOST_FIELDS]]
+
+
+def _part(field: str, value: Any, file: DescribedFile | None) -> Part:
+    if file is None or not isinstance(value, bytes):
+        return Part(field, _spelt(value))
+    try:
+        image = media.thumbnail(value) if file.kind == "image" else b""
+        audio = media.excerpt(value) if file.kind == "audio" else b""
+    except media.UnreadableError as error:
+        return Part(field, f"does not decode: {error}")
+    return Part(field, _caption(file), image, audio)
+
+
+def _caption(file: DescribedFile) -> str:
+    facts = file.facts or {}
+    words = [str(facts.get("format") or file.kind).lower()]
+    if "width" in facts:
+        words.append(f"{facts['width']}\N{MULTIPLICATION SIGN}{facts['height']}")
+    if "duration" in facts:
+        words.append(f"{facts['duration']:.1f} s")
+    return ", ".join([*words, format_size(file.size)])
+
+
+def _spelt(value: Any) -> str:
+    if isinstance(value, np.ndarray):
+        return f"{value.dtype} array of shape {list(value.shape)}"
+    if isinstance(value, bytes):
+        return format_size(len(value))
+    text = reprlib.repr(value) if isinstance(value, list | tuple | dict) else str(value)
+    return text if len(text) <= _MOST_CHARACTERS else text[:_MOST_CHARACTERS] + "\N{HORIZONTAL ELLIPSIS}"

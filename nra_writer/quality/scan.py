@@ -1,0 +1,123 @@
+"""One pass over an archive, which fills in the facts that its index lacks and leaves surveys in a scratch folder."""
+
+import random
+import time
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
+from itertools import groupby, islice
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import zstandard
+from msgspec import msgpack
+
+from nra_writer.archive.described import Described, DescribedFile
+from nra_writer.progress import OnProgress, Progress
+from nra_writer.quality import identity, media
+from nra_writer.quality.findings import Unreadable
+from nra_writer.quality.statistics import Tally
+from nra_writer.quality.survey_file import Survey, write_survey
+
+if TYPE_CHECKING:
+    from nra_writer.archive.reader import Archive
+
+GALLERY_SIZE = 24
+_SURVEY_SAMPLES = 50_000
+_BATCH_SAMPLES = 256
+_BATCH_BYTES = 64 << 20
+
+
+class Scan:
+    def __init__(self, archive: "Archive", folder: Path, *, index_only: bool, on_progress: OnProgress) -> None:
+        self.surveys: list[Survey] = []
+        self.tally = Tally()
+        self.unreadable: list[Unreadable] = []
+        self._archive, self._folder, self._on_progress = archive, folder, on_progress
+        # An even draw of positions for each kind of sample, so that a few clips show among a million photos.
+        self._drawn: defaultdict[str, list[int]] = defaultdict(list)
+        self._seen: Counter[str] = Counter()
+        self._random = random.Random(0)
+
+        samples = self._counted(index_only)
+        while run := list(islice(samples, _SURVEY_SAMPLES)):
+            self._keep(run)
+
+    def gallery(self) -> list[int]:
+        """Positions to show, with each kind of sample taking its turn."""
+        for positions in self._drawn.values():
+            self._random.shuffle(positions)
+        turns = [(turn, position) for drawn in self._drawn.values() for turn, position in enumerate(drawn)]
+        shown = {position for _, position in sorted(turns)[:GALLERY_SIZE]}
+        kinds = sorted(self._drawn, key=lambda kind: (kind != "image", kind))
+        return [position for kind in kinds for position in sorted(self._drawn[kind]) if position in shown]
+
+    def recall(self, positions: Iterable[int]) -> Iterator[tuple[int, Described]]:
+        for number, wanted in groupby(sorted(positions), lambda position: position // _SURVEY_SAMPLES):
+            packed = zstandard.decompress((self._folder / f"{number}.samples").read_bytes())
+            run = msgpack.decode(packed, type=list[Described])
+            yield from ((position, run[position % _SURVEY_SAMPLES]) for position in wanted)
+
+    def _counted(self, index_only: bool) -> Iterator[Described]:
+        started, done, total = time.monotonic(), 0, self._archive.info.file_bytes
+        for batch, size in _batches(self._archive.describe()):
+            if not index_only:
+                self._complete(batch, self.tally.samples)
+            for sample in batch:
+                self._draw(sample, self.tally.samples)
+                self.tally.add(sample)
+            done += size
+            self._on_progress(Progress("surveying", done, total, done / (time.monotonic() - started + 1e-9)))
+            yield from batch
+
+    def _complete(self, batch: list[Described], first: int) -> None:
+        rows = [row for row, sample in enumerate(batch) if any(map(_lacks_facts, sample.files))]
+        if not rows:
+            return
+        for row, values in zip(rows, self._archive.get_batch([first + row for row in rows]), strict=True):
+            for file in filter(_lacks_facts, batch[row].files):
+                take = media.image_facts if file.kind == "image" else media.audio_facts
+                try:
+                    file.facts = take(values[file.field]) | _but_fingerprint(file)
+                except media.UnreadableError as error:
+                    self.unreadable.append(Unreadable(batch[row].key, file.field, str(error)))
+
+    def _draw(self, sample: Described, position: int) -> None:
+        kinds = [file.kind for file in sample.files]
+        kind = "image" if "image" in kinds else min(kinds, default="")
+        self._seen[kind] += 1
+        if self._seen[kind] <= GALLERY_SIZE:
+            self._drawn[kind].append(position)
+        elif (place := int(self._random.random() * self._seen[kind])) < GALLERY_SIZE:
+            self._drawn[kind][place] = position
+
+    def _keep(self, run: list[Described]) -> None:
+        path = self._folder / f"{len(self.surveys)}.survey"
+        write_survey(path, run)
+        self.surveys.append(Survey(path))
+        for sample in run:
+            for file in sample.files:
+                file.facts = _but_fingerprint(file)
+        path.with_suffix(".samples").write_bytes(zstandard.compress(msgpack.encode(run), 1))
+
+
+def _batches(samples: Iterable[Described]) -> Iterator[tuple[list[Described], int]]:
+    batch: list[Described] = []
+    size = 0
+    for sample in samples:
+        batch.append(sample)
+        size += sum(file.size for file in sample.files)
+        if len(batch) >= _BATCH_SAMPLES or size >= _BATCH_BYTES:
+            yield batch, size
+            batch, size = [], 0
+    if batch:
+        yield batch, size
+
+
+def _lacks_facts(file: DescribedFile) -> bool:
+    if file.kind == "image":
+        return identity.fingerprint_of(file) is None
+    return file.kind == "audio" and "duration" not in (file.facts or ())
+
+
+def _but_fingerprint(file: DescribedFile) -> dict[str, object]:
+    return {name: value for name, value in (file.facts or {}).items() if name != "fingerprint"}
