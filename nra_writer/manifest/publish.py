@@ -9,4 +9,8 @@ class PublishSettings(Section, frozen=True):
     """Where the archive goes."""
 
     to: Annotated[str | None, Meta(description="A folder, or hf://datasets/ORG/REPO.")] = None
-    public: Annotated[bool, Meta(description="Allow a public repo.")] = False
+    public: Annotated[bool, Meta(description="Allow a public repo. A new repo is private all the same.")] = False
+    replace: Annotated[
+        bool,
+        Meta(description="Replace an archive even with one of another key or source, or over a tenth fewer samples."),
+    ] = False

@@ -1,0 +1,105 @@
+"""Checking again what a target holds, against its catalogue and the catalogue of each of its releases."""
+
+import copy
+from typing import Literal
+
+from msgspec import Struct, field
+
+from nra_writer.archive.verify import verify
+from nra_writer.errors import NraError, PublishError, TransientError
+from nra_writer.progress import OnProgress, ignore_progress
+from nra_writer.publish.catalogue import CATALOGUE, Catalogue, Entry, ReleaseRecord
+from nra_writer.publish.holdings import differences, read_catalogue
+from nra_writer.publish.target import Snapshot, Target
+from nra_writer.units import counted
+
+Level = Literal["structure", "sample", "full"]
+
+
+class Audit(Struct):
+    target: str
+    level: Level
+    ok: bool = True
+    # Each archive that was looked at. One under a tag is `TAG/FILE`.
+    archives: list[str] = field(default_factory=list)
+    problems: list[str] = field(default_factory=list)
+    # What could not be checked, as for want of a key.
+    unchecked: list[str] = field(default_factory=list)
+
+    def require(self) -> None:
+        if not self.ok:
+            raise PublishError(str(self))
+
+    def __str__(self) -> str:
+        verdict = "all is well" if self.ok else counted(len(self.problems), "problem")
+        lines = [f"Audited {counted(len(self.archives), 'archive')} in {self.target} at level {self.level}: {verdict}."]
+        lines += [f"  {problem}" for problem in self.problems] + [f"  Not checked: {note}" for note in self.unchecked]
+        advice = "Delete any damaged volume, then build its archive again. Restore a tag's files from a backup."
+        return "\n".join(lines if self.ok else [*lines, advice])
+
+
+def audit(target: Target, level: Level = "sample", *, on_progress: OnProgress = ignore_progress) -> Audit:
+    """The hash of every file, then `verify` once for each distinct archive. Damage is reported, not raised."""
+    # A copy remembers no hash from an earlier publish.
+    auditor = _Auditor(copy.copy(target), Audit(target.address, level), on_progress)
+    return auditor.run()
+
+
+class _Auditor:
+    def __init__(self, target: Target, result: Audit, on_progress: OnProgress) -> None:
+        self._target, self._result, self._on_progress = target, result, on_progress
+        self._verified: set[str] = set()
+
+    def run(self) -> Audit:
+        result, snapshot = self._result, self._target.snapshot()
+        catalogue = self._catalogue(snapshot)
+        if CATALOGUE not in snapshot.sizes() and any(name.endswith(".nra") for name in snapshot.sizes()):
+            result.problems.append(f"{CATALOGUE} is missing, so the archives there cannot be checked")
+        for file, entry in catalogue.archives.items():
+            problems = self._check(snapshot, "", file, entry)
+            # A folder may be published to while it is read.
+            if problems and (latest := self._catalogue(self._target.snapshot()).archives.get(file)) and latest != entry:
+                result.unchecked.append(f"{file}: it was replaced during the audit")
+            else:
+                result.problems += problems
+        for record in catalogue.releases:
+            self._check_release(record)
+        result.ok = not result.problems
+        return result
+
+    def _check_release(self, record: ReleaseRecord) -> None:
+        tag, problems = record.tag, self._result.problems
+        if (tagged := self._target.tagged(tag)) is None:
+            problems.append(f"The release {tag} has no tag: it was deleted, or the release was cut short. Run it again")
+            return
+        entries = self._catalogue(tagged).archives
+        for file, released in record.archives.items():
+            if file in entries and entries[file].sha256 == released.sha256:
+                problems += self._check(tagged, f"{tag}/", file, entries[file])
+            else:
+                problems.append(
+                    f"{tag}/{file} is not what was released: the tag has moved, or its catalogue has changed"
+                )
+
+    def _catalogue(self, snapshot: Snapshot) -> Catalogue:
+        try:
+            return read_catalogue(snapshot)
+        except PublishError as error:
+            self._result.problems.append(str(error))
+            return Catalogue()
+
+    def _check(self, snapshot: Snapshot, prefix: str, file: str, entry: Entry) -> list[str]:
+        self._result.archives.append(prefix + file)
+        try:
+            if wrong := differences(snapshot, entry.files(file)):
+                return [f"{prefix}{path} {how}" for path, how in wrong.items()]
+            if entry.sha256 in self._verified:
+                return []
+            self._verified.add(entry.sha256)
+            found = verify(snapshot.address(file), self._result.level, on_progress=self._on_progress)
+        except TransientError:
+            raise
+        except NraError as error:
+            return [f"{prefix}{file}: {error}"]
+        self._result.unchecked += [f"{prefix}{file}: {note}" for note in found.unchecked]
+        return [f"{prefix}{file}: {problem}" for problem in found.problems]

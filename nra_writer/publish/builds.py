@@ -1,0 +1,111 @@
+"""Publishing what a build makes."""
+
+from msgspec.structs import replace as copy_with
+
+from nra_writer.build.interfaces import Built, VolumeStore
+from nra_writer.build.plan import Plan
+from nra_writer.errors import PublishError
+from nra_writer.publish.card import CARD, split_card
+from nra_writer.publish.catalogue import Catalogue, Entry, report_name
+from nra_writer.publish.entries import Published, entry_of, published, with_words_of
+from nra_writer.publish.guards import Guards
+from nra_writer.publish.holdings import differences, holds, read_catalogue, read_text
+from nra_writer.publish.landing import Arrival, land, texts_with
+from nra_writer.publish.provenance import key_of, provenance
+from nra_writer.publish.target import Change, Snapshot, Target
+from nra_writer.publish.volumes import TargetVolumes
+
+
+def check_target(plan: Plan, target: Target, *, replace: bool = False, dry_run: bool = False) -> None:
+    """Find before the build whatever would stop its publishing. A new repo is made now, unless it is a dry run."""
+    target.check_access(create=not dry_run)
+    snapshot = target.snapshot()
+    check_plan(plan, snapshot, check_files(snapshot), replace=replace)
+
+
+def check_files(snapshot: Snapshot) -> Catalogue:
+    """The catalogue, once it and the card are known to be fit for rewriting."""
+    split_card(read_text(snapshot, CARD), snapshot.address(CARD))
+    return read_catalogue(snapshot)
+
+
+def check_plan(plan: Plan, snapshot: Snapshot, catalogue: Catalogue, *, replace: bool) -> None:
+    guards = guards_of(plan, replace=replace)
+    guards.check_audience(snapshot)
+    guards.check_succession(snapshot, catalogue.archives.get(plan.file_name), plan.key_fingerprint, provenance(plan))
+
+
+def already_published(plan: Plan, target: Target) -> Published | None:
+    """The archive, if the target holds one made from the same source files, settings and key."""
+    snapshot = target.snapshot()
+    entry = current_entry(plan, snapshot, read_catalogue(snapshot))
+    return entry and _settled(plan, target, snapshot, entry, changed=False)
+
+
+def current_entry(plan: Plan, snapshot: Snapshot, catalogue: Catalogue) -> Entry | None:
+    entry = catalogue.archives.get(plan.file_name)
+    if entry is None or entry.build is None or entry.build.recipe != plan.recipe:
+        return None
+    # The Hub tells each file's hash. In a folder, reading terabytes of volumes is left to the audit.
+    if differences(snapshot, entry.files(plan.file_name), hashes=snapshot.repo is not None):
+        return None
+    return entry if holds(snapshot, plan.file_name, entry.size, entry.sha256) else None
+
+
+def volume_store(plan: Plan, target: Target) -> VolumeStore:
+    return TargetVolumes(target, guards_of(plan, replace=False))
+
+
+def publish_built(plan: Plan, built: Built, target: Target, *, replace: bool = False) -> Published:
+    file = plan.file_name
+    landed = land(target, [arrival_of(plan, entry_of(plan, built), built, replace=replace)], f"Publish {file}")
+    return _settled(plan, target, landed.snapshot, landed.entries[file], changed=file in landed.new)
+
+
+def arrival_of(plan: Plan, entry: Entry, built: Built | None, *, replace: bool) -> Arrival:
+    # A build writes each file aside and renames it, so a link to one never sees a change.
+    key = key_of(plan.manifest, plan.key_fingerprint)
+    return Arrival(entry, guards_of(plan, replace=replace), built.root if built else None, key, may_link=True)
+
+
+def guards_of(plan: Plan, *, replace: bool) -> Guards:
+    settings = plan.manifest.publish
+    return Guards(plan.file_name, public=settings.public, replace=replace or settings.replace)
+
+
+def _settled(plan: Plan, target: Target, snapshot: Snapshot, entry: Entry, *, changed: bool) -> Published:
+    """Bring up to date what lies beside the archive: the manifest's words in the card, and the report."""
+    file, page = plan.file_name, report_name(plan.file_name)
+    # A report shows samples in clear.
+    wants_report = plan.manifest.quality.report == "publish" and not entry.encrypted
+    wanted = copy_with(with_words_of(plan.manifest, entry), report=wants_report)
+    lacks_report = wants_report and not (entry.report and page in snapshot.sizes())
+    if wanted == entry and not lacks_report:
+        return published(snapshot, file, entry, changed=changed)
+    report = {page: _report(snapshot.address(file))} if lacks_report else {}
+
+    def change(latest: Snapshot) -> Change:
+        guards = guards_of(plan, replace=False)
+        guards.check_audience(latest)
+        listed = read_catalogue(latest).archives.get(file)
+        if listed != entry:
+            return Change("")
+        present = page in latest.sizes()
+        if report and present and not entry.report:
+            raise PublishError(
+                f"{latest.address(page)} is not ours, so {file} is published without its report. Move it."
+            )
+        texts = ({} if present else report) | texts_with(latest, {file: wanted})
+        return Change(
+            f"Describe {file}", texts=texts, removals=[page] if present and entry.report > wants_report else []
+        )
+
+    return published(target.commit(change), file, wanted, changed=changed)
+
+
+def _report(address: str) -> bytes:
+    import nra_writer
+    from nra_writer.quality.report import make_report, render_html
+
+    with nra_writer.open(address) as archive:
+        return render_html(make_report(archive)).encode()

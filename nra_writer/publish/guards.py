@@ -1,0 +1,57 @@
+"""What is refused unless a setting allows it. Each is checked before the build where it can be, and at the commit."""
+
+from msgspec import Struct
+
+from nra_writer.errors import PublishError
+from nra_writer.publish.catalogue import Build, Entry
+from nra_writer.publish.target import Snapshot
+
+_REPLACE = (
+    "To replace it all the same, pass --replace or set `publish.replace: true`. Or give the new one another name."
+)
+
+
+class Guards(Struct, frozen=True):
+    """What one archive may do."""
+
+    file: str
+    public: bool
+    replace: bool
+
+    def check_audience(self, snapshot: Snapshot) -> None:
+        if snapshot.repo and snapshot.repo.public and not self.public:
+            raise PublishError(
+                f"hf://datasets/{snapshot.repo.id} is public, and {self.file} is not marked for that. Make the repo "
+                "private; or, if the source's terms allow it, set `publish.public: true` in the manifest "
+                "(for a packed file, pass --public)."
+            )
+
+    def check_succession(
+        self, snapshot: Snapshot, old: Entry | None, key_fingerprint: str | None, build: Build | None
+    ) -> None:
+        """What is known of the new archive before it is built, against the one in its place."""
+        if old is None:
+            if self.file in snapshot.sizes():
+                self.refuse(snapshot, "is not in the catalogue, so it may be someone else's")
+        elif old.key_fingerprint != key_fingerprint:
+            keys = (
+                f"the key {fingerprint}" if fingerprint else "no key"
+                for fingerprint in (old.key_fingerprint, key_fingerprint)
+            )
+            self.refuse(snapshot, "has {} and the new archive has {}, so its readers could be shut out".format(*keys))
+        elif build and (old.build is None or old.build.source_id != build.source_id):
+            self.refuse(snapshot, f"is from another source ({_source(old.build)}; the new one: {_source(build)})")
+
+    def check_samples(self, snapshot: Snapshot, old: Entry | None, samples: int) -> None:
+        if old and samples * 10 < old.counts.samples * 9:
+            self.refuse(
+                snapshot, f"has {old.counts.samples:,} samples and the new archive {samples:,}, over a tenth fewer"
+            )
+
+    def refuse(self, snapshot: Snapshot, why: str) -> None:
+        if not self.replace:
+            raise PublishError(f"{snapshot.address(self.file)} {why}. {_REPLACE}")
+
+
+def _source(build: Build | None) -> str:
+    return "a packed file" if build is None else build.source or "one that is not named"

@@ -1,0 +1,132 @@
+"""Publishing an archive that `pack` made."""
+
+from contextlib import suppress
+from itertools import islice
+from pathlib import Path
+
+import msgspec
+
+import nra_writer
+from nra_writer.archive.described import Info
+from nra_writer.archive.keys import KeyLike, reading_key
+from nra_writer.archive.verify import verify
+from nra_writer.errors import ArchiveError, StorageError, UsageError
+from nra_writer.manifest.base import Name
+from nra_writer.progress import OnProgress, Progress, ignore_progress
+from nra_writer.publish.builds import check_files
+from nra_writer.publish.catalogue import Counts, Entry, Volume
+from nra_writer.publish.entries import Published, now, published
+from nra_writer.publish.guards import Guards
+from nra_writer.publish.holdings import holds
+from nra_writer.publish.landing import Arrival, land
+from nra_writer.publish.target import MAX_FILES_A_COMMIT, Snapshot, Target, Upload, sha256_of
+from nra_writer.publish.volumes import TargetVolumes
+from nra_writer.storage import volume_folder
+from nra_writer.storage.hub_address import is_remote, public_address
+
+# Volumes are committed in runs of about this size, since the Hub may collect uploads that wait too long.
+_BYTES_A_COMMIT = 32_000_000_000
+_KEYS_COMPARED = 64
+
+
+def publish_packed(
+    path: Path | str,
+    target: Target,
+    *,
+    name: str | None = None,
+    public: bool = False,
+    replace: bool = False,
+    key: KeyLike | None = None,
+    on_progress: OnProgress = ignore_progress,
+) -> Published:
+    """Verify it in full, and publish it as `<name>.nra` or `<name>.enc.nra`. The files are copied, never linked."""
+    if is_remote(str(path)):
+        raise UsageError(f"{public_address(str(path))} is not on this machine. Download it, and publish the file.")
+    root = Path(path).expanduser()
+    with nra_writer.open(root, key=key) as archive:
+        info = archive.info
+    guards = Guards(_file_name(root, name, info), public=public, replace=replace)
+    target.check_access(create=True)
+    snapshot = target.snapshot()
+    old = check_files(snapshot).archives.get(guards.file)
+    guards.check_audience(snapshot)
+
+    # Hashed first, so that a change during or after the verifying fails the upload.
+    folder = root.resolve().with_name(volume_folder(root.resolve().name))
+    entry = _entry(root, folder, info)
+    if old and old.sha256 != entry.sha256:
+        guards.check_succession(snapshot, old, entry.key_fingerprint, None)
+        guards.check_samples(snapshot, old, info.samples)
+        if not replace and _shares_no_key(snapshot, guards.file, root, key):
+            guards.refuse(snapshot, "seems to be from another source: the new archive has none of its first samples")
+    elif old is None and not holds(snapshot, guards.file, entry.size, entry.sha256):
+        guards.check_succession(snapshot, None, entry.key_fingerprint, None)
+    verify(root, "full", key=key, on_progress=on_progress).require()
+
+    _send_volumes(TargetVolumes(target, guards), folder, guards.file, entry, on_progress)
+    if old:
+        entry = msgspec.structs.replace(entry, description=old.description, license=old.license, credit=old.credit)
+    found = reading_key(entry.key_fingerprint, key) if entry.encrypted else None
+    landed = land(target, [Arrival(entry, guards, root, found)], f"Publish {guards.file}")
+    return published(landed.snapshot, guards.file, landed.entries[guards.file], changed=bool(landed.new))
+
+
+def _file_name(root: Path, name: str | None, info: Info) -> str:
+    stem = (root.name if name is None else name).removesuffix(".nra").removesuffix(".enc")
+    try:
+        msgspec.convert(stem, Name)
+    except msgspec.ValidationError:
+        raise UsageError(
+            f"{stem!r} cannot name a published archive. Give --name up to 100 letters, digits, dots, dashes and "
+            "underscores, with a letter or digit first."
+        ) from None
+    return f"{stem}{'.enc' if info.encrypted else ''}.nra"
+
+
+def _entry(root: Path, folder: Path, info: Info) -> Entry:
+    counts = Counts(
+        samples=info.samples,
+        files=info.files,
+        rejected=info.rejected,
+        dropped=info.dropped,
+        duplicates=info.duplicates,
+        file_bytes=info.file_bytes,
+        unique_bytes=info.unique_bytes,
+        splits={} if info.opaque_names else info.splits,
+    )
+    for volume in info.volumes:
+        if not (folder / volume.name).is_file():
+            raise StorageError(f"{folder / volume.name} is missing. Keep the folder of volumes beside its root file.")
+    return Entry(
+        size=root.stat().st_size,
+        sha256=sha256_of(root),
+        volumes=[Volume(volume.name, volume.size, sha256_of(folder / volume.name)) for volume in info.volumes],
+        encrypted=info.encrypted,
+        key_fingerprint=info.key_fingerprint,
+        opaque_names=info.opaque_names,
+        counts=counts,
+        published=now(),
+    )
+
+
+def _shares_no_key(snapshot: Snapshot, file: str, root: Path, key: KeyLike | None) -> bool:
+    """An archive does not record its source, so the samples' keys stand for it."""
+    # One that cannot be read is worth replacing.
+    with suppress(ArchiveError, StorageError), nra_writer.open(snapshot.address(file), key=key) as old:
+        keys = [sample.key for sample in islice(old.describe(), _KEYS_COMPARED)]
+        with nra_writer.open(root, key=key) as new:
+            return bool(keys) and not any(sample_key in new for sample_key in keys)
+    return False
+
+
+def _send_volumes(store: TargetVolumes, folder: Path, file: str, entry: Entry, on_progress: OnProgress) -> None:
+    waiting: list[Upload] = []
+    sent = committed = 0
+    for number, volume in enumerate(entry.volumes, 1):
+        waiting.append(Upload(f"{volume_folder(file)}/{volume.name}", folder / volume.name, volume.sha256))
+        store.send(waiting[-1])
+        sent += volume.size
+        on_progress(Progress("publish", sent, entry.total_size, 0, f"{number} of {len(entry.volumes)} volumes"))
+        if number == len(entry.volumes) or len(waiting) == MAX_FILES_A_COMMIT or sent - committed >= _BYTES_A_COMMIT:
+            store.keep(waiting)
+            waiting, committed = [], sent

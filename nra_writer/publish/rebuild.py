@@ -1,0 +1,103 @@
+"""Building a release again from its catalogue, to learn whether the bytes come out the same."""
+
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+
+from msgspec import Struct
+
+from nra_writer.build.plan import plan_build
+from nra_writer.build.work import locked
+from nra_writer.errors import PublishError
+from nra_writer.manifest import Manifest, load_manifest
+from nra_writer.manifest.load import available
+from nra_writer.manifest.release import Release
+from nra_writer.publish.catalogue import Build, Entry
+from nra_writer.publish.holdings import read_catalogue
+from nra_writer.publish.provenance import key_of, library_versions, recorded_manifest
+from nra_writer.publish.release import BuildOne
+from nra_writer.publish.release_plan import check_tag, manifests_of
+from nra_writer.publish.target import Target, sha256_of
+
+
+class RebuiltArchive(Struct):
+    file: str
+    matches: bool
+    published_sha256: str
+    rebuilt_sha256: str
+    # What differs from the first build, where the bytes do.
+    causes: list[str]
+
+
+class Rebuilt(Struct):
+    tag: str
+    ok: bool
+    archives: list[RebuiltArchive]
+
+    def __str__(self) -> str:
+        lines = [f"Rebuilt {self.tag}: " + ("every byte matches." if self.ok else "the bytes do not match.")]
+        for archive in self.archives:
+            causes = "; ".join(archive.causes) or "with the same source, settings and libraries"
+            lines.append(f"  {archive.file}: " + ("matches" if archive.matches else f"differs ({causes})"))
+        return "\n".join(lines)
+
+
+class _Discard:
+    """A VolumeStore that keeps nothing. A root file holds the hash of each volume, so it alone is compared."""
+
+    commit_interval = 0.0
+
+    def held(self) -> dict[str, int]:
+        return {}
+
+    def upload(self, name: str, path: Path) -> None:
+        pass
+
+    def commit(self, volumes: Mapping[str, Path]) -> None:
+        pass
+
+
+def rebuild_release(release: Release | None, tag: str, target: Target, work: Path, build: BuildOne) -> Rebuilt:
+    """Publishes nothing, and needs only to read the target. `release` supplies settings that were withheld."""
+    check_tag(tag)
+    tagged = target.tagged(tag)
+    catalogue = read_catalogue(tagged) if tagged else None
+    if not catalogue or not (record := catalogue.release(tag)):
+        raise PublishError(f"{target.address} has no release {tag}. Its tags: {', '.join(target.tags()) or 'none'}.")
+    own = {manifest.name: manifest for manifest in reversed(manifests_of(release))} if release else {}
+    # Every manifest and key is found before the first build.
+    jobs = []
+    for file in record.archives:
+        entry, where = catalogue.archives.get(file), f"{target.address}: {file} of {tag}"
+        if entry is None or entry.build is None:
+            raise PublishError(f"{where} has no record of its build, so it cannot be rebuilt.")
+        manifest = recorded_manifest(entry.build, own.get(entry.build.manifest) or _known(entry.build), where)
+        jobs.append((file, entry, entry.build, manifest, key_of(manifest, entry.key_fingerprint)))
+
+    archives = []
+    with locked(work):
+        for file, entry, recorded, manifest, key in jobs:
+            plan = plan_build(manifest, work / "rebuilt" / tag / file.removesuffix(".nra"), key, limit=recorded.limit)
+            sha256 = sha256_of(build(plan, _Discard()).root)
+            archives.append(_compared(file, entry, sha256, _causes(recorded, plan.recipe)))
+            # No receipt may stay: the next rebuild has to do all of the work too.
+            shutil.rmtree(plan.work)
+    return Rebuilt(tag, all(archive.matches for archive in archives), archives)
+
+
+def _known(build: Build) -> Manifest | None:
+    return load_manifest(build.manifest) if build.withheld and build.manifest in available() else None
+
+
+def _compared(file: str, entry: Entry, sha256: str, causes: list[str]) -> RebuiltArchive:
+    matches = sha256 == entry.sha256
+    return RebuiltArchive(file, matches, entry.sha256, sha256, [] if matches else causes)
+
+
+def _causes(recorded: Build, recipe: str) -> list[str]:
+    versions = library_versions()
+    return ([] if recipe == recorded.recipe else ["the source's files or the settings are not the same"]) + [
+        f"{name} was {version} and is {versions.get(name, 'missing')}"
+        for name, version in recorded.libraries.items()
+        if versions.get(name) != version
+    ]
