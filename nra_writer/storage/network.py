@@ -78,6 +78,11 @@ class Network:
         result: T = await asyncio.shield(self._shared[key])
         return result
 
+    async def hang_up(self) -> None:
+        if len(asyncio.all_tasks()) == 1:
+            idle, self.session = self.session, await _open_session()
+            await idle.close()
+
     async def shut_down(self) -> None:
         others = asyncio.all_tasks() - {asyncio.current_task()}
         for task in others:
@@ -109,6 +114,12 @@ def network() -> Network:
         with _starting:
             _current = _current or Network()
     return _current
+
+
+def drop_idle_connections() -> None:
+    """Does nothing while anything is in flight. It does not wait, since a finalizer may call it on any thread."""
+    if (shared := _current) is not None:
+        shared.loop.call_soon_threadsafe(lambda: shared.loop.create_task(shared.hang_up()))
 
 
 def _before_fork() -> None:

@@ -9,7 +9,7 @@ from nra_writer.storage import settings
 from nra_writer.storage.base import ROOT, Range, volume_folder
 from nra_writer.storage.client import Answer, Client
 from nra_writer.storage.merging import cut_apart, plan_requests
-from nra_writer.storage.network import Network, network
+from nra_writer.storage.network import Network, drop_idle_connections, network
 from nra_writer.storage.retry import retrying
 
 
@@ -60,8 +60,8 @@ class RemoteStorage(ABC):
     def forget(self, ranges: Sequence[Range]) -> bool:
         return True
 
-    def close(self) -> None:  # noqa: B027
-        """Connections belong to the process, and idle ones close by themselves."""
+    def close(self) -> None:
+        drop_idle_connections()
 
     def _network(self) -> Network:
         return network()

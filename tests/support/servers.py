@@ -7,7 +7,7 @@ import struct
 import sys
 import threading
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from email.message import Message
 from email.utils import formatdate
@@ -63,6 +63,7 @@ class FolderServer(ThreadingHTTPServer):
         self.url = f"http{'s' if tls else ''}://127.0.0.1:{self.server_port}"
         self.validators = validators
         self.requests = []
+        self.connections = set()
         # Called with each Request before it is answered. It may block, or return a fault.
         self.on_request = lambda request: None
         self.stopped = threading.Event()
@@ -93,6 +94,14 @@ class FolderServer(ThreadingHTTPServer):
                         fault.times -= 1
                         return fault.kind, fault.headers
         return None, {}
+
+    def process_request(self, request, client_address):
+        self.connections.add(request)
+        super().process_request(request, client_address)
+
+    def close_request(self, request):
+        self.connections.discard(request)
+        super().close_request(request)
 
     def handle_error(self, request, client_address):
         if not isinstance(sys.exception(), OSError):  # Clients hang up on purpose.
@@ -191,3 +200,6 @@ def serve_folder(folder, **options):
             server.stopped.set()
             server.shutdown()
             thread.join()
+            for connection in list(server.connections):
+                with suppress(OSError):
+                    socket.socket.shutdown(connection, socket.SHUT_RDWR)
