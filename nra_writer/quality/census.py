@@ -77,7 +77,7 @@ class Census:
 
 def _looked_up(survey: Survey, name: str, table: Sequence[int]) -> NDArray[np.uint32]:
     column = survey.column(name)
-    return np.array(table, np.uint32)[np.frombuffer(column, f"u{len(column) // survey.samples}")]
+    return np.array(table, np.uint32).take(np.frombuffer(column, f"u{len(column) // survey.samples}"))
 
 
 def _mapped_fingerprints(survey: Survey) -> Fingerprints:

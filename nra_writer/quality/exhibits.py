@@ -2,11 +2,13 @@
 
 import reprlib
 from collections.abc import Callable
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from nra_writer.archive.described import Described, DescribedFile
+from nra_writer.errors import ArchiveError
 from nra_writer.quality import media
 from nra_writer.quality.findings import Exhibit, Part
 from nra_writer.units import format_size
@@ -25,11 +27,14 @@ def exhibits(
     archive: "Archive", samples: dict[int, Described], label_name: Callable[[int | str], str]
 ) -> dict[int, Exhibit]:
     parts = {position: [Part(file.field, _caption(file)) for file in one.files] for position, one in samples.items()}
+    label_field = archive.info.label_field
     small = [position for position, one in samples.items() if sum(file.size for file in one.files) <= _LARGEST_SHOWN]
     for start in range(0, len(small), _AT_ONCE):
         positions = small[start : start + _AT_ONCE]
-        for position, values in zip(positions, archive.get_batch(positions), strict=True):
-            parts[position] = _parts(samples[position], values, archive.info.label_field)
+        for position, fetched in zip(positions, archive.fetch(positions), strict=True):
+            # A build without checks may have stored text or JSON that does not parse. Such a sample is only named.
+            with suppress(ArchiveError):
+                parts[position] = _parts(samples[position], archive.present([fetched])[0], label_field)
     return {
         position: Exhibit(one.key, one.split, None if one.label is None else label_name(one.label), parts[position])
         for position, one in samples.items()
@@ -46,12 +51,20 @@ def _parts(sample: Described, values: dict[str, Any], label_field: str | None) -
 def _part(field: str, value: Any, file: DescribedFile | None) -> Part:
     if file is None or not isinstance(value, bytes):
         return Part(field, _spelt(value))
+    if file.kind == "binary" and _reads_as_text(start := value[: 4 * _MOST_CHARACTERS].decode(errors="replace")):
+        return Part(field, _spelt(start))
     try:
         image = media.thumbnail(value) if file.kind == "image" else b""
         audio = media.excerpt(value) if file.kind == "audio" else b""
     except media.UnreadableError as error:
         return Part(field, f"does not decode: {error}")
     return Part(field, _caption(file), image, audio)
+
+
+def _reads_as_text(start: str) -> bool:
+    """A stock-written archive does not say which of its files are text."""
+    shown = "".join(start[:_MOST_CHARACTERS].split())
+    return bool(shown) and shown.isprintable() and "\N{REPLACEMENT CHARACTER}" not in shown
 
 
 def _caption(file: DescribedFile) -> str:

@@ -54,4 +54,4 @@ def fingerprint(image: Image.Image) -> bytes:
     brightness = (77 * red + 150 * green + 29 * blue) / 256
     tint = [max(-127, min(127, round(channel - brightness))) % 256 for channel in (blue, red)]
     head = bytes([FINGERPRINT_VERSION, min(255, round(contrast / 64)), *tint])
-    return head + (codes[0::2] << 4 | codes[1::2]).tobytes()
+    return head + bytes(codes[0::2] << 4 | codes[1::2])

@@ -74,7 +74,7 @@ def likeness(ones: Fingerprints, others: Fingerprints) -> Floats:
     narrowed = plain @ across.mT
     fitted = _best_crop(pull @ narrowed.mT) @ narrowed * _WEIGHTS
     one, other = (_CELLS.T @ frequencies @ _CELLS for frequencies in (fitted, target))
-    return _dot(one, other) / np.sqrt(np.maximum(_dot(one, one) * _dot(other, other), np.float32(1e-9)))
+    return np.asarray(_dot(one, other) / np.sqrt(np.maximum(_dot(one, one) * _dot(other, other), 1e-9)))
 
 
 def _best_crop(agreement: Floats) -> Floats:

@@ -6,14 +6,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from PIL import Image
+from PIL import Image, UnidentifiedImageError
 
 from nra_writer.limits import MAX_PIXELS
 from nra_writer.quality.fingerprint import DRAFT_SIZE, fingerprint
-from nra_writer.quality.pixels import shrunk
+from nra_writer.quality.pixels import orientation, shrunk
 
 # Pillow hands some other formats to outside programs.
-_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "JPEG2000", "PPM", "ICO", "QOI", "TGA")
+_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "JPEG2000", "PPM", "ICO", "QOI")
 _THUMBNAIL_SIDE = 224
 EXCERPT_SECONDS = 10
 _EXCERPT_RATE = 22_050
@@ -25,9 +25,11 @@ class UnreadableError(Exception):
 
 def image_facts(content: bytes) -> dict[str, Any]:
     with _opened(content) as image:
-        facts: dict[str, Any] = {"format": image.format, "width": image.width, "height": image.height}
+        size = image.size
         image.draft(None, DRAFT_SIZE)
-        return facts | {"fingerprint": fingerprint(image)}
+        image.load()
+        width, height = size[::-1] if orientation(image) > 4 else size
+        return {"format": image.format, "width": width, "height": height, "fingerprint": fingerprint(image)}
 
 
 def audio_facts(content: bytes) -> dict[str, Any]:
@@ -77,7 +79,7 @@ def _decoding() -> Iterator[None]:
     try:
         with warnings.catch_warnings(action="ignore"):
             yield
-    except Image.UnidentifiedImageError:
+    except UnidentifiedImageError:
         raise UnreadableError("not an image in a known format") from None
     except Exception as error:  # Decoders raise nearly anything on bad bytes.
         raise UnreadableError(getattr(error, "error_string", None) or str(error) or type(error).__name__) from error

@@ -20,16 +20,18 @@ def shrunk(image: Image.Image, size: tuple[int, int]) -> Image.Image:
     """The image scaled to `size`, and then turned upright."""
     image.load()
     small = _eight_bit(image).resize(size, Image.Resampling.BILINEAR, reducing_gap=3)
-    turn = _turn(image)
+    turn = _TURNS.get(orientation(image))
     return small if turn is None else small.transpose(turn)
 
 
-def _turn(image: Image.Image) -> Image.Transpose | None:
+def orientation(image: Image.Image) -> int:
+    """From 1 to 8. Over 4, the image lies on its side."""
     try:
         with warnings.catch_warnings(action="ignore"):
-            return _TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+            value = image.getexif().get(ExifTags.Base.Orientation)
     except Exception:  # Malformed EXIF raises nearly anything, and the pixels are good all the same.
-        return None
+        return 1
+    return value if isinstance(value, int) and value in _TURNS else 1
 
 
 def _eight_bit(image: Image.Image) -> Image.Image:

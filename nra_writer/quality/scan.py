@@ -5,11 +5,13 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from itertools import groupby, islice
+from os.path import splitext
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import zstandard
 from msgspec import msgpack
+from msgspec.structs import replace
 
 from nra_writer.archive.described import Described, DescribedFile
 from nra_writer.progress import OnProgress, Progress
@@ -17,6 +19,7 @@ from nra_writer.quality import identity, media
 from nra_writer.quality.findings import Unreadable
 from nra_writer.quality.statistics import Tally
 from nra_writer.quality.survey_file import Survey, write_survey
+from nra_writer.sample import MEDIA_KINDS
 
 if TYPE_CHECKING:
     from nra_writer.archive.reader import Archive
@@ -37,6 +40,7 @@ class Scan:
         self._drawn: defaultdict[str, list[int]] = defaultdict(list)
         self._seen: Counter[str] = Counter()
         self._random = random.Random(0)
+        self._sidecars = set() if archive.info.layout == "indexed" else _sidecars(archive)
 
         samples = self._counted(index_only)
         while run := list(islice(samples, _SURVEY_SAMPLES)):
@@ -73,11 +77,13 @@ class Scan:
         rows = [row for row, sample in enumerate(batch) if any(map(_lacks_facts, sample.files))]
         if not rows:
             return
-        for row, values in zip(rows, self._archive.get_batch([first + row for row in rows]), strict=True):
-            for file in filter(_lacks_facts, batch[row].files):
+        for row, (_, contents) in zip(rows, self._archive.fetch(first + row for row in rows), strict=True):
+            for file, content in zip(batch[row].files, contents, strict=True):
+                if not _lacks_facts(file):
+                    continue
                 take = media.image_facts if file.kind == "image" else media.audio_facts
                 try:
-                    file.facts = take(values[file.field]) | _but_fingerprint(file)
+                    file.facts = take(content) | _but_fingerprint(file)
                 except media.UnreadableError as error:
                     self.unreadable.append(Unreadable(batch[row].key, file.field, str(error)))
 
@@ -92,12 +98,20 @@ class Scan:
 
     def _keep(self, run: list[Described]) -> None:
         path = self._folder / f"{len(self.surveys)}.survey"
-        write_survey(path, run)
+        write_survey(path, (replace(one, files=[]) if one.key in self._sidecars else one for one in run))
         self.surveys.append(Survey(path))
         for sample in run:
             for file in sample.files:
                 file.facts = _but_fingerprint(file)
         path.with_suffix(".samples").write_bytes(zstandard.compress(msgpack.encode(run), 1))
+
+
+def _sidecars(archive: "Archive") -> set[str]:
+    """In a stock-written archive each file is a sample, and `1.cls` or `1.txt` beside `1.jpg` repeats harmlessly."""
+    kinds = {entry.key: entry.files[0].kind for entry in archive.entries()}
+    media_names = {key for key, kind in kinds.items() if kind in MEDIA_KINDS}
+    stems = media_names | {splitext(key)[0] for key in media_names}
+    return {key for key in kinds.keys() - media_names if splitext(key)[0] in stems}
 
 
 def _batches(samples: Iterable[Described]) -> Iterator[tuple[list[Described], int]]:

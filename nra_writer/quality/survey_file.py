@@ -52,7 +52,7 @@ def write_survey(path: Path, samples: Iterable[Described]) -> None:
                 fingerprinted += 1
                 fingerprints += fingerprint.rjust((row + 1) * identity.FINGERPRINT_SIZE - len(fingerprints), b"\0")
 
-    columns = {
+    columns: dict[str, bytes | bytearray] = {
         "digest": digests,
         "split": _narrowed(split_codes, len(splits)),
         "label": _narrowed(label_codes, len(labels)),
