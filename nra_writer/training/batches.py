@@ -1,0 +1,82 @@
+"""One rank's batches for the rest of an epoch, fetched ahead of their use."""
+
+import threading
+from collections import deque
+from collections.abc import Callable, Generator
+from concurrent.futures import Future
+from dataclasses import dataclass
+from itertools import islice
+from queue import SimpleQueue
+from typing import TYPE_CHECKING, Any
+
+from nra_writer.training.schedule import Schedule
+from nra_writer.training.shuffle import Shuffle
+
+if TYPE_CHECKING:
+    from nra_writer.archive.reader import Archive
+
+
+@dataclass(frozen=True)
+class Batches:
+    data: "Archive"
+    order: Shuffle | range
+    schedule: Schedule
+    rank: int
+    read_ahead: int
+    collate: Callable[[list[Any]], Any] | None
+
+    def positions(self, step: int) -> list[int]:
+        return [self.order[place] for place in self.schedule.places(step, self.rank)]
+
+    def read(self, share: int = 0, shares: int = 1) -> Generator[Any, None, None]:
+        """Every `shares`-th batch. Transforms run on the caller's thread, in order, so that seeding them works."""
+        steps = range(share, len(self.schedule), shares)
+        # Workers divide the read-ahead, but each keeps enough to hide its own decoding.
+        ahead = max(-(-self.read_ahead // shares), min(self.read_ahead, 2))
+        for fetched in _ahead(lambda step: self.data.fetch(self.positions(step)), steps, ahead):
+            samples = self.data.present(fetched)
+            yield self.collate(samples) if self.collate else samples
+
+
+def _ahead(fetch: Callable[[int], Any], steps: range, depth: int) -> Generator[Any, None, None]:
+    """`map(fetch, steps)`, with up to `depth` results under way or waiting."""
+    if depth == 0 or len(steps) < 2:
+        yield from map(fetch, steps)
+        return
+    # The first batch has the link to itself: the training loop is waiting for it.
+    first = fetch(steps[0])
+    later = iter(steps[1:])
+    jobs: SimpleQueue[tuple[int, Future[Any]] | None] = SimpleQueue()
+    pending: deque[Future[Any]] = deque()
+
+    def submit(count: int) -> None:
+        for step in islice(later, count):
+            pending.append(Future())
+            jobs.put((step, pending[-1]))
+
+    def work() -> None:
+        while job := jobs.get():
+            step, future = job
+            if future.set_running_or_notify_cancel():
+                try:
+                    future.set_result(fetch(step))
+                except BaseException as error:
+                    future.set_exception(error)
+
+    threads = min(depth, len(steps) - 1)
+    try:
+        submit(depth)
+        for _ in range(threads):
+            # Not a ThreadPoolExecutor: after Ctrl-C, Python would wait for its threads to sit out their retries.
+            threading.Thread(target=work, name="nra-read-ahead", daemon=True).start()
+        yield first
+        del first
+        while pending:
+            fetched = pending.popleft().result()
+            submit(1)
+            yield fetched
+    finally:
+        for future in pending:
+            future.cancel()
+        for _ in range(threads):
+            jobs.put(None)
