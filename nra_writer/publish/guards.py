@@ -54,4 +54,7 @@ class Guards(Struct, frozen=True):
 
 
 def _source(build: Build | None) -> str:
-    return "a packed file" if build is None else build.source or "one that is not named"
+    if build is None:
+        return "a packed file"
+    config = build.settings.get("source", {}).get("config")
+    return (build.source or "one that is not named") + (f", {config}" if config else "")

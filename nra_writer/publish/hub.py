@@ -19,9 +19,10 @@ from huggingface_hub.errors import HfHubHTTPError, RemoteEntryNotFoundError, Rep
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
 
 from nra_writer.errors import PublishError, TransientError
-from nra_writer.publish.hub_calls import TOKEN_ADVICE, Patience, limit_silence, patiently
+from nra_writer.publish.hub_calls import TOKEN_ADVICE, Patience, patiently
 from nra_writer.publish.target import Change, Repo, Snapshot, Upload
 from nra_writer.storage.hub_address import public_address
+from nra_writer.storage.hub_timeouts import limit_silence
 
 _ATTRIBUTES = ".gitattributes"
 _LFS_RULE = b"*.nra filter=lfs diff=lfs merge=lfs -text\n"
@@ -117,7 +118,6 @@ class HubTarget:
                 return snapshot
             operations = self._operations(change, snapshot)
             try:
-                limit_silence()
                 made = HfApi().create_commit(
                     self._repo_id,
                     operations,

@@ -9,16 +9,15 @@ from typing import TypeVar
 from urllib.parse import urlsplit
 
 import httpx2
-from huggingface_hub import constants, get_session
+from huggingface_hub import constants
 from huggingface_hub.errors import HfHubHTTPError, HFValidationError, LocalTokenNotFoundError, OfflineModeIsEnabled
 
 from nra_writer.errors import NraError, PublishError, TransientError, UsageError, explain_os_error
+from nra_writer.storage.hub_timeouts import limit_silence
 
 T = TypeVar("T")
 _log = logging.getLogger(__name__)
 
-# How long a connection may be silent. The client's own default is for ever.
-SILENCE_SECONDS = 120.0
 _BACK_OFF = (1, 2, 4, 8, 16)
 _MAX_CONFLICTS = 40
 # The limit on commits lifts after an hour, whatever the reply's headers say of the limit on requests.
@@ -95,18 +94,6 @@ def patiently(address: str, doing: str, call: Callable[[], T]) -> T:
             return call()
         except Exception as error:
             patience.wait_or_raise(error)
-
-
-def limit_silence() -> None:
-    """Give the client's requests a time-out. It has no setting for one, and some calls pass None outright."""
-    hooks = get_session().event_hooks["request"]
-    if _set_timeout not in hooks:
-        hooks.append(_set_timeout)
-
-
-def _set_timeout(request: httpx2.Request) -> None:
-    timeouts = request.extensions.get("timeout") or httpx2.Timeout(None).as_dict()
-    request.extensions["timeout"] = {stage: seconds or SILENCE_SECONDS for stage, seconds in timeouts.items()}
 
 
 def _causes(error: BaseException | None) -> Iterator[BaseException]:

@@ -31,6 +31,7 @@ def provenance(plan: Plan) -> Build:
     manifest, origin = plan.manifest, public_address(plan.listing.origin)
     key = key_of(manifest, plan.key_fingerprint)
     labels = {str(name) for feature in plan.listing.features.values() for name in feature.get("names", ())}
+    labels.update(manifest.source.label_names or ())
 
     def is_secret(text: str) -> bool:
         return key is not None and (manifest.archive.opaque_names or not labels.isdisjoint(_words(text)))
@@ -50,8 +51,8 @@ def provenance(plan: Plan) -> Build:
                 settings[name][field.encode_name] = msgspec.json.decode(msgspec.json.encode(value))
     return Build(
         manifest=manifest.name,
-        source=None if is_secret(origin) or _is_private(origin) else origin,
-        source_id=blake3(origin.encode(errors="replace"), key=key.derive("catalogue") if key else None).hexdigest(16),
+        source=next((name for name in _names_of(origin) if not is_secret(name) and not _is_private(name)), None),
+        source_id=_source_id(origin, manifest.source.config, key),
         commit=plan.listing.commit,
         recipe=plan.recipe,
         limit=plan.limit,
@@ -99,6 +100,20 @@ def recorded_manifest(build: Build, local: Manifest | None, where: str) -> Manif
     return parse_manifest(
         {"name": build.manifest, "max_rejected": "100%", "run": own.get("run", {}), **document}, where
     )
+
+
+def _names_of(origin: str) -> Iterator[str]:
+    """The fullest first."""
+    yield origin
+    if repo := re.match(r"hf://(datasets/)?[\w.-]+/[\w.-]+", origin):
+        yield repo[0]
+
+
+def _source_id(origin: str, config: str | None, key: Key | None) -> str:
+    # A pattern that takes in more shards, or a longer list of them, names the same source.
+    stem = re.split(r"[{*?\[]|, ", origin, maxsplit=1)[0].rstrip("/")
+    named = f"{stem}\n{config or ''}".encode(errors="replace")
+    return blake3(named, key=key.derive("catalogue") if key else None).hexdigest(16)
 
 
 def _users_text(value: Any, field: msgspec.structs.FieldInfo) -> Iterator[str]:
