@@ -2,6 +2,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta
 
+from nra_writer.errors import UsageError
 from nra_writer.manifest.base import Section
 
 
@@ -22,3 +23,7 @@ class QualitySettings(Section, frozen=True):
         Literal["none", "write", "publish"],
         Meta(description="`write` an HTML report in the work folder, or `publish` it too. It shows samples in clear."),
     ] = "none"
+
+    def __post_init__(self) -> None:
+        if self.near_duplicates == "drop" and not self.fingerprints:
+            raise UsageError("`near_duplicates: drop` finds nothing with `fingerprints: false`. Remove one of them.")

@@ -39,8 +39,7 @@ def _require_means(groups: Groups, settings: QualitySettings) -> None:
     census = groups.census
     if settings.near_duplicates == "drop" and not census.fingerprinted and any(s.images for s in census.surveys):
         raise BuildError(
-            "quality.near_duplicates is `drop`, but no image has a fingerprint. "
-            "Set normalize.check to `decode` and quality.fingerprints to true."
+            "quality.near_duplicates is `drop`, but no image has a fingerprint. Set normalize.check to `decode`."
         )
     if settings.leaks == "drop" and settings.train_split not in census.split_names and groups.leaks.any():
         raise BuildError(

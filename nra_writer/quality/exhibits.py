@@ -1,6 +1,6 @@
 """Samples as the page shows them: thumbnails, excerpts and the start of each text."""
 
-import reprlib
+import json
 from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
@@ -74,7 +74,7 @@ def _caption(file: DescribedFile) -> str:
         words.append(f"{facts['width']}\N{MULTIPLICATION SIGN}{facts['height']}")
     if "duration" in facts:
         words.append(f"{facts['duration']:.1f} s")
-    return ", ".join([*words, format_size(file.size)])
+    return ", ".join([*words, format_size(file.size).replace(" ", "\N{NO-BREAK SPACE}")])
 
 
 def _spelt(value: Any) -> str:
@@ -82,5 +82,6 @@ def _spelt(value: Any) -> str:
         return f"{value.dtype} array of shape {list(value.shape)}"
     if isinstance(value, bytes):
         return format_size(len(value))
-    text = reprlib.repr(value) if isinstance(value, list | tuple | dict) else str(value)
+    nested = isinstance(value, list | tuple | dict)
+    text = json.dumps(value, ensure_ascii=False, skipkeys=True, default=_spelt) if nested else str(value)
     return text if len(text) <= _MOST_CHARACTERS else text[:_MOST_CHARACTERS] + "\N{HORIZONTAL ELLIPSIS}"

@@ -1,9 +1,9 @@
-"""An image's fingerprint: its 16 by 16 lowest frequencies, in 132 bytes. It is a stored format.
+"""An image's fingerprint: its 16 by 16 lowest frequencies, in 138 bytes. It is a stored format.
 
     byte 0        the version
     byte 1        contrast: the root mean square of the weighted frequencies, in quarters of a grey level
-    bytes 2, 3    the mean of blue less grey, and of red less grey, as signed bytes
-    bytes 4-131   the weighted frequencies over their root mean square, row by row, as 4-bit indexes into LEVELS
+    bytes 2-9     for each quarter of the image, its mean red less grey and blue less grey, as signed bytes
+    bytes 10-137  the weighted frequencies over their root mean square, row by row, as 4-bit indexes into LEVELS
 
 Every sum is of whole numbers below 2**53, so the bytes do not depend on the processor or on the order of additions.
 """
@@ -16,7 +16,7 @@ from PIL import Image
 from nra_writer.quality.identity import FINGERPRINT_VERSION
 from nra_writer.quality.pixels import shrunk
 
-HEAD = 4
+HEAD = 10
 # Frequencies along each side.
 BAND = 16
 _SIDE = 32
@@ -37,7 +37,10 @@ _COSINES = np.array(
     np.float64,
 )
 _GREY = np.array([77.0, 150.0, 29.0])
-_EVERY_PIXEL = np.ones(_SIDE * _SIDE)
+_HALVES = np.eye(2).repeat(_SIDE // 2, axis=1)
+_QUARTERS = np.kron(_HALVES, _HALVES)
+# From a quarter's sums of red, green and blue to its two tints. The divisor is a power of two, and so exact.
+_TINTS = (256 * np.eye(3)[:, [0, 2]] - _GREY[:, None]) / (64 * _SIDE * _SIDE)
 # Leaves the weighted frequencies in 256ths of a grey level, whose squares still add up exactly.
 _UNIT = 1024 * 1024 * 16 * _SIDE * _SIDE
 
@@ -49,9 +52,6 @@ def fingerprint(image: Image.Image) -> bytes:
     weighted = np.rint(_COSINES @ grey @ _COSINES.T * WEIGHTS / _UNIT).ravel()
     contrast = math.sqrt(weighted @ weighted / weighted.size)
     codes = _STEPS.searchsorted(weighted / (contrast or 1)).astype(np.uint8)
-
-    red, green, blue = (_EVERY_PIXEL @ pixels / _EVERY_PIXEL.size).tolist()
-    brightness = (77 * red + 150 * green + 29 * blue) / 256
-    tint = [max(-127, min(127, round(channel - brightness))) % 256 for channel in (blue, red)]
-    head = bytes([FINGERPRINT_VERSION, min(255, round(contrast / 64)), *tint])
+    tints = [max(-127, min(127, round(tint))) % 256 for tint in (_QUARTERS @ pixels @ _TINTS).ravel().tolist()]
+    head = bytes([FINGERPRINT_VERSION, min(255, round(contrast / 64)), *tints])
     return head + bytes(codes[0::2] << 4 | codes[1::2])

@@ -7,7 +7,7 @@ from nra_writer.sample import MEDIA_KINDS
 
 # Here rather than beside the code that takes a fingerprint, so that a build that takes none never loads NumPy.
 FINGERPRINT_VERSION = 1
-FINGERPRINT_SIZE = 132
+FINGERPRINT_SIZE = 138
 
 
 def telling_files(files: list[DescribedFile]) -> list[DescribedFile]:

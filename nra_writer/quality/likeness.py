@@ -15,8 +15,9 @@ SAME_PHOTO = 0.9
 _LEAST_CONTRAST = 6
 _LEAST_FREQUENCIES = 96
 _LEAST_RANK = 2
-# Tints this strong, in grey levels, must lie within a right angle of each other.
+# Where both images are tinted this strongly, in grey levels, their tints must correlate this well.
 _CLEAR_TINT = 12
+_SAME_TINTS = 0.6
 
 # Both values in a byte. The sixteenth code is not used.
 _LEVELS = np.append(LEVELS, 0)
@@ -85,8 +86,10 @@ def _best_crop(agreement: Floats) -> Floats:
 def _recoloured(ones: Fingerprints, others: Fingerprints) -> Mask:
     """The same shirt in red and in blue is two pictures. A grey copy has no tint to disagree with."""
     one, other = (fingerprints[:, 2:HEAD].view(np.int8).astype(np.float32) for fingerprints in (ones, others))
-    tinted = np.minimum(np.hypot(*one.T), np.hypot(*other.T)) >= _CLEAR_TINT
-    return np.asarray(tinted & ((one * other).sum(axis=1) <= 0))
+    strengths = np.linalg.norm([one, other], axis=2)
+    # Over four quarters, the norm is twice the strength of a typical one.
+    tinted = strengths.min(axis=0) >= 2 * _CLEAR_TINT
+    return np.asarray(tinted & ((one * other).sum(axis=1) < _SAME_TINTS * strengths.prod(axis=0)))
 
 
 def _frequencies(fingerprints: Fingerprints) -> Floats:

@@ -47,7 +47,7 @@ def thumbnail(content: bytes) -> bytes:
         scale = min(1, _THUMBNAIL_SIDE / max(image.size))
         small = shrunk(image, (max(1, round(image.width * scale)), max(1, round(image.height * scale))))
     small.info.clear()
-    small.save(encoded := io.BytesIO(), "JPEG", quality=80)
+    small.save(encoded := io.BytesIO(), "JPEG", quality=80 if scale < 1 else 92, subsampling=0)
     return encoded.getvalue()
 
 

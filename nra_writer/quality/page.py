@@ -1,11 +1,12 @@
 """A report as one HTML file, with no script and nothing to fetch."""
 
 import base64
+import re
 from collections import Counter
 
 import jinja2
 
-from nra_writer.quality.findings import Report
+from nra_writer.quality.findings import Rejected, Report
 from nra_writer.quality.media import EXCERPT_SECONDS
 from nra_writer.units import counted, format_size
 
@@ -34,12 +35,19 @@ def render_html(report: Report) -> str:
         found=findings,
         gallery=report.gallery,
         groups=report.groups,
-        reasons=dict(Counter(reject.reason for reject in findings.rejects).most_common()),
+        reasons=dict(Counter(map(_cause, findings.rejects)).most_common()),
         label_totals={label: sum(splits.values()) for label, splits in findings.labels.items()},
         excerpt_seconds=EXCERPT_SECONDS,
     )
     # A JSON file may hold half of a surrogate pair, which UTF-8 cannot.
     return page.translate(_HIDDEN).encode(errors="backslashreplace").decode()
+
+
+def _cause(reject: Rejected) -> str:
+    """A reason without the file's name and figures, so that like rejects are counted together."""
+    _, named, rest = reject.reason.partition(reject.key) if reject.key else ("", "", "")
+    cause = rest.partition(": ")[2] if named and re.match(r"\S*: ", rest) else reject.reason
+    return re.sub(r"\b\d[\d,]*\b", "N", cause)
 
 
 def _short(value: float) -> str:

@@ -108,6 +108,9 @@ class Survey:
     def keys(self) -> list[str]:
         return msgpack.decode(zstandard.decompress(self.column("key")), type=list[str])
 
+    def key(self, row: int) -> str:
+        return self.keys()[row]
+
     def _head(self, size: int) -> tuple[Head, int]:
         with self.path.open("rb") as file:
             (length,) = _HEAD_LENGTH.unpack(file.read(_HEAD_LENGTH.size))

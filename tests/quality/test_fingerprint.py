@@ -28,12 +28,15 @@ def test_the_stored_format_does_not_change():
         (x * x * 3 + y * (x + 5 * y) + 90 * band) // 7 % 256 for y in range(32) for x in range(32) for band in range(3)
     )
     taken = fingerprint(Image.frombytes("RGB", (32, 32), pixels))
-    assert (len(taken), taken[0]) == (132, 1)
-    assert sha256(taken).hexdigest()[:32] == "fc789fa0f9a993440fa4d37afb3e284d"
+    assert (len(taken), taken[0]) == (138, 1)
+    assert sha256(taken).hexdigest()[:32] == "f242b487bcd58aa4370ff088e390c1c1"
 
 
 def test_the_head_holds_contrast_and_tint():
-    assert list(fingerprint(Image.new("RGB", (9, 9), (200, 100, 50)))) == [1, 0, 256 - 74, 76] + [0x77] * 128
+    assert list(fingerprint(Image.new("RGB", (9, 9), (200, 100, 50)))) == [1, 0] + [76, 256 - 74] * 4 + [0x77] * 128
+    cornered = Image.new("RGB", (32, 32), (124, 124, 124))
+    cornered.paste((200, 100, 50), (16, 0, 32, 16))
+    assert list(fingerprint(cornered)[2:10]) == [0, 0, 76, 256 - 74, 0, 0, 0, 0]
 
 
 @pytest.mark.parametrize("orientation", range(9))

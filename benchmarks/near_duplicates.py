@@ -1,0 +1,196 @@
+"""How well and how fast near-duplicates are found: recall and precision, the cost in a build, and a large search."""
+
+import argparse
+import io
+import json
+import multiprocessing
+import random
+import resource
+import statistics
+import subprocess
+import sys
+import time
+from concurrent.futures import ProcessPoolExecutor
+from itertools import combinations
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import numpy as np
+from PIL import Image, ImageEnhance, ImageOps
+
+from benchmarks.corpus import photo_corpus
+from nra_writer.archive.described import Described, DescribedFile
+from nra_writer.quality.fingerprint import BAND, HEAD, LEVELS
+from nra_writer.quality.groups import Groups
+from nra_writer.quality.media import image_facts
+from nra_writer.quality.survey_file import Survey, write_survey
+
+_VOLUME = 250_000
+_PLANTED_EVERY = 100
+
+
+def encoded(image: Image.Image, format: str = "JPEG", **options) -> bytes:
+    image.save(content := io.BytesIO(), format, **options)
+    return content.getvalue()
+
+
+COPIES = {
+    "JPEG quality 30": lambda photo: encoded(photo, quality=30),
+    "half size": lambda photo: encoded(photo.resize((photo.width // 2, photo.height // 2))),
+    "WebP": lambda photo: encoded(photo, "WEBP", method=0),
+    "grey": lambda photo: encoded(photo.convert("L")),
+    "20% brighter": lambda photo: encoded(ImageEnhance.Brightness(photo).enhance(1.2)),
+    "2% cropped": lambda photo: encoded(ImageOps.crop(photo, (round(photo.width / 50), round(photo.height / 50)))),
+}
+
+
+def planted_fingerprints(photos: list[Path]) -> dict[str, list[bytes]]:
+    """The fingerprints of the photos, as "original", and of each kind of copy."""
+    found: dict[str, list[bytes]] = {kind: [] for kind in ("original", *COPIES)}
+    for path in photos:
+        with Image.open(path) as image:
+            upright = ImageOps.exif_transpose(image).convert("RGB")
+        found["original"].append(image_facts(path.read_bytes())["fingerprint"])
+        for kind, copy in COPIES.items():
+            found[kind].append(image_facts(copy(upright))["fingerprint"])
+    return found
+
+
+def accuracy(planted: dict[str, list[bytes]], scratch: Path) -> dict:
+    """Over pairs. Each kind is searched alone with the originals, so that no other copy can bridge a gap."""
+    photos = len(planted["original"])
+    results = {}
+    for name, kinds in {**{kind: [kind] for kind in COPIES}, "all together": list(COPIES)}.items():
+        _write(scratch / "planted", [one for kind in ("original", *kinds) for one in planted[kind]], 0)
+        groups = Groups([Survey(scratch / "planted")]).members()["near_groups"]
+        pairs = [one % photos == other % photos for group in groups for one, other in combinations(group, 2)]
+        true_pairs = photos * len(kinds) * (len(kinds) + 1) // 2
+        results[name] = {"recall": sum(pairs) / true_pairs, "precision": sum(pairs) / max(len(pairs), 1)}
+    return results
+
+
+def build_share(photos: Path, scratch: Path, rounds: int = 3) -> dict:
+    """Whole processes that pack `photos` by default, with fingerprints and the search, and without. Medians."""
+    script = (
+        "import sys, pathlib, nra_writer.build.pack as pack, nra_writer.manifest.load as load\n"
+        "settings = {'name': 'photos', 'source': {'path': sys.argv[1]}, 'archive': {'key': sys.argv[2]}}\n"
+        "settings['quality'] = {'fingerprints': sys.argv[4] == 'with'}\n"
+        "pack.pack_manifest(load.parse_manifest(settings, 'benchmark'), pathlib.Path(sys.argv[3]))"
+    )
+    key, archive = scratch / "benchmark.key", scratch / "photos.nra"
+    key.touch(0o600)
+    key.write_text(random.randbytes(32).hex())
+    runs: dict[str, list[tuple[float, float]]] = {"with": [], "without": []}
+    for _ in range(rounds):
+        for setting, times in runs.items():
+            started, used = time.perf_counter(), _children_seconds()
+            subprocess.run([sys.executable, "-c", script, photos.resolve(), key, archive, setting], check=True)
+            times.append((time.perf_counter() - started, _children_seconds() - used))
+            archive.unlink()
+    results = {}
+    for column, unit in enumerate(("seconds", "cpu_seconds")):
+        medians = {setting: statistics.median(run[column] for run in times) for setting, times in runs.items()}
+        results[unit] = medians | {"added": medians["with"] / medians["without"] - 1}
+    return results
+
+
+def search(planted: dict[str, list[bytes]], images: int, scratch: Path) -> dict:
+    """Search `images` fingerprints in a fresh process. One in a hundred is a cropped copy, the hardest kind.
+
+    Each is a blend of three real photos, mirrored at random, so many share a photo or two and look alike.
+    A copy is the same blend of those photos' cropped copies.
+    """
+    originals, cropped = (_mirrored(planted[kind]) for kind in ("original", "2% cropped"))
+    draw = np.random.default_rng(0)
+    blends = draw.integers(len(originals), size=(images, 3), dtype=np.int32)
+    copies = np.arange(_PLANTED_EVERY - 1, images, _PLANTED_EVERY)
+    sources = draw.permutation(copies) - 1
+    blends[copies] = blends[sources]
+    paths = []
+    for start in range(0, images, _VOLUME):
+        fingerprints = []
+        for first in range(start, min(start + _VOLUME, images), 10_000):
+            some = blends[first : first + 10_000]
+            frequencies = originals[some].sum(axis=1)
+            copied = slice(_PLANTED_EVERY - 1, None, _PLANTED_EVERY)
+            frequencies[copied] = cropped[some[copied]].sum(axis=1)
+            fingerprints += _fingerprints(frequencies, planted["original"][0][:HEAD])
+        paths.append(scratch / f"{start}.survey")
+        _write(paths[-1], fingerprints, start)
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
+        return {"images": images, **fresh.submit(_timed_search, paths, sources, copies).result()}
+
+
+def _timed_search(paths: list[Path], sources: np.ndarray, copies: np.ndarray) -> dict:
+    started, used = time.perf_counter(), time.process_time()
+    groups = Groups([Survey(path) for path in paths])
+    counts = groups.counts()
+    found = int((groups.firsts[sources] == groups.firsts[copies]).sum())
+    return {
+        "seconds": time.perf_counter() - started,
+        "cpu_seconds": time.process_time() - used,
+        "peak_bytes": _peak_bytes(),
+        "recall": found / len(copies),
+        "other_matches": counts["redundant_samples"] - found,
+    }
+
+
+def _mirrored(fingerprints: list[bytes]) -> np.ndarray:
+    """Each fingerprint's frequencies, in all eight orientations."""
+    packed = np.frombuffer(b"".join(one[HEAD:] for one in fingerprints), np.uint8)
+    plain = LEVELS[np.stack([packed >> 4, packed & 15], axis=1)].reshape(-1, BAND, BAND).astype(np.float32)
+    flip = np.resize(np.float32([1, -1]), BAND)
+    flipped = np.concatenate([plain, plain * flip, plain * flip[:, None], plain * flip * flip[:, None]])
+    return np.concatenate([flipped, flipped.mT]).reshape(-1, BAND * BAND)
+
+
+def _fingerprints(frequencies: np.ndarray, head: bytes) -> list[bytes]:
+    scaled = frequencies / np.sqrt(np.square(frequencies).mean(axis=1, keepdims=True))
+    codes = np.zeros(scaled.shape, np.uint8)
+    for step in (LEVELS[1:] + LEVELS[:-1]).astype(np.float32) / 2:
+        codes += scaled > step
+    return [head + row.tobytes() for row in codes[:, 0::2] << 4 | codes[:, 1::2]]
+
+
+def _write(path: Path, fingerprints: list[bytes], first: int) -> None:
+    digest = random.Random(first).randbytes
+    files = (DescribedFile("image", "image", 1, digest(16), {"fingerprint": one}) for one in fingerprints)
+    write_survey(path, (Described(str(number), "train", 0, [file]) for number, file in enumerate(files, first)))
+
+
+def _children_seconds() -> float:
+    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return usage.ru_utime + usage.ru_stime
+
+
+def _peak_bytes() -> int:
+    # On Linux, `getrusage` would also count the process that started this one.
+    if (status := Path("/proc/self/status")).exists():
+        return int(status.read_text().partition("VmHWM:")[2].split()[0]) * 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("real", type=Path, help="a folder of distinct JPEG photos, in class folders")
+    parser.add_argument("--photos", type=int, help="how many of them get planted copies (default: all)")
+    parser.add_argument("--build", type=int, default=10_000, help="photos in the timed builds; 0 skips them")
+    parser.add_argument("--rounds", type=int, default=3, help="how many times each build is run")
+    parser.add_argument("--search", type=int, default=1_000_000, help="fingerprints to search; 0 skips it")
+    options = parser.parse_args()
+    photos = sorted(path for path in options.real.rglob("*") if path.suffix.lower() in (".jpg", ".jpeg"))
+    if not photos or 0 < options.search < _PLANTED_EVERY:
+        parser.error(f"it needs JPEG photos in {options.real}, and {_PLANTED_EVERY} or more fingerprints to search")
+    planted = planted_fingerprints(photos[: options.photos])
+    with TemporaryDirectory() as folder:
+        scratch = Path(folder)
+        results = {"photos": len(planted["original"]), "accuracy": accuracy(planted, scratch)}
+        if options.build:
+            results["build"] = build_share(photo_corpus(options.real, options.build, scratch), scratch, options.rounds)
+        if options.search:
+            results["search"] = search(planted, options.search, scratch)
+    print(json.dumps(results, indent=2))
+
+
+if __name__ == "__main__":
+    main()
