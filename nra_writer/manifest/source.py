@@ -61,8 +61,10 @@ class SourceSettings(Section, frozen=True):
         Annotated[int, Meta(ge=1)] | None, Meta(description="The line of a CSV's header. Detected when left out.")
     ] = None
     columns: Annotated[Words | None, Meta(description="The columns' names, for a CSV that has no header.")] = None
+    quoted: Annotated[bool | None, Meta(description="False for a CSV or TSV whose quotes are only text.")] = None
     unit: Annotated[
-        Literal["file", "line", "article"] | None, Meta(description="What one sample of text is. Default: a file.")
+        Literal["file", "line", "article"] | None,
+        Meta(description="One sample of text. Default: a file, or a line for kind text."),
     ] = None
     article_start: Annotated[
         Word | None, Meta(description="A regular expression for an article's first line. Default: ` = Title = `.")

@@ -10,20 +10,13 @@ import math
 import os
 
 from nra_writer.limits import MAX_NESTING, MiB
+from nra_writer.marks import marked_encoding
 from nra_writer.nesting import nests_too_deeply
 from nra_writer.normalize.base import Step, opened
 from nra_writer.sample import Blob, Sample
 
 # JSON is parsed whole, into many times its size.
 _LARGEST_JSON = 64 * MiB
-_MARKS = (
-    ((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),
-    ((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "utf-16"),
-)
-
-
-def encoding_of(start: bytes) -> str:
-    return next((name for marks, name in _MARKS if start.startswith(marks)), "utf-8-sig")
 
 
 def _check_text(blob: Blob, sample: Sample) -> str | None:
@@ -31,16 +24,15 @@ def _check_text(blob: Blob, sample: Sample) -> str | None:
         return None
     with opened(blob) as file:
         piece = file.read(MiB)
-        encoding = encoding_of(piece)
+        encoding = marked_encoding(piece) or "utf-8"
         decoder = codecs.getincrementaldecoder(encoding)()
         # UTF-16 without its mark passes for UTF-8, with a zero beside each letter.
-        valid = encoding != "utf-8-sig" or b"\0" not in piece[:2]
+        valid = encoding != "utf-8" or b"\0" not in piece[:2]
         try:
             while piece and valid:
                 decoder.decode(piece)
                 piece = file.read(MiB)
-            # The incremental decoder holds back what may be the start of a mark.
-            valid = valid and not decoder.getstate()[0]
+            decoder.decode(b"", final=True)
         except UnicodeError:
             valid = False
     if valid:

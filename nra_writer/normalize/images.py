@@ -5,12 +5,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
+from PIL import Image, ImageFile, UnidentifiedImageError
 
 from nra_writer.limits import MAX_PIXELS
 from nra_writer.manifest.normalize import Check, ImageSettings
 from nra_writer.normalize.base import BadSample, opened, replace_content
 from nra_writer.quality.fingerprint import DRAFT_SIZE, fingerprint
+from nra_writer.quality.pixels import orientation
 from nra_writer.sample import Blob, Sample
 
 # Pillow knows more, but hands some to other programs (EPS), and takes almost any bytes for others (TGA).
@@ -27,7 +28,7 @@ def normalize_image(
         from nra_writer.normalize import image_changes
 
         with open_image(blob) as image:
-            if not image_changes.conforms(image, orientation_of(image), settings):
+            if not image_changes.conforms(image, settings):
                 if getattr(image, "is_animated", False):
                     topic = "an image of several frames, of which converting keeps the first"
                 replace_content(blob, sample, *image_changes.converted(image, settings))
@@ -70,11 +71,7 @@ def orientation_of(image: Image.Image) -> int:
     # Asking a PNG without it would decode the pixels, in search of a later chunk.
     if image.format == "PNG" and image.tile and "exif" not in image.info:  # type: ignore[attr-defined]
         return 1
-    try:
-        value = image.getexif().get(ExifTags.Base.Orientation)
-    except Exception:  # Malformed EXIF raises nearly anything, and the pixels are good all the same.
-        return 1
-    return value if isinstance(value, int) and 1 <= value <= 8 else 1
+    return orientation(image)
 
 
 def _require_size(image: Image.Image) -> None:

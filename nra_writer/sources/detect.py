@@ -20,6 +20,7 @@ _USED_BY = {
     "delimiter": ("folder", "table"),
     "header_line": ("folder", "table"),
     "columns": ("folder", "table"),
+    "quoted": ("folder", "table"),
     "unit": ("folder", "text"),
     "first_rows": ("table", "text"),
     "synthetic": ("synthetic",),
@@ -51,7 +52,7 @@ def kind_from_settings(settings: SourceSettings) -> str | None:
         raise UsageError("A synthetic source has no path. Remove source.path.")
     if kind == "folder" and settings.unit in ("line", "article"):
         raise UsageError(f"`unit: {settings.unit}` is for `kind: text`. Change one of them.")
-    return "folder" if kind == "text" and settings.unit in (None, "file") else kind
+    return "folder" if kind == "text" and settings.unit == "file" else kind
 
 
 def kind_from_files(files: list[File], settings: SourceSettings) -> str:
@@ -85,7 +86,7 @@ def _has_sidecar_weights(files: list[File]) -> bool:
 
 def refuse_unused_settings(kind: str, settings: SourceSettings) -> None:
     for key, kinds in _USED_BY.items():
-        if getattr(settings, key) and kind not in kinds:
+        if getattr(settings, key) is not None and kind not in kinds and (key, settings.label) != ("label", False):
             raise UsageError(
                 f"source.{key} has no effect on a source of kind {kind}. It is for: {', '.join(kinds)}. "
                 "Remove it, or set source.kind."

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 
 def fetch(download: Download, path: Path) -> None:
-    from nra_writer.sources import web
+    from nra_writer import web
 
     path.parent.mkdir(parents=True, exist_ok=True)
     # Named after the version, so that the start of one file is never joined to the end of another.
@@ -51,7 +51,7 @@ def fetch(download: Download, path: Path) -> None:
 
 
 def _complete(download: Download, partial: Path) -> None:
-    from nra_writer.sources import web
+    from nra_writer import web
 
     with partial.open("ab") as file:
         resumable = (download.checksum or download.validator) and file.tell() <= download.size
@@ -71,7 +71,7 @@ def _complete(download: Download, partial: Path) -> None:
 
 def _start_of(response: "httpx2.Response", download: Download, asked: int) -> int:
     """Where the reply's body begins in the file. A server may ignore a range, but not answer another."""
-    from nra_writer.sources import web
+    from nra_writer import web
 
     if download.validator and web.validator(response) not in ("", download.validator):
         raise _replaced(download)
@@ -106,7 +106,7 @@ def _replaced(download: Download) -> SourceError:
 
 def read_range(download: Download, offset: int, size: int) -> bytes:
     """A small part of a file, for a listing that needs a header or a footer."""
-    from nra_writer.sources import web
+    from nra_writer import web
 
     if download.size:
         size = min(size, download.size - offset)

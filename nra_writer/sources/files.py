@@ -1,5 +1,6 @@
 """The files of a source, wherever they are."""
 
+import io
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -17,6 +18,8 @@ from nra_writer.sources.base import Download
 # Shards of loose files and of lines are cut at these. They decide keys, so they never change.
 SHARD_BYTES = 32 * MiB
 SHARD_SAMPLES = 20_000
+# How much of a file is looked at to find its encoding and its columns.
+HEAD_BYTES = MiB // 4
 # Larger files are handed on by path, and are never in memory whole.
 IN_MEMORY_BYTES = 8 * MiB
 
@@ -55,14 +58,13 @@ class File(Struct, gc=False, array_like=True):
             raise SourceError(f"{self.name} changed during the build. Run it again once the file is finished.")
         return Path(self.location)
 
-    def start(self, size: int) -> bytes:
-        """Up to `size` bytes from the start, without fetching the rest."""
-        if self.remote:
-            from nra_writer.sources.download import read_range
+    def open(self, path: Path | None = None) -> io.BufferedReader:
+        """With no `path`, a remote file is read by ranges, so that a listing can look at its start or its end."""
+        if path is None and self.remote:
+            from nra_writer.sources.download import RemoteFile
 
-            return read_range(self.downloads[0], 0, size)
-        with open(self.location, "rb") as file:
-            return file.read(size)
+            return io.BufferedReader(RemoteFile(self.downloads[0]), HEAD_BYTES)
+        return io.BufferedReader(io.FileIO(path or self.location), 1 << 16)
 
 
 class Found(Struct):
@@ -74,12 +76,13 @@ class Found(Struct):
     remarks: list[Reject | Skip | Notice] = field(default_factory=list)
     # Each name starts with its source's folder, only to keep names apart.
     prefixed: bool = False
-    # What a dataset on the Hub says of itself: its kind, each file's split, its features, its configs and its terms.
+    # What a dataset on the Hub says of itself: its kind, each file's split, its features, its config and its terms.
     kind: str | None = None
     splits: dict[str, str] | None = None
     features: dict[str, Any] | None = None
     config: str | None = None
     license: str = ""
+    private: bool = True
 
 
 def stamp_of(status: os.stat_result) -> int:

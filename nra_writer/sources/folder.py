@@ -1,6 +1,5 @@
 """Loose files: flat, by class, or by split and class, with their captions and metadata."""
 
-import json
 import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -8,6 +7,7 @@ from typing import Any
 
 import msgspec
 
+from nra_writer.archive.values import decode_values
 from nra_writer.errors import SourceError, UsageError
 from nra_writer.manifest.source import SourceSettings
 from nra_writer.sample import Blob, Kind, Record, Reject, Sample
@@ -17,7 +17,7 @@ from nra_writer.sources.folder_groups import Group, group_files
 from nra_writer.sources.formats import kind_by_content
 from nra_writer.sources.layout import Layout, split_order
 
-_METADATA_NAMES = ("metadata.csv", "metadata.tsv", "metadata.jsonl")
+_METADATA_NAMES = ("metadata.csv", "metadata.tsv", "metadata.jsonl", "metadata.parquet")
 
 
 def list_shards(found: Found, settings: SourceSettings) -> Listing:
@@ -32,7 +32,7 @@ def list_shards(found: Found, settings: SourceSettings) -> Listing:
         found.files = [file for file in found.files if file.name not in joined]
     groups = group_files(found.files, listing.remarks)
     if tables:
-        folder_metadata.join(groups, rows, listing.remarks)
+        groups = folder_metadata.join(groups, rows, settings, listing.remarks)
 
     # Where there is media, a stray README or a folder of notes makes no class.
     folders = {group.folder for group in groups if group.media} or {group.folder for group in groups}
@@ -54,7 +54,7 @@ def list_shards(found: Found, settings: SourceSettings) -> Listing:
         by_split.setdefault(split, []).append(group)
     for split in sorted(by_split, key=split_order):
         for number, run in enumerate(_runs(by_split[split])):
-            listing.shards.append(_shard(split, number, run, listing.label_field, labelled=bool(labels)))
+            listing.shards.append(_shard(split, number, run, labelled=bool(labels)))
     return listing
 
 
@@ -95,7 +95,7 @@ def _runs(groups: list[Group]) -> Iterator[list[Group]]:
             first, size = end, 0
 
 
-def _shard(split: str | None, number: int, groups: list[Group], label_field: str | None, *, labelled: bool) -> Shard:
+def _shard(split: str | None, number: int, groups: list[Group], *, labelled: bool) -> Shard:
     files = [entry[3] for group in groups for entry in group.files]
     # The roots are kept apart from the version: on the Hub they hold the commit.
     roots = {root: index for index, root in enumerate(dict.fromkeys(file.root for file in files))}
@@ -116,7 +116,7 @@ def _shard(split: str | None, number: int, groups: list[Group], label_field: str
         split=split,
         size=sum(file.size for file in files),
         version=version_of(split, samples, labelled, [file.stamp for file in files]),
-        spec={"roots": list(roots), "samples": samples, "labelled": labelled, "label_field": label_field},
+        spec={"roots": list(roots), "samples": samples, "labelled": labelled},
         downloads=tuple(download for file in files if file.remote for download in file.downloads),
     )
 
@@ -138,9 +138,7 @@ def read(shard: Shard, settings: SourceSettings, local: Mapping[str, Path]) -> I
             if labelled:
                 fields["label"] = label
             if values:
-                from nra_writer.sources.folder_metadata import add_values
-
-                add_values(fields, json.loads(values), shard.spec["label_field"], settings)
+                fields |= decode_values(values)
         except (PermissionError, FileNotFoundError) as error:
             yield Reject(key, f"{id} cannot be read: {error.strerror}")
         except OSError as error:

@@ -18,8 +18,8 @@ class Group(Struct, gc=False):
     # Each one's field, kind and id. The first is the sample's own file.
     files: list[tuple[str, str, str, File]]
     label: int | None = None
-    # Its row of metadata, as JSON.
-    values: str | None = None
+    # Its row of metadata, encoded.
+    values: bytes | None = None
 
 
 def group_files(files: list[File], remarks: list[Reject | Skip | Notice]) -> list[Group]:

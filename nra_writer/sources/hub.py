@@ -1,24 +1,18 @@
 """Finds the files of a repo on the Hub, at one commit."""
 
 import itertools
-import json
-from collections.abc import Callable
 from operator import attrgetter
-from typing import TypeVar
 
 from huggingface_hub import HfApi, RepoFile
-from huggingface_hub.errors import HfHubHTTPError, HFValidationError, OfflineModeIsEnabled
 
 from nra_writer.errors import SourceError, UsageError
 from nra_writer.manifest.source import SourceSettings
 from nra_writer.sample import Skip
-from nra_writer.sources import web
 from nra_writer.sources.files import File, Found
 from nra_writer.sources.patterns import expand_braces, is_glob, matcher
 from nra_writer.sources.walk import LITTER
 from nra_writer.storage.hub_address import HubAddress, is_hub, parse_hub_address
-
-T = TypeVar("T")
+from nra_writer.web import ask_hub
 
 
 def find_on_hub(settings: SourceSettings, commit: str | None) -> Found:
@@ -26,7 +20,7 @@ def find_on_hub(settings: SourceSettings, commit: str | None) -> Found:
     api = HfApi()
     asked = repo._replace(revision=commit or repo.revision)
     info = ask_hub(
-        lambda: api.repo_info(repo.repo_id, repo_type=repo.repo_type, revision=asked.revision, timeout=web.TIMEOUT),
+        lambda: api.repo_info(repo.repo_id, repo_type=repo.repo_type, revision=asked.revision),
         asked,
     )
     pinned = repo._replace(revision=info.sha)
@@ -46,6 +40,7 @@ def find_on_hub(settings: SourceSettings, commit: str | None) -> Found:
     files.sort(key=attrgetter("name"))
     origin = ", ".join(str(repo._replace(revision=None, path=path)) for path in paths[:10])
     found = Found(files, origin, info.sha, license=str((getattr(info, "card_data", None) or {}).get("license") or ""))
+    found.private = bool(info.private)
     if paths != [""]:
         found.files = _matching(files, paths, repo.repo_id)
     # A whole dataset is laid out by its card. Files that the manifest picks by name are taken as they are.
@@ -60,24 +55,6 @@ def find_on_hub(settings: SourceSettings, commit: str | None) -> Found:
     found.remarks += [Skip(file.name, LITTER) for file in found.files if file.name == ".gitattributes"]
     found.files = [file for file in found.files if file.name != ".gitattributes"]
     return found
-
-
-def ask_hub(call: Callable[[], T], about: HubAddress) -> T:
-    """The result of a call to a Hub client, retried and explained like any other request."""
-
-    def attempt() -> T:
-        try:
-            return call()
-        except HfHubHTTPError as error:
-            raise web.refusal(str(about), error.response) from None
-        except json.JSONDecodeError:
-            raise web.Interrupted("the reply is not the Hub's") from None
-        except HFValidationError as error:
-            raise UsageError(f"{about} is not the address of a Hub repo: {error}") from None
-        except OfflineModeIsEnabled:
-            raise SourceError(f"{about} cannot be listed while HF_HUB_OFFLINE is set. Unset it.") from None
-
-    return web.persist(attempt, str(about))
 
 
 def _one_repo(settings: SourceSettings) -> tuple[HubAddress, list[str]]:

@@ -5,6 +5,8 @@ from collections.abc import Callable, Collection, Sequence
 from operator import attrgetter
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from nra_writer.errors import SourceError, UsageError
 from nra_writer.manifest.source import SourceSettings
 from nra_writer.sample import Notice, Reject, Skip
@@ -20,10 +22,14 @@ _EXCLUDED = "left out by source.include or source.exclude"
 
 def locate(settings: SourceSettings, commit: str | None, own: Sequence[Path]) -> Found:
     paths = settings.paths
+    if any(map(is_remote, paths)):
+        from nra_writer.storage.hub_settings import address_of_link
+
+        paths = [str(address_of_link(path) or path) for path in paths]
     if any(map(is_hub, paths)):
         from nra_writer.sources.hub import find_on_hub
 
-        found = find_on_hub(settings, commit)
+        found = find_on_hub(replace(settings, path=paths), commit)
     elif settings.revision or settings.config:
         raise UsageError("source.revision and source.config are for hf:// addresses only. Remove them.")
     else:

@@ -3,9 +3,9 @@
 from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import unquote, urlsplit
 
+from nra_writer import web
 from nra_writer.errors import UsageError
 from nra_writer.sample import Notice
-from nra_writer.sources import web
 from nra_writer.sources.files import File, Found
 from nra_writer.sources.patterns import expand_braces
 from nra_writer.storage.hub_address import public_address

@@ -1,8 +1,7 @@
 """Requests to the servers that hold sources: time-outs, retries, the Hub's token, and what their refusals mean."""
 
+import json
 import os
-import random
-import re
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -11,22 +10,18 @@ from typing import TypeVar
 
 import httpx2
 
-from nra_writer.errors import NraError, SourceError, TransientError
-from nra_writer.storage.hub_address import is_hub, parse_hub_address, public_address
+from nra_writer.errors import NraError, SourceError, TransientError, UsageError
+from nra_writer.storage import hub_settings, retry, settings
+from nra_writer.storage.hub_address import HubAddress, is_hub, parse_hub_address, public_address
 
 T = TypeVar("T")
-
-TIMEOUT = 60.0
-ATTEMPTS = 6
-FIRST_WAIT = 0.5
-# The Hub counts requests in windows of five minutes.
-LONGEST_WAIT = 330.0
+_NO_CONNECTION = (httpx2.ConnectError, httpx2.ConnectTimeout)
 
 
 class Interrupted(Exception):
     """One attempt failed in a way that the next may not."""
 
-    def __init__(self, cause: str, wait: float | None = None) -> None:
+    def __init__(self, cause: str, wait: float = 0) -> None:
         super().__init__(cause)
         self.wait = wait
 
@@ -34,7 +29,8 @@ class Interrupted(Exception):
 @cache
 def _client(process: int) -> httpx2.Client:
     """One for each process: connections do not survive a fork."""
-    return httpx2.Client(follow_redirects=True, headers={"Accept-Encoding": "identity", "User-Agent": "nra-pipeline"})
+    headers = {"Accept-Encoding": "identity", "User-Agent": "nra-pipeline"}
+    return httpx2.Client(follow_redirects=True, headers=headers, verify=settings.trusted_certificates())
 
 
 @contextmanager
@@ -44,22 +40,18 @@ def request(
     """A good response, or one whose status is in `accept`, with its body still to be read."""
     url, headers = address, dict(headers or {})
     if is_hub(address):
-        from huggingface_hub import get_token, hf_hub_url
+        from huggingface_hub import hf_hub_url
 
         hub = parse_hub_address(address)
         url = hf_hub_url(hub.repo_id, hub.path, repo_type=hub.repo_type, revision=hub.revision)
         # The client drops this header when a redirect leaves the origin.
-        if token := get_token():
+        if token := hub_settings.find_token(None):
             headers["Authorization"] = f"Bearer {token}"
-    with _client(os.getpid()).stream(method, url, headers=headers, timeout=TIMEOUT) as response:
+    timeout = settings.timeout("HF_HUB_DOWNLOAD_TIMEOUT")
+    with _client(os.getpid()).stream(method, url, headers=headers, timeout=timeout) as response:
         if not response.is_success and response.status_code not in accept:
             # A signed URL that has expired. The next attempt is given a new one.
-            if (
-                response.status_code == 403
-                and response.history
-                and response.url.host + str(response.url.port)
-                != (response.history[0].url.host + str(response.history[0].url.port))
-            ):
+            if response.status_code == 403 and response.url.netloc != httpx2.URL(url).netloc:
                 raise Interrupted("its download link was refused (403)")
             raise refusal(address, response)
         yield response
@@ -67,8 +59,8 @@ def request(
 
 def refusal(address: str, response: httpx2.Response) -> NraError | Interrupted:
     status, shown = response.status_code, public_address(address)
-    if status in (408, 425, 429) or (status >= 500 and status != 501):
-        return Interrupted(f"the server answered {status}", _wait_asked(response.headers))
+    if retry.is_passing(status):
+        return Interrupted(f"the server answered {status}", retry.told_wait(status, response.headers))
     if not is_hub(address):
         return SourceError(f"{shown}: the server answered {status} {response.reason_phrase}. Check the address.")
     hub = parse_hub_address(address)
@@ -93,7 +85,7 @@ def refusal(address: str, response: httpx2.Response) -> NraError | Interrupted:
 
 def persist(attempt: Callable[[], T], address: str, progress: Callable[[], int] = lambda: 0) -> T:
     """Repeat an attempt a bounded number of times. One that gets further than any before it starts the count again."""
-    failures, furthest = 0, progress()
+    failures, furthest, contacted = 0, progress(), False
     while True:
         try:
             return attempt()
@@ -103,21 +95,62 @@ def persist(attempt: Callable[[], T], address: str, progress: Callable[[], int] 
             if progress() > furthest:
                 failures, furthest = 0, progress()
             failures += 1
-            wait = getattr(error, "wait", None)
-            if failures >= ATTEMPTS or (wait or 0) > LONGEST_WAIT:
+            contacted = contacted or not isinstance(error, _NO_CONNECTION)
+            allowed = settings.retries() if contacted else min(settings.retries(), retry.RETRIES_BEFORE_CONTACT)
+            told = error.wait if isinstance(error, Interrupted) else 0
+            if failures > allowed or told > retry.LONGEST_TOLD_WAIT:
                 cause = str(error).rstrip(".") or type(error).__name__
                 raise TransientError(
                     f"{public_address(address)} could not be fetched: {cause}. Check the connection, and run it again."
                 ) from None
-            time.sleep((wait or FIRST_WAIT * 2 ** (failures - 1)) * random.uniform(1, 1.25))
+            time.sleep(
+                told + min(retry.LONGEST_WAIT, retry.FIRST_WAIT * 2 ** min(failures - 1, 30)) * retry.jitter(0.5, 1)
+            )
+
+
+def ask_hub(call: Callable[[], T], about: HubAddress) -> T:
+    """The result of a call to `huggingface_hub` or `datasets`, retried and explained like any other request."""
+    from huggingface_hub import errors, get_session
+
+    def attempt() -> T:
+        hooks = get_session().event_hooks["request"]
+        if _limit_silence not in hooks:
+            hooks.append(_limit_silence)
+        try:
+            return call()
+        except NraError:
+            raise
+        except Exception as error:
+            # Both libraries wrap what went wrong in errors of their own.
+            cause: BaseException | None = error
+            while cause is not None:
+                if isinstance(cause, errors.HfHubHTTPError):
+                    raise refusal(str(about), cause.response) from None
+                if isinstance(cause, httpx2.RequestError):
+                    raise cause from None
+                if isinstance(cause, json.JSONDecodeError | errors.FileMetadataError):
+                    raise Interrupted("the reply is not the Hub's") from None
+                if isinstance(cause, errors.HFValidationError):
+                    raise UsageError(f"{about} is not the address of a Hub repo: {cause}") from None
+                if isinstance(cause, errors.OfflineModeIsEnabled):
+                    raise SourceError(f"{about} cannot be reached while HF_HUB_OFFLINE is set. Unset it.") from None
+                cause = cause.__cause__
+            raise
+
+    # A malformed token is refused here by name. The client would quote it in its own error.
+    hub_settings.find_token(None)
+    return persist(attempt, str(about))
+
+
+def _limit_silence(request: httpx2.Request) -> None:
+    """The Hub's client waits for ever by default, and most of its calls take no time-out."""
+    timeouts = request.extensions.get("timeout") or httpx2.Timeout(None).as_dict()
+    # Only for reading: a commit may take the Hub minutes.
+    if request.method in ("GET", "HEAD"):
+        limit = settings.timeout("HF_HUB_DOWNLOAD_TIMEOUT")
+        request.extensions["timeout"] = {stage: seconds or limit for stage, seconds in timeouts.items()}
 
 
 def validator(response: httpx2.Response) -> str:
     """What a plain server offers to tell one version of a file from the next."""
     return str(response.headers.get("ETag") or response.headers.get("Last-Modified") or "")
-
-
-def _wait_asked(headers: httpx2.Headers) -> float | None:
-    limit = re.search(r"\br=0\b.*?\bt=(\d+)", headers.get("RateLimit", ""))
-    seconds = limit[1] if limit else headers.get("Retry-After", "").strip()
-    return float(seconds) if seconds.isdecimal() else None

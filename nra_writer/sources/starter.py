@@ -1,0 +1,154 @@
+"""Writes a first manifest for a source, from a look at it."""
+
+import json
+import re
+from collections import Counter
+from collections.abc import Iterable
+from itertools import islice
+from typing import Any
+
+from nra_writer.archive.values import type_name
+from nra_writer.errors import NraError
+from nra_writer.manifest.source import SourceSettings
+from nra_writer.sample import Blob, Sample
+from nra_writer.sources import find_source, list_found, read_shard
+from nra_writer.sources.base import Listing
+from nra_writer.sources.files import Found
+from nra_writer.units import counted, format_size
+
+_RECORDS_TO_LOOK_AT = 200
+_NORMALIZING = {
+    "image": "images: {upright: true, srgb: true, max_side: 1024, format: jpeg, quality: 90}",
+    "audio": "audio: {rate: 16000, channels: 1, format: flac}",
+    "text": "text: {form: NFC, line_ends: lf, drop_blank: true}",
+}
+
+
+def starter_manifest(settings: SourceSettings, name: str | None = None) -> str:
+    kind, found = find_source(settings)
+    listing = list_found(kind, found, settings)
+    samples = _first_samples(listing, settings)
+    fields = _fields(samples) or _remote_columns(kind, found, settings)
+    splits = list(dict.fromkeys(shard.split for shard in listing.shards if shard.split))
+    classes = listing.features.get(listing.label_field or "", {}).get("names", [])
+    size = format_size(sum(shard.size for shard in listing.shards))
+    paths = settings.paths
+    lines = [
+        f"# Found: {size} in {counted(len(listing.shards), 'shard')}. docs/manifests.md lists every key.",
+        f"name: {_quoted(name or _name_for(found.origin if kind != 'archive' else listing.origin))}",
+        'description: ""',
+        f"license: {_quoted(found.license)}",
+        'credit: ""',
+        "",
+        "source:",
+        f"  path: {_quoted(paths[0] if len(paths) == 1 else paths)}",
+        f"  kind: {kind}",
+    ]
+    if found.config not in (None, "default"):
+        lines.append(f"  config: {_quoted(found.config)}")
+    lines += [f"  {key}: {_quoted(value)}" for key in ("unit", "encoding") if (value := getattr(settings, key))]
+    if listing.commit:
+        lines += ["  # Builds follow the branch. To stay at today's commit:", f"  # revision: {listing.commit}"]
+    if splits:
+        lines += ["  # To take only some of its splits:", f"  # splits: {_quoted(splits)}"]
+    if fields:
+        described = ", ".join(f"{_quoted(field)} ({kind})" for field, kind in islice(fields.items(), 50))
+        lines += [f"  # Its fields: {described}. To keep only some, or to rename them:"]
+        lines += [f"  # fields: {_quoted(list(fields)[:50])}", f"  # rename: {_quoted({next(iter(fields)): 'input'})}"]
+    if listing.label_field:
+        shown = f" has {len(classes):,} classes, such as {_quoted(classes[:3])}" if classes else " holds the class"
+        lines += [f"  # {_quoted(listing.label_field)}{shown}. For no labels:", "  # label: false"]
+    if kind == "table" and (numbers := _numeric_columns(samples)):
+        lines += ["  # These columns look like numbers. They stay strings unless you say so:"]
+        lines += [f"  # types: {_quoted(numbers)}"]
+    if kind == "folder" and "text" in fields and not {"image", "audio", "video"} & fields.keys():
+        lines += ["  # Each text file is one sample. To split them, change `kind` to text and add:", "  # unit: line"]
+    lines += [
+        "",
+        "normalize:",
+        "  # decode reads each image and clip to its end. header and none are quicker.",
+        "  check: decode",
+    ]
+    if changes := [f"  # {line}" for modality, line in _NORMALIZING.items() if modality in fields.values()]:
+        lines += ["  # Bytes are kept unless you ask for a change:", *changes]
+    lines += [
+        "",
+        "archive:",
+        "  encrypt: true",
+        "  # Hides file names, splits and labels from anyone without the key, and also from the stock client.",
+        f"  opaque_names: {_quoted(found.private)}",
+        "",
+        "# A build that finds anything else fails before it publishes.",
+        "expect:",
+        "  min_samples: 1",
+        "",
+        "# publish:",
+        "#   to: hf://datasets/ORG/REPO",
+        "# schedule:",
+        '#   cron: "0 3 * * 0"',
+    ]
+    return "\n".join(lines)
+
+
+def _quoted(value: Any) -> str:
+    """JSON is YAML, once the characters that YAML takes for line ends, or refuses, are spelt out."""
+    text = json.dumps(value, ensure_ascii=False)
+    return re.sub("[\x7f-\x9f\u2028\u2029\ufeff\ufffe\uffff\ud800-\udfff]", lambda mark: f"\\u{ord(mark[0]):04x}", text)
+
+
+def _name_for(origin: str) -> str:
+    parts = [part for part in re.split(r"[*?{\[@]|, | \(", origin)[0].split("/") if part]
+    base = re.sub(r"(\.[A-Za-z][A-Za-z0-9]{1,6}){1,2}$", "", parts[-1] if parts else "")
+    return re.sub(r"[^a-z0-9._]+", "-", base.lower())[:100].strip("-._") or "my-data"
+
+
+def _first_samples(listing: Listing, settings: SourceSettings) -> list[Sample]:
+    """Nothing is downloaded for this."""
+    shard = listing.shards[0]
+    try:
+        records = () if shard.downloads else islice(read_shard(shard, settings, {}), _RECORDS_TO_LOOK_AT)
+        return [
+            Sample(record.key, None, {name: _outline(value) for name, value in record.fields.items()})
+            for record in records
+            if isinstance(record, Sample)
+        ]
+    except NraError:
+        return []  # The build says what is wrong with the shard, and the manifest is where that is put right.
+
+
+def _outline(value: Any) -> Any:
+    return Blob(value.kind, value.id, b"") if isinstance(value, Blob) else value
+
+
+def _fields(samples: Iterable[Sample]) -> dict[str, str]:
+    kinds: dict[str, Counter[str]] = {}
+    for sample in samples:
+        for name, value in sample.fields.items():
+            if value is not None:
+                kinds.setdefault(name, Counter())[value.kind if isinstance(value, Blob) else type_name(value)] += 1
+    return {name: counts.most_common(1)[0][0] for name, counts in kinds.items()}
+
+
+def _remote_columns(kind: str, found: Found, settings: SourceSettings) -> dict[str, str]:
+    if kind != "table":
+        return {}
+    from nra_writer.sources.table import glance, is_table
+
+    seen = glance(found, list(filter(is_table(found), found.files)), settings)
+    notes = {name: note for name, note in seen.features.items() if isinstance(note, dict)}
+    kinds = {name: str(note.get("dtype") or note.get("_type")).lower() for name, note in notes.items()}
+    return {name: kinds.get(name, "string").replace("string", "text") for name in seen.columns}
+
+
+def _numeric_columns(samples: list[Sample]) -> dict[str, str]:
+    types = {}
+    for name in samples[0].fields if samples else ():
+        values = (
+            [value for sample in samples if (value := sample.fields.get(name)) not in (None, "")]
+            if isinstance(samples[0].fields[name], str)
+            else []
+        )
+        for kind, pattern in (("float", r"-?(0|[1-9]\d*)(\.\d+)?"), ("int", r"-?(0|[1-9]\d*)")):
+            if values and all(isinstance(value, str) and re.fullmatch(pattern, value) for value in values):
+                types[name] = kind
+    return types

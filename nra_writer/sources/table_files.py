@@ -1,0 +1,70 @@
+"""Opens a table in any of its formats."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from nra_writer.errors import SourceError
+from nra_writer.manifest.source import SourceSettings
+from nra_writer.sources import csv_rows
+from nra_writer.sources.files import File
+from nra_writer.sources.formats import inner_extension
+from nra_writer.sources.json_rows import json_rows
+from nra_writer.sources.lines import WHOLE, Span, Text
+from nra_writer.sources.rows import Row
+
+if TYPE_CHECKING:
+    from nra_writer.sources.arrow_rows import ArrowTable
+
+
+def format_of(file: File) -> str:
+    extension = inner_extension(file.name)
+    if extension in ("parquet", "pq", "arrow"):
+        return "arrow" if extension == "arrow" else "parquet"
+    return "json" if extension in ("jsonl", "ndjson", "json") else "csv"
+
+
+class Table:
+    def __init__(self, file: File, source: "ArrowTable | Text", settings: SourceSettings) -> None:
+        self._file, self._source, self._settings = file, source, settings
+        # None for JSON, whose rows need not agree.
+        self.columns: list[str] | None = None
+        self.features: dict[str, Any] = {}
+        if not isinstance(source, Text):
+            self.columns, self.features = source.schema.names, source.features
+            if len(set(source.schema.names)) < len(source.schema.names):
+                raise SourceError(f"{file.name} has two columns of one name. Rename one of them.")
+        elif format_of(file) == "csv" and (header := csv_rows.header_of(file, source, settings)):
+            self.columns = [name or f"column_{number}" for number, name in enumerate(header.names, 1)]
+
+    @property
+    def first_row(self) -> int:
+        """Known once `rows` has been called. Text is counted from the start of each piece."""
+        return 0 if isinstance(self._source, Text) else self._source.first_row
+
+    @property
+    def label_columns(self) -> list[str] | None:
+        """Those whose type could hold a class, where the file states types."""
+        return None if isinstance(self._source, Text) else self._source.label_columns
+
+    def rows(self, span: Span = WHOLE, wanted: set[str] | None = None) -> Iterator[Row]:
+        if not isinstance(self._source, Text):
+            return self._source.rows(span, [name for name in self.columns or () if name in wanted] if wanted else None)
+        if format_of(self._file) == "json":
+            return json_rows(self._file, self._source, span)
+        return csv_rows.csv_rows(self._file, self._source, span, self._settings)
+
+
+@contextmanager
+def open_table(file: File, path: Path | None, settings: SourceSettings) -> Iterator[Table]:
+    if format_of(file) in ("json", "csv"):
+        yield Table(file, Text(file, path, settings.encoding), settings)
+        return
+    from nra_writer.sources.arrow_rows import ArrowTable
+
+    source = ArrowTable(file, path)
+    try:
+        yield Table(file, source, settings)
+    finally:
+        source.close()
