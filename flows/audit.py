@@ -1,0 +1,43 @@
+"""The audit flow: verify again what is published."""
+
+from functools import partial
+from typing import Any, Literal
+
+import msgspec
+
+from flows.offers import find_offers, targets_of
+from flows.runtime.artifacts import shown_progress
+from flows.runtime.listener import Result
+from flows.runtime.run import AUDIT_FAILED, nra_flow
+from flows.runtime.steps import run_step
+from nra_writer import publish
+from nra_writer.errors import NraError, UsageError
+
+
+@nra_flow
+def audit(to: str | None = None, level: Literal["structure", "sample", "full"] = "sample") -> Result:
+    """Check a target's files against its catalogue, and verify its archives. Default: every manifest's target."""
+    lines: list[str] = []
+    reports: list[dict[str, Any]] = []
+    for address in [to] if to else targets_of(find_offers()[0]):
+        target = publish.open_target(address)
+        try:
+            with shown_progress("audit") as on_progress:
+                check = partial(publish.audit, target, level, on_progress=on_progress)
+                found = run_step(f"audit {target.address}", check, first_contact=True)
+        except UsageError:
+            raise
+        except NraError as error:
+            # The other targets still get their turn.
+            lines.append(f"{target.address} could not be audited. {error}")
+            reports.append({"target": target.address, "ok": False, "problems": [str(error)]})
+        else:
+            lines.append(str(found))
+            reports.append(msgspec.to_builtins(found) | {"target": target.address, "ok": found.ok})
+    ok = all(report["ok"] for report in reports)
+    value = {
+        "ok": ok,
+        "problems": [problem for report in reports for problem in report["problems"]],
+        "targets": reports,
+    }
+    return Result("\n".join(lines), value, "Completed" if ok else AUDIT_FAILED, ok)

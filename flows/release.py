@@ -1,0 +1,54 @@
+"""The release flow: build a set of archives, publish them together, and tag them."""
+
+from functools import partial
+
+import msgspec
+
+from flows.options import with_options, work_folder
+from flows.results import sent_result
+from flows.runtime.artifacts import shown_progress
+from flows.runtime.listener import Result
+from flows.runtime.run import is_served, nra_flow, say
+from flows.runtime.steps import run_step
+from flows.runtime.workers import task_scheduler
+from nra_writer import publish
+from nra_writer.build.engine import run_build
+from nra_writer.build.interfaces import Built, VolumeStore
+from nra_writer.build.plan import Plan
+
+
+@nra_flow
+def release(
+    name: str,
+    tag: str,
+    to: str | None = None,
+    work: str | None = None,
+    workers: int | None = None,
+    dask: str | None = None,
+    disk_budget: int | str | None = None,
+    replace: bool = False,
+    rebuild: bool = False,
+) -> Result:
+    """Build a release's archives and publish them together under a tag, or rebuild a tag and compare the bytes."""
+    settings = publish.load_release(name)
+    target = publish.open_target(publish.default_target(settings, to))
+
+    def build_one(plan: Plan, store: VolumeStore) -> Built:
+        say(f"Building {plan.file_name}")
+        plan = msgspec.structs.replace(
+            plan, manifest=with_options(plan.manifest, workers=workers, dask=dask, disk_budget=disk_budget)
+        )
+        with task_scheduler(plan) as scheduler, shown_progress(f"build {plan.file_name}") as on_progress:
+            return run_build(plan, scheduler, store, on_progress=on_progress)
+
+    if rebuild:
+        folder = work_folder(work, f"rebuild-{settings.name}")
+        rebuilt = run_step(f"rebuild {tag}", partial(publish.rebuild_release, settings, tag, target, folder, build_one))
+        value = msgspec.to_builtins(rebuilt) | {"ok": rebuilt.ok}
+        return Result(str(rebuilt), value, "Completed" if rebuilt.ok else "Differs", rebuilt.ok)
+    make = partial(
+        publish.make_release, settings, tag, target, work_folder(work, f"release-{settings.name}"), build_one
+    )
+    may_create_key = not (is_served() or target.remote)
+    released = run_step(f"release {tag}", partial(make, may_create_key=may_create_key, replace=replace, announce=say))
+    return sent_result(released.changed, target, str(released), msgspec.to_builtins(released))

@@ -1,0 +1,1 @@
+"""What every flow runs on: a Prefect server, tasks, workers, and ways to tell the user."""

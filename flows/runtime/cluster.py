@@ -1,0 +1,133 @@
+"""Steps on a Dask cluster. Only their small arguments and results pass through its scheduler."""
+
+import logging
+import tempfile
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any, TypeVar, cast
+from uuid import uuid4
+
+import distributed
+from prefect_dask import DaskTaskRunner
+
+from flows.runtime import on_worker
+from flows.runtime.run import say
+from flows.runtime.server import LOOPBACK
+from nra_writer.errors import BuildError, UsageError
+from nra_writer.threads import usable_cores
+from nra_writer.units import counted
+
+T = TypeVar("T")
+
+_CONNECT_SECONDS = 30
+_FIRST_WORKER_SECONDS = 600
+_LEAST_TRANSFERS = 4
+
+
+class DaskScheduler:
+    def __init__(self, client: distributed.Client, workers: int) -> None:
+        self.workers = workers
+        self._client = client
+        self._closed = threading.Event()
+        # A thread waits for each step. The pools' sizes keep a shared cluster's queue short, and bound the transfers.
+        self._computing = ThreadPoolExecutor(2 * workers, "dask-compute")
+        self._transfers = ThreadPoolExecutor(max(_LEAST_TRANSFERS, workers), "dask-transfer")
+
+    def compute(self, label: str, step: Callable[..., T], *arguments: Any) -> Future[T]:
+        return self._computing.submit(self._run, label, partial(step, *arguments), 0)
+
+    def transfer(self, label: str, step: Callable[..., T], *arguments: Any) -> Future[T]:
+        return self._transfers.submit(self._run, label, partial(on_worker.off_core, step, *arguments), 1)
+
+    def close(self) -> None:
+        self._closed.set()
+        for pool in (self._computing, self._transfers):
+            pool.shutdown(cancel_futures=True)
+
+    def _run(self, label: str, call: Callable[[], T], priority: int) -> T:
+        # As one opaque callable, since Dask would rewrite lists and tuples that look like its own graph.
+        future = self._client.submit(call, key=f"{label.split()[0]}-{uuid4().hex}", priority=priority)
+        ended = threading.Event()
+        future.add_done_callback(lambda _: ended.set())
+        try:
+            while not ended.wait(0.5):
+                if self._closed.is_set():
+                    raise CancelledError
+            return cast(T, future.result())
+        except distributed.KilledWorker:
+            raise BuildError(
+                f"{label}: every worker that took this step died, perhaps for lack of memory. "
+                "See the workers' logs, then run the build again: it resumes."
+            ) from None
+        except (distributed.client.FutureCancelledError, distributed.comm.CommClosedError):
+            raise BuildError(
+                f"{label}: the Dask scheduler was lost, or cancelled this step. Run the build again: it resumes."
+            ) from None
+        finally:
+            future.release()
+
+
+@contextmanager
+def dask_scheduler(where: str, workers: int | None, work: Path, fingerprint: str | None) -> Iterator[DaskScheduler]:
+    """`where` is `local` or a scheduler's address."""
+    with ExitStack() as stack:
+        if where == "local":
+            runner = DaskTaskRunner(cluster_kwargs=_local_cluster(workers or usable_cores()))
+        else:
+            runner = DaskTaskRunner(address=where, client_kwargs={"timeout": _CONNECT_SECONDS})
+        try:
+            client = stack.enter_context(runner).client
+        except (OSError, ValueError) as error:
+            raise BuildError(
+                f"The Dask cluster {where} cannot be reached ({error}). "
+                "Start its scheduler, or give `local` or an address such as tcp://HOST:8786."
+            ) from None
+        slots = _slots(client, where)
+        _check_workers(client, work, fingerprint)
+        scheduler = DaskScheduler(client, workers or slots)
+        stack.callback(scheduler.close)
+        say(f"Working on Dask, {counted(scheduler.workers, 'step')} at a time.")
+        yield scheduler
+
+
+def _local_cluster(workers: int) -> dict[str, Any]:
+    return {
+        "n_workers": workers,
+        "threads_per_worker": 1,
+        "host": LOOPBACK,
+        # With no address here, Dask's HTTP server takes a fixed port.
+        "dashboard_address": f"{LOOPBACK}:0",
+        "scheduler_kwargs": {"dashboard": False},
+        # Dask has nothing of ours to spill, so a worker that it paused for memory would stay paused.
+        "memory_limit": 0,
+        "silence_logs": logging.CRITICAL,
+    }
+
+
+def _slots(client: distributed.Client, where: str) -> int:
+    # Not `scheduler_info`, which lists only the first few workers.
+    if not client.nthreads():
+        say(f"Waiting for a worker to join {where}.")
+        try:
+            client.wait_for_workers(1, timeout=_FIRST_WORKER_SECONDS)
+        except TimeoutError:
+            raise BuildError(f"No worker joined {where}. Start some with `dask worker {where} --nthreads 1`.") from None
+    return max(1, sum(client.nthreads().values()))
+
+
+def _check_workers(client: distributed.Client, work: Path, fingerprint: str | None) -> None:
+    with tempfile.NamedTemporaryFile(dir=work, prefix=".probe-") as probe:
+        answers = client.run(
+            on_worker.complaint, Path(probe.name), fingerprint, on_worker.versions(), on_error="return"
+        )
+    for address, answer in answers.items():
+        # One that has just died is the scheduler's business.
+        if answer is None or isinstance(answer, OSError):
+            continue
+        if isinstance(answer, BaseException):
+            answer = f"cannot run our code ({answer!r}). Install this version of nra-pipeline on every worker."
+        raise UsageError(f"The Dask worker {address} {answer}")

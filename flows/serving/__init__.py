@@ -1,0 +1,1 @@
+"""`serve`: deployments, schedules, and recovery from crashes."""

@@ -1,0 +1,99 @@
+"""Serves the deployments until it is stopped."""
+
+import asyncio
+import os
+import signal
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from datetime import UTC, datetime
+from typing import cast
+from uuid import UUID
+
+import httpx
+from prefect import get_client
+from prefect.deployments.runner import DeploymentApplyError
+from prefect.runner import Runner
+from prefect.settings import get_current_settings
+
+from flows.offers import audit_offer, find_offers
+from flows.runtime.notify import notify
+from flows.runtime.server import LocalServer
+from flows.runtime.steps import retry_delays
+from flows.serving.banner import banner
+from flows.serving.deployments import deployment_of, retire_others, set_schedule
+from flows.serving.recovery import Recovery, logger
+from nra_writer.errors import NraError
+from nra_writer.manifest.schedule import Schedule
+from nra_writer.storage.hub_address import public_address
+
+_POLL_SECONDS = 3
+_SWEEP_SECONDS = 10
+
+
+class _ResumingRunner(Runner):
+    """Stopping it cancels its runs, so it first marks them for the next start."""
+
+    recovery: Recovery
+    ended = threading.Event()
+
+    async def astop(self) -> None:
+        self.ended.set()
+        with suppress(httpx.HTTPError):
+            await asyncio.to_thread(self.recovery.mark_interrupted)
+        await super().astop()
+
+
+def serve(
+    server: LocalServer | None, *, max_runs: int, requeues: int, audit: Schedule | None, show: Callable[[str], None]
+) -> None:
+    retry_delays()
+    started = datetime.now(UTC)
+    # Otherwise a `flows` folder of the user's own would hide ours from the runs.
+    os.environ["PYTHONSAFEPATH"] = "1"
+    settings = get_current_settings()
+    address = public_address(settings.ui_url or settings.api.url or "")
+    offers, problems = find_offers()
+    offers.append(audit_offer(offers, audit))
+    poll_seconds = None if "poll_frequency" in settings.runner.model_fields_set else _POLL_SECONDS
+    runner = _ResumingRunner("nra-pipeline", poll_seconds, prefetch_seconds=1, limit=max_runs, pause_on_shutdown=False)
+    with get_client(sync_client=True) as client:
+        flow_names, schedules = {}, {}
+        for offer in list(offers):
+            try:
+                deployment_id = cast(UUID, runner.add_deployment(deployment_of(offer)))
+                schedules[offer.name] = set_schedule(client, deployment_id, offer)
+                flow_names[deployment_id] = offer.flow
+            except (DeploymentApplyError, ValueError) as error:
+                problems.append(f"{offer.name}: Prefect refused it: {error}")
+                offers.remove(offer)
+        for name in retire_others(client, flow_names):
+            problems.append(stopped := f"{name} has no valid manifest any more, so its schedule has stopped.")
+            notify("not-served", name, stopped, None, warn=logger.warning)
+        show(banner(address, offers, schedules, problems))
+        show("Ready. Start a run with `prefect deployment run NAME`. Ctrl-C stops this.")
+        runner.recovery = Recovery(client, flow_names, requeues, started if server else None)
+        threading.Thread(target=_watch, args=(runner, server), daemon=True).start()
+        signal.signal(signal.SIGINT, runner.handle_sigterm)
+        try:
+            asyncio.run(runner.start())
+        except* (RuntimeError, httpx.HTTPError) as errors:
+            lost = f"The Prefect server at {address} was lost. Start it, then `serve` again: its runs will resume."
+            notify("not-served", "serve", lost, None, warn=logger.warning)
+            raise NraError(lost) from errors
+        finally:
+            runner.ended.set()
+
+
+def _watch(runner: _ResumingRunner, server: LocalServer | None) -> None:
+    while not runner.ended.is_set():
+        try:
+            if server and server.revive():
+                logger.warning("Prefect's server died, and was started again.")
+                server.wait_until_ready()
+            runner.recovery.sweep()
+        except (httpx.HTTPError, NraError, OSError) as error:
+            logger.warning("Could not look for dead runs this time: %s", error)
+        except Exception:
+            logger.exception("Could not look for dead runs this time.")
+        runner.ended.wait(_SWEEP_SECONDS)
