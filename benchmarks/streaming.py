@@ -77,6 +77,7 @@ def _first_batch(address: str, seed: int) -> dict[str, float]:
     started = time.perf_counter()
     for module in ("archive.reader", "storage.cache", "storage.http", "storage.hub", "training"):
         import_module(f"nra_writer.{module}")
+    import_module("cryptography.hazmat.primitives.ciphers.aead")
     from nra_writer.training import Loader
 
     imported = time.perf_counter()

@@ -69,6 +69,9 @@ class Lanes:
             except Exception as error:
                 if not call.outcome.done():
                     call.outcome.set_exception(error)
+            except asyncio.CancelledError:
+                call.outcome.cancel()  # Whatever cancelled it, the caller must not wait for ever.
+                raise
             finally:
                 call.lanes.remove(lane)
             call.finished += 1

@@ -43,14 +43,12 @@ def _ahead(fetch: Callable[[int], Any], steps: range, depth: int) -> Generator[A
     if depth == 0 or len(steps) < 2:
         yield from map(fetch, steps)
         return
-    # The first batch has the link to itself: the training loop is waiting for it.
-    first = fetch(steps[0])
-    later = iter(steps[1:])
+    unasked = iter(steps)
     jobs: SimpleQueue[tuple[int, Future[Any]] | None] = SimpleQueue()
     pending: deque[Future[Any]] = deque()
 
     def submit(count: int) -> None:
-        for step in islice(later, count):
+        for step in islice(unasked, count):
             pending.append(Future())
             jobs.put((step, pending[-1]))
 
@@ -63,17 +61,16 @@ def _ahead(fetch: Callable[[int], Any], steps: range, depth: int) -> Generator[A
                 except BaseException as error:
                     future.set_exception(error)
 
-    threads = min(depth, len(steps) - 1)
+    threads = min(depth, len(steps))
     try:
-        submit(depth)
+        # The first batch has the link to itself: the training loop is waiting for it.
+        submit(1)
         for _ in range(threads):
             # Not a ThreadPoolExecutor: after Ctrl-C, Python would wait for its threads to sit out their retries.
             threading.Thread(target=work, name="nra-read-ahead", daemon=True).start()
-        yield first
-        del first
         while pending:
             fetched = pending.popleft().result()
-            submit(1)
+            submit(depth - len(pending))
             yield fetched
     finally:
         for future in pending:
