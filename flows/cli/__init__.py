@@ -3,6 +3,7 @@
 import io
 import os
 import sys
+import warnings
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
@@ -35,6 +36,7 @@ def main() -> None:
         telemetry.turn_off()
         # The work is spread over processes already, and starting NumPy's own threads only costs time.
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+        warnings.showwarning = lambda message, *where, **more: note(f"Warning: {message}")
         app()
     except (NraError, OSError) as error:
         failure = explain_os_error(error) if isinstance(error, OSError) else error

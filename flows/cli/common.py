@@ -74,6 +74,8 @@ def progress_bar() -> Iterator[OnProgress]:
 
 
 def describe_summary(summary: "Summary") -> str:
+    from nra_writer.quality.survey import describe_headline
+
     splits = ", ".join(f"{name} {count:,}" for name, count in summary.splits.items())
     volumes = f" in {counted(summary.volumes, 'volume')}" if summary.volumes > 1 else ""
     lines = [
@@ -86,8 +88,7 @@ def describe_summary(summary: "Summary") -> str:
         ("Skipped", summary.skipped_by_rule),
         ("Noticed", summary.notices),
         ("Samples without a field", summary.missing),
-        ("Found", {name.replace("_", " "): count for name, count in summary.quality.items() if count}),
     ):
         if counts:
             lines.append(f"{title}: " + "; ".join(f"{name}: {count:,}" for name, count in counts.items()))
-    return "\n".join(lines)
+    return "\n".join([*lines, f"Found {describe_headline(summary.quality)}"] if summary.quality else lines)

@@ -18,6 +18,10 @@ _HEX_KEY = re.compile(r"[0-9a-fA-F]{64}")
 _MAX_KEY_FILE_BYTES = 64 * 1024
 
 
+class MissingKeyError(EncryptionKeyError):
+    """No key was named or set, and the key folder does not have the right one."""
+
+
 class Key:
     """32 secret bytes. Its text form is its fingerprint, so that it cannot reach a log by accident."""
 
@@ -81,7 +85,9 @@ def writing_key(named: KeyLike | None, *, may_create: bool, announce: Callable[[
         # Another build may be making it at this moment, and then that one counts.
         with suppress(FileExistsError):
             made = make_key(default)
-            announce(f"Made the key {default} (fingerprint {made.fingerprint}). Back it up: no other opens the archive.")
+            announce(
+                f"Made the key {default} (fingerprint {made.fingerprint}). Back it up: no other opens the archive."
+            )
     return _read(default)
 
 
@@ -90,26 +96,28 @@ def reading_key(fingerprint: str | None, given: KeyLike | None = None, *, addres
 
     Stock-written archives have no fingerprint, and get the key that a build would use.
     """
-    tried = []
+    offered, kept = [], []
     complaint = ""
     if given is not None:
-        tried.append(load_key(given))
+        offered.append(load_key(given))
     else:
         try:
-            tried.extend(_from_environment())
+            for key in _from_environment():
+                offered.append(key)
         except EncryptionKeyError as error:
             if fingerprint is None:
                 raise
             complaint = f" {error}"
         for path in sorted(key_folder().glob("*.key" if fingerprint else f"{DEFAULT_NAME}.key")):
             with suppress(EncryptionKeyError):
-                tried.append(_read(path))
+                kept.append(_read(path))
+    tried = offered + kept
     for key in tried:
         if fingerprint in (None, key.fingerprint):
             return key
     needed = f"the key with fingerprint {fingerprint}" if fingerprint else "a key"
     found = f"the wrong key was found ({', '.join(key.fingerprint for key in tried)})" if tried else "no key was found"
-    raise EncryptionKeyError(
+    raise (EncryptionKeyError if offered or complaint else MissingKeyError)(
         f"{address} needs {needed}, and {found}. Set {_VARIABLE} or NRA_KEY_FILE, "
         f"or put the key's file in {key_folder()}.{complaint}"
     )

@@ -73,6 +73,12 @@ class SourceSettings(Section, frozen=True):
         Annotated[int, Meta(ge=1)] | None, Meta(description="Keep only this many rows of each table or text file.")
     ] = None
     salvage: Annotated[bool, Meta(description="Keep what comes before the damage in a damaged shard.")] = False
+    archive_key: Annotated[
+        Word | None, Meta(description="The name or file of the key that opens a source that is an archive.")
+    ] = None
+    allow_unauthenticated: Annotated[
+        bool, Meta(description="Read an encrypted archive that has no authenticated index, as stock ones have not.")
+    ] = False
     synthetic: SyntheticSettings | None = None
 
     def __post_init__(self) -> None:

@@ -1,0 +1,117 @@
+"""Putting an .nra file together: its blocks, its index, its stock manifest and, last, its head."""
+
+import os
+from bisect import bisect_right
+from collections.abc import Iterable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import accumulate
+from pathlib import Path
+from threading import local
+from typing import Any, BinaryIO
+
+from blake3 import blake3
+
+from nra_writer.archive import pages
+from nra_writer.archive.crypto import Buffer, Crypto
+from nra_writer.archive.head import HEAD_BYTES, SEGMENT_BYTES, Head
+from nra_writer.archive.records import Descriptor, Table
+from nra_writer.archive.stock_manifest import ManifestWriter
+from nra_writer.errors import BuildError
+from nra_writer.limits import MiB
+
+# A file, an offset and a size.
+Stretch = tuple[Path, int, int]
+
+
+class Output:
+    """Threads copy and hash the blocks while the caller adds the index after them."""
+
+    def __init__(
+        self, file: BinaryIO, blocks: Sequence[Stretch], crypto: Crypto, identity: bytes, threads: int
+    ) -> None:
+        self.crypto, self.identity = crypto, identity
+        self._descriptor = file.fileno()
+        self._blocks = blocks
+        self._starts = list(accumulate((size for _, _, size in blocks), initial=HEAD_BYTES))
+        self._index_offset = self._end = self._starts[-1]
+        self._unwritten = bytearray()
+        self._buffers = local()
+        self._pool = ThreadPoolExecutor(threads)
+        self._copies: list[Future[bytes]] = [
+            self._pool.submit(self._copy, start, min(SEGMENT_BYTES, self._end - start))
+            for start in range(HEAD_BYTES, self._end, SEGMENT_BYTES)
+        ]
+
+    def __enter__(self) -> "Output":
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._pool.shutdown(cancel_futures=True)
+
+    def append(self, content: Buffer) -> int:
+        offset = self._end
+        if len(self._unwritten) + len(content) > MiB:
+            self._flush()
+            self._write(content, offset)
+        else:
+            self._unwritten += content
+        self._end += len(content)
+        return offset
+
+    def list_volumes(self, links: bytes) -> None:
+        """A root has this where a volume has its blocks."""
+        self._index_offset = self.append(links) + len(links)
+
+    def seal(self, table: str, number: int, content: Any) -> bytes:
+        return pages.seal_page(content, self.crypto, self.identity, table, number)
+
+    def add_table(self, table: str, contents: Iterable[Any]) -> Table:
+        return pages.write_table((self.seal(table, *page) for page in enumerate(contents)), self.append)
+
+    def finish(self, descriptor: Descriptor, manifest: ManifestWriter, opaque_names: bool, volumes: int = 0) -> Head:
+        key = self.crypto.key
+        descriptor_offset = self.append(self.seal(pages.DESCRIPTOR, 0, descriptor))
+        manifest_offset = self._end
+        for piece in manifest.pieces(descriptor.contents.totals, encrypted=bool(key)):
+            self.append(piece)
+        self._flush()
+        offsets = self._index_offset, descriptor_offset, manifest_offset, self._end
+        head = Head(*offsets, volumes, key.fingerprint if key else None, opaque_names, self.identity)
+        # The last copy may end inside a segment, which the index then completes.
+        hashes = [copy.result() for copy in self._copies][: (self._starts[-1] - HEAD_BYTES) // SEGMENT_BYTES]
+        hashes += self._pool.map(self._hash_written, head.segments()[len(hashes) :])
+        head = head.sealed(hashes, self.crypto)
+        self._write(head.encode(), 0)
+        return head
+
+    def _copy(self, start: int, size: int) -> bytes:
+        if not hasattr(self._buffers, "segment"):
+            self._buffers.segment = memoryview(bytearray(min(SEGMENT_BYTES, self._starts[-1])))
+        segment, filled = self._buffers.segment[:size], 0
+        number = bisect_right(self._starts, start) - 1
+        while filled < size:
+            path = self._blocks[number][0]
+            with path.open("rb", buffering=0) as part:
+                while filled < size and self._blocks[number][0] is path:
+                    _, offset, length = self._blocks[number]
+                    skipped = start + filled - self._starts[number]
+                    target = segment[filled : filled + length - skipped]
+                    if os.preadv(part.fileno(), [target], offset + skipped) != len(target):
+                        raise BuildError(f"{path} was cut short while the build ran. Run the build again.")
+                    filled += len(target)
+                    number += 1
+        self._write(segment, start)
+        return blake3(segment).digest()
+
+    def _hash_written(self, segment: tuple[int, int]) -> bytes:
+        return blake3(os.pread(self._descriptor, segment[1], segment[0])).digest()
+
+    def _flush(self) -> None:
+        self._write(self._unwritten, self._end - len(self._unwritten))
+        self._unwritten = bytearray()
+
+    def _write(self, content: Buffer, offset: int) -> None:
+        view = memoryview(content)
+        while view:
+            written = os.pwrite(self._descriptor, view, offset)
+            view, offset = view[written:], offset + written

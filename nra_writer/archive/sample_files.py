@@ -1,0 +1,92 @@
+"""Which files a sample becomes."""
+
+from typing import Any
+
+from nra_writer.archive import values
+from nra_writer.archive.records import VALUES, Label
+from nra_writer.limits import MAX_FIELDS, MAX_NAME_BYTES
+from nra_writer.sample import Blob, Sample
+
+KEY_FIELD = "__key__"
+# Each field's name and type.
+Shape = tuple[tuple[str, str], ...]
+
+
+def files_of(
+    sample: Sample, label_field: str | None, label_in_ids: bool
+) -> tuple[Label, list[tuple[str, Blob]], Shape]:
+    """The label for the index, each file with its field, and the shape. Raises ValueError if it cannot be stored."""
+    key = sample.key
+    label: Label = None
+    files: list[tuple[str, Blob]] = []
+    plain: dict[str, Any] = {}
+    arrays = []
+    shape = []
+    require_storable(key, "key")
+    if len(sample.fields) > MAX_FIELDS:
+        raise ValueError(f"it has more than {MAX_FIELDS:,} fields")
+    for name, value in sample.fields.items():
+        if name == KEY_FIELD and value != key:
+            raise ValueError(f"the field name {KEY_FIELD} is kept for the key; rename the field in the manifest")
+        if not name.isascii():
+            require_storable(name, "field name")
+        if type(value) is Blob:
+            if name == VALUES:
+                raise ValueError(f"its file {value.id} has no field name")
+            require_storable(value.id, "file name")
+            files.append((name, value))
+            shape.append((name, value.kind))
+            continue
+        kind = values.type_name(value)
+        shape.append((name, kind))
+        if name == label_field and (value is None or _fits_the_index(value)):
+            label = value
+            if label_in_ids:
+                continue
+        if kind == "tensor" and name != VALUES and "/" not in name:
+            arrays.append((name, value))
+        else:
+            plain[name] = value
+    for name, array in arrays:
+        files.append((name, Blob("tensor", _free_id(key, f".{name}.npy", files), values.encode_array(array))))
+    if not files and not plain and label_field in sample.fields:
+        # The stock client sees a sample only through its files.
+        plain[label_field] = label
+    if plain:
+        files.append(_file_of_values(key, plain, files))
+    return label, files, tuple(shape)
+
+
+def require_storable(name: str, what: str) -> None:
+    if name.isascii() and 0 < len(name) <= MAX_NAME_BYTES:
+        return
+    try:
+        length = len(name.encode())
+    except UnicodeEncodeError:
+        raise ValueError(f"its {what} {name!a} is not valid UTF-8, which the format needs; rename it") from None
+    if not 0 < length <= MAX_NAME_BYTES:
+        raise ValueError(f"its {what} has {length:,} bytes, and the format holds 1 to {MAX_NAME_BYTES:,}; rename it")
+
+
+def _fits_the_index(label: Any) -> bool:
+    if type(label) is int:
+        return -(1 << 63) <= label < 1 << 63
+    return type(label) is str and len(label) < 256 and label.isprintable()
+
+
+def _file_of_values(key: str, plain: dict[str, Any], others: list[tuple[str, Blob]]) -> tuple[str, Blob]:
+    if len(plain) == 1:
+        ((name, text),) = plain.items()
+        # A reader would take a leading U+FEFF for a byte order mark, and a leading NUL for part of one.
+        if type(text) is str and name != VALUES and text[:1] not in ("\ufeff", "\0"):
+            try:
+                return name, Blob("text", _free_id(key, ".txt", others), text.encode())
+            except UnicodeEncodeError:
+                pass
+    return VALUES, Blob("json", _free_id(key, ".json", others), values.encode_values(plain))
+
+
+def _free_id(key: str, extension: str, others: list[tuple[str, Blob]]) -> str:
+    while others and any(blob.id == key + extension for _, blob in others):
+        extension = ".fields" + extension
+    return key + extension

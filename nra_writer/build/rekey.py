@@ -1,0 +1,48 @@
+"""Writing an archive again under another key is a build whose source is that archive."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+from nra_writer.archive import reader
+from nra_writer.archive.keys import key_path, load_key, make_key
+from nra_writer.build.plan import signature_of
+from nra_writer.errors import UsageError
+from nra_writer.manifest import Manifest
+from nra_writer.manifest.normalize import NormalizeSettings
+from nra_writer.manifest.schema import ArchiveSettings
+from nra_writer.manifest.source import SourceSettings
+
+
+def plan_rekey(
+    address: str,
+    output: Path,
+    old_key: str | None,
+    new_key: str | None,
+    allow_unauthenticated: bool,
+    announce: Callable[[str], object],
+) -> tuple[Manifest, str]:
+    """The manifest, and the new key's name. With none given, a key is made in the key folder."""
+    with reader.open(address, key=old_key, allow_unauthenticated=allow_unauthenticated) as archive:
+        info, old = archive.info, archive.index.content.crypto.key
+    if new_key is None:
+        # The same call finds the same key, so that a killed run can carry on.
+        new_key = f"rekeyed-{signature_of(info.identity, str(output.absolute()))[:12]}"
+        with suppress(FileExistsError):
+            make_key(key_path(new_key))
+        fingerprint = load_key(new_key).fingerprint
+        announce(
+            f"The new key is {key_path(new_key)} (fingerprint {fingerprint}). Back it up: no other opens {output}."
+        )
+    if old and old.fingerprint == load_key(new_key).fingerprint:
+        raise UsageError(f"{address} has that key already. Make another with `nra-pipeline keygen NAME`.")
+    source = SourceSettings(address, "archive", archive_key=old_key, allow_unauthenticated=allow_unauthenticated)
+    manifest = Manifest(
+        name="pack",
+        source=source,
+        # The only rejects are those that the archive lists, which carry over.
+        max_rejected=info.rejected,
+        normalize=NormalizeSettings(check="none"),
+        archive=ArchiveSettings(opaque_names=info.opaque_names),
+    )
+    return manifest, new_key

@@ -1,0 +1,175 @@
+"""The moving window: shards are fetched and worked on in source order, as many at once as workers and disk allow."""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import Future
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+from nra_writer.build import convert
+from nra_writer.build.convert import Converted
+from nra_writer.build.disk import COPIES, Disk, Downloads
+from nra_writer.build.plan import Job, Order
+from nra_writer.build.steps import Steps
+from nra_writer.errors import DamagedShardError
+from nra_writer.sources.base import Download
+from nra_writer.threads import map_ahead
+
+# Beyond one a worker, so that a worker never waits for a download or for the coordinator.
+SHARDS_AHEAD = 3
+_FILES_AT_ONCE = 4
+_DAMAGED_SHARDS_NAMED = 50
+
+
+class Pass(NamedTuple):
+    """What is done to each shard."""
+
+    verb: str
+    step: Callable[[Job, Order, Mapping[str, Path]], Converted]
+    reuse: Callable[[Job, Order], Converted | None]
+    receipt: Callable[[Job, Order], Path]
+    makes_parts: bool
+
+
+CONVERT = Pass(
+    "convert",
+    convert.convert,
+    convert.reuse_part,
+    lambda job, order: job.work.part_file(order.signature, "receipt"),
+    True,
+)
+SURVEY = Pass("fingerprint", convert.survey_shard, convert.reuse_survey, convert.survey_path, False)
+
+
+def fetch_files(paths: Mapping[Download, Path]) -> None:
+    """One step for a shard, since a folder on the Hub gives it thousands of small files."""
+    from nra_writer.sources.download import fetch
+
+    next(iter(paths.values())).parent.mkdir(parents=True, exist_ok=True)
+    if len(paths) == 1:
+        fetch(*next(iter(paths.items())))
+    else:
+        deque(map_ahead(lambda item: fetch(*item), paths.items(), _FILES_AT_ONCE), maxlen=0)
+
+
+class Window:
+    def __init__(
+        self, job: Job, orders: Sequence[Order], what: Pass, steps: Steps, disk: Disk, files: Downloads
+    ) -> None:
+        self.done: dict[int, Converted] = {}
+        self.damaged: dict[int, str] = {}
+        self.working: set[int] = set()
+        self.fetching: set[Download] = set()
+        # Told of each shard as it ends, and of whether an earlier run had done it.
+        self.on_done: Callable[[int, Converted, bool], None] = lambda number, result, reused: None
+        self._job, self._orders, self._pass = job, orders, what
+        self._steps, self._disk, self._downloads = steps, disk, files
+        self._queue: deque[int] = deque()
+        self._waiting: list[int] = []
+
+    @property
+    def is_finished(self) -> bool:
+        return not (self._queue or self._waiting or self.working)
+
+    def add(self, numbers: Iterable[int]) -> None:
+        numbers = list(numbers)
+        self._downloads.expect(self._orders[number] for number in numbers)
+        self._queue = deque(sorted([*self._queue, *numbers]))
+
+    def advance(self, *, room_is_coming: bool = False) -> None:
+        while self._queue and len(self._waiting) + len(self.working) < self._steps.workers + SHARDS_AHEAD:
+            order = self._orders[self._queue[0]]
+            part = COPIES * self._disk.expected_part_size(order) if self._pass.makes_parts else 0
+            needed = max(part - self._disk.claimed_by(order.signature), 0) + self._downloads.unclaimed_bytes(order)
+            if not self._disk.has_room_for(needed):
+                if self._steps or room_is_coming:
+                    return
+                if self._discard_a_part_past_damage():
+                    continue
+                self._disk.overdraw(needed)
+            number = self._queue.popleft()
+            self._disk.claim(order.signature, part)
+            if self._pass.receipt(self._job, order).exists():
+                self.working.add(number)
+                then = partial(self._checked, number)
+                self._steps.compute(f"check {order.shard.name}", then, self._pass.reuse, self._job, order)
+            else:
+                self._fetch(number)
+
+    def discard_part(self, number: int) -> None:
+        signature = self._orders[number].signature
+        for kind in ("receipt", "blocks"):
+            self._job.work.part_file(signature, kind).unlink(missing_ok=True)
+        self._disk.release(signature)
+        self.done.pop(number, None)
+
+    def require_no_damage(self) -> None:
+        if self.damaged:
+            causes = [self.damaged[number] for number in sorted(self.damaged)]
+            more = [f"... and {len(causes) - _DAMAGED_SHARDS_NAMED:,} more."] * (len(causes) > _DAMAGED_SHARDS_NAMED)
+            head = f"{len(causes):,} of {len(self._orders):,} shards could not be read. The others are done."
+            raise DamagedShardError("\n".join([head, *causes[:_DAMAGED_SHARDS_NAMED], *more]))
+
+    def _checked(self, number: int, done: Future[Converted | None]) -> None:
+        self.working.remove(number)
+        if result := done.result():
+            self._finish(number, result, reused=True)
+        else:
+            self._fetch(number)
+
+    def _fetch(self, number: int) -> None:
+        order = self._orders[number]
+        missing = {}
+        for download in order.shard.downloads:
+            self._downloads.claim(download)
+            if download not in self.fetching and not (path := self._downloads.path(download)).exists():
+                missing[download] = path
+        if missing:
+            self.fetching.update(missing)
+            self._steps.transfer(f"fetch {order.shard.name}", partial(self._fetched, missing), fetch_files, missing)
+        self._waiting.append(number)
+        self._start_what_has_arrived()
+
+    def _fetched(self, downloads: Iterable[Download], done: Future[None]) -> None:
+        done.result()
+        self.fetching.difference_update(downloads)
+        self._start_what_has_arrived()
+
+    def _start_what_has_arrived(self) -> None:
+        for number in [
+            number for number in self._waiting if self.fetching.isdisjoint(self._orders[number].shard.downloads)
+        ]:
+            order = self._orders[number]
+            self._waiting.remove(number)
+            self.working.add(number)
+            files = {download.address: self._downloads.path(download) for download in order.shard.downloads}
+            label = f"{self._pass.verb} {order.shard.name}"
+            self._steps.compute(label, partial(self._ended, number), self._pass.step, self._job, order, files)
+
+    def _ended(self, number: int, done: Future[Converted]) -> None:
+        self.working.remove(number)
+        try:
+            result = done.result()
+        except DamagedShardError as error:
+            self.damaged[number] = str(error)
+            self._downloads.done_with(self._orders[number])
+            self._disk.release(self._orders[number].signature)
+        else:
+            self._finish(number, result, reused=False)
+
+    def _finish(self, number: int, result: Converted, reused: bool) -> None:
+        order = self._orders[number]
+        self.done[number] = result
+        self._downloads.done_with(order)
+        if self._pass.makes_parts:
+            self._disk.learn(order, result.size)
+            self._disk.claim(order.signature, COPIES * result.size)
+        self.on_done(number, result, reused)
+
+    def _discard_a_part_past_damage(self) -> bool:
+        """No volume can take these until the damage is mended, and the other shards must still be checked."""
+        if self._pass.makes_parts and self.damaged and max(self.done, default=-1) > min(self.damaged):
+            self.discard_part(max(self.done))
+            return True
+        return False

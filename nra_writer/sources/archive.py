@@ -1,0 +1,125 @@
+"""An NRA archive as a source: a stock-written one to index, or one of ours to write under other settings."""
+
+import tempfile
+from collections.abc import Iterator, Mapping
+from functools import lru_cache
+from itertools import accumulate, chain
+from pathlib import Path
+from typing import Any
+
+from nra_writer.archive import reader, values
+from nra_writer.archive.paged_index import PagedIndex
+from nra_writer.archive.reader import Archive
+from nra_writer.archive.records import VALUES, Entry, Facts
+from nra_writer.errors import SourceError
+from nra_writer.limits import MiB
+from nra_writer.manifest.source import SourceSettings
+from nra_writer.sample import Blob, Record, Reject, Sample
+from nra_writer.sources.base import Listing, Shard
+from nra_writer.storage.hub_address import is_remote, public_address
+
+_SHARD_BYTES, _SHARD_SAMPLES = 64 * MiB, 20_000
+_LARGEST_IN_MEMORY = 64 * MiB
+
+
+def list_archive(address: str, settings: SourceSettings) -> Listing:
+    with _open(address, settings) as archive:
+        index, info = archive.index, archive.info
+        mean = max(info.file_bytes // max(info.samples, 1), 1)
+        length = min(max(_SHARD_BYTES // mean, 1), _SHARD_SAMPLES)
+        starts = accumulate((count for _, count in index.contents.runs), initial=0)
+        runs = [(split, range(at, at + count)) for at, (split, count) in zip(starts, index.contents.runs, strict=False)]
+        if info.layout != "indexed":
+            # Stock files come in any order, and a shard holds one split.
+            order = list(dict.fromkeys(split for split, _ in runs))
+            runs.sort(key=lambda run: order.index(run[0]))
+        shards = []
+        for number, (split, spans) in enumerate(_cut(runs, length)):
+            size = mean * sum(end - start for start, end in spans)
+            spec = {"address": address, "identity": info.identity, "spans": spans}
+            shards.append(Shard(f"archive-{number:05}", "archive", split, size, f"{info.identity} {length}", spec))
+        # Where the ids do not tell the label, it is in the file of values too.
+        first = archive.fetch([0])[0] if info.label_field and len(archive) else None
+        label_beside = first is not None and info.label_field in _values_of(*first)
+        name = public_address(address) if is_remote(address) else Path(address).name
+        rejects = [Reject(key, reason) for key, _, reason in archive.rejects()]
+        return Listing(
+            shards,
+            origin=name,
+            label_field=info.label_field,
+            label_in_ids=not label_beside,
+            features=index.features,
+            remarks=[*rejects],
+        )
+
+
+def read(shard: Shard, settings: SourceSettings, local: Mapping[str, Path]) -> Iterator[Record]:
+    spec = shard.spec
+    archive = _kept_open(spec["address"], spec["identity"], settings.archive_key, settings.allow_unauthenticated)
+    index = archive.index
+    for start, end in spec["spans"]:
+        facts = index.facts_from(start) if isinstance(index, PagedIndex) else iter(())
+        for batch in reader.in_batches(index.scan(start, end)):
+            small = [entry for entry in batch if all(file.size <= _LARGEST_IN_MEMORY for file in entry.files)]
+            fetched = {id(entry): contents for entry, contents in archive.fetch_entries(small)}
+            for entry in batch:
+                if id(entry) in fetched:
+                    yield _sample(archive, shard, entry, [*fetched[id(entry)]], next(facts, []))
+                    continue
+                with tempfile.TemporaryDirectory() as folder:
+                    yield _sample(archive, shard, entry, _spooled(archive, entry, Path(folder)), next(facts, []))
+
+
+def _sample(archive: Archive, shard: Shard, entry: Entry, contents: list[bytes | Path], facts: list[Facts]) -> Sample:
+    fields = _values_of(entry, contents)
+    if archive.index.label_field and entry.label is not None:
+        fields[archive.index.label_field] = entry.label
+    for file, content, known in zip(entry.files, contents, chain(facts, [None] * len(contents)), strict=False):
+        if file.field != VALUES:
+            kept = {name: fact for name, fact in (known or {}).items() if name != "digest"}
+            fields[file.field] = Blob(file.kind, file.id(entry.key), content, kept or None)  # type: ignore[arg-type]
+    return Sample(entry.key, shard.split, {name: fields[name] for name in archive.features if name in fields})
+
+
+def _values_of(entry: Entry, contents: list[bytes] | list[bytes | Path]) -> dict[str, Any]:
+    for file, content in zip(entry.files, contents, strict=True):
+        if file.field == VALUES:
+            return values.decode_values(content if isinstance(content, bytes) else content.read_bytes())
+    return {}
+
+
+def _spooled(archive: Archive, entry: Entry, folder: Path) -> list[bytes | Path]:
+    paths = [folder / str(number) for number in range(len(entry.files))]
+    for path, file in zip(paths, entry.files, strict=True):
+        with path.open("wb") as spool:
+            spool.writelines(archive.index.content.stream(file.extents))
+    return [*paths]
+
+
+def _cut(runs: list[tuple[str | None, range]], length: int) -> Iterator[tuple[str | None, list[tuple[int, int]]]]:
+    spans: list[tuple[int, int]] = []
+    room, current = 0, None
+    for split, positions in runs:
+        while positions:
+            if not room or split != current:
+                if spans:
+                    yield current, spans
+                spans, room, current = [], length, split
+            taken, positions = positions[:room], positions[room:]
+            spans.append((taken.start, taken.stop))
+            room -= len(taken)
+    if spans:
+        yield current, spans
+
+
+def _open(address: str, settings: SourceSettings) -> Archive:
+    return reader.open(address, key=settings.archive_key, allow_unauthenticated=settings.allow_unauthenticated)
+
+
+@lru_cache(maxsize=1)
+def _kept_open(address: str, identity: str, key: str | None, allow_unauthenticated: bool) -> Archive:
+    """Opening a stock archive reads its whole manifest, so a worker does that once."""
+    archive = _open(address, SourceSettings(archive_key=key, allow_unauthenticated=allow_unauthenticated))
+    if archive.index.identity != identity:
+        raise SourceError(f"{archive.address} was replaced while it was being read. Run the build again.")
+    return archive
