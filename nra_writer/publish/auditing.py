@@ -1,19 +1,16 @@
 """Checking again what a target holds, against its catalogue and the catalogue of each of its releases."""
 
 import copy
-from typing import Literal
 
 from msgspec import Struct, field
 
-from nra_writer.archive.verify import verify
-from nra_writer.errors import NraError, PublishError, TransientError
+from nra_writer.archive.verify import Level, verify
+from nra_writer.errors import EncryptionKeyError, NraError, PublishError, TransientError
 from nra_writer.progress import OnProgress, ignore_progress
 from nra_writer.publish.catalogue import CATALOGUE, Catalogue, Entry, ReleaseRecord
 from nra_writer.publish.holdings import differences, read_catalogue
 from nra_writer.publish.target import Snapshot, Target
 from nra_writer.units import counted
-
-Level = Literal["structure", "sample", "full"]
 
 
 class Audit(Struct):
@@ -70,7 +67,7 @@ class _Auditor:
     def _check_release(self, record: ReleaseRecord) -> None:
         tag, problems = record.tag, self._result.problems
         if (tagged := self._target.tagged(tag)) is None:
-            problems.append(f"The release {tag} has no tag: it was deleted, or the release was cut short. Run it again")
+            problems.append(f"The release {tag} has no tag: it was deleted or cut short. Release {record.name} again")
             return
         entries = self._catalogue(tagged).archives
         for file, released in record.archives.items():
@@ -99,7 +96,11 @@ class _Auditor:
             found = verify(snapshot.address(file), self._result.level, on_progress=self._on_progress)
         except TransientError:
             raise
+        except EncryptionKeyError as error:
+            self._result.unchecked.append(f"{prefix}{file}: {error}")
+            return []
         except NraError as error:
             return [f"{prefix}{file}: {error}"]
-        self._result.unchecked += [f"{prefix}{file}: {note}" for note in found.unchecked]
+        if found.key_missing:
+            self._result.unchecked.append(f"{prefix}{file}: {found.unchecked[0]}")
         return [f"{prefix}{file}: {problem}" for problem in found.problems]

@@ -1,5 +1,8 @@
 """Publishing what a build makes."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 from msgspec.structs import replace as copy_with
 
 from nra_writer.build.interfaces import Built, VolumeStore
@@ -8,10 +11,10 @@ from nra_writer.errors import PublishError
 from nra_writer.publish.card import CARD, split_card
 from nra_writer.publish.catalogue import Catalogue, Entry, report_name
 from nra_writer.publish.entries import Published, entry_of, published, with_words_of
-from nra_writer.publish.guards import Guards
+from nra_writer.publish.guards import Guards, ReplacementRefusedError
 from nra_writer.publish.holdings import differences, holds, read_catalogue, read_text
 from nra_writer.publish.landing import Arrival, land, texts_with
-from nra_writer.publish.provenance import key_of, provenance
+from nra_writer.publish.provenance import key_of, provenance, recipe_of
 from nra_writer.publish.target import Change, Snapshot, Target
 from nra_writer.publish.volumes import TargetVolumes
 
@@ -39,12 +42,12 @@ def already_published(plan: Plan, target: Target) -> Published | None:
     """The archive, if the target holds one made from the same source files, settings and key."""
     snapshot = target.snapshot()
     entry = current_entry(plan, snapshot, read_catalogue(snapshot))
-    return entry and _settled(plan, target, snapshot, entry, changed=False)
+    return _settled(plan, target, snapshot, entry, changed=False) if entry else None
 
 
 def current_entry(plan: Plan, snapshot: Snapshot, catalogue: Catalogue) -> Entry | None:
     entry = catalogue.archives.get(plan.file_name)
-    if entry is None or entry.build is None or entry.build.recipe != plan.recipe:
+    if entry is None or entry.build is None or entry.build.recipe != recipe_of(plan):
         return None
     # The Hub tells each file's hash. In a folder, reading terabytes of volumes is left to the audit.
     if differences(snapshot, entry.files(plan.file_name), hashes=snapshot.repo is not None):
@@ -58,14 +61,24 @@ def volume_store(plan: Plan, target: Target) -> VolumeStore:
 
 def publish_built(plan: Plan, built: Built, target: Target, *, replace: bool = False) -> Published:
     file = plan.file_name
-    landed = land(target, [arrival_of(plan, entry_of(plan, built), built, replace=replace)], f"Publish {file}")
+    with unpinned_if_refused(plan):
+        landed = land(target, [arrival_of(plan, entry_of(plan, built), built, replace=replace)], f"Publish {file}")
     return _settled(plan, target, landed.snapshot, landed.entries[file], changed=file in landed.new)
+
+
+@contextmanager
+def unpinned_if_refused(plan: Plan) -> Iterator[None]:
+    """An unfinished build keeps its source commit. A refused one must not, or a mended source would never be seen."""
+    try:
+        yield
+    except ReplacementRefusedError:
+        plan.job.work.pinned_commit.unlink(missing_ok=True)
+        raise
 
 
 def arrival_of(plan: Plan, entry: Entry, built: Built | None, *, replace: bool) -> Arrival:
     # A build writes each file aside and renames it, so a link to one never sees a change.
-    key = key_of(plan.manifest, plan.key_fingerprint)
-    return Arrival(entry, guards_of(plan, replace=replace), built.root if built else None, key, may_link=True)
+    return Arrival(entry, guards_of(plan, replace=replace), built.root if built else None, key_of(plan), may_link=True)
 
 
 def guards_of(plan: Plan, *, replace: bool) -> Guards:

@@ -2,7 +2,7 @@
 
 import codecs
 import json
-from collections.abc import Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -51,9 +51,11 @@ class Build(Struct, kw_only=True):
     manifest: Name
     # None when it would tell what the encryption hides.
     source: str | None
-    # Equal for two builds of one source. It is keyed when the archive is encrypted.
+    # Equal for two builds of one source.
     source_id: str
     commit: str | None
+    # Hashes: of the source files' versions, and of those with the settings and the key.
+    source_version: str
     recipe: str
     limit: Count | None
     # The manifest's sections that decide the bytes, less the keys in `withheld`.
@@ -151,12 +153,23 @@ def parse(content: bytes, where: str = CATALOGUE) -> Catalogue:
         raise _damaged(where, str(error)) from None
 
 
-def updated(content: bytes | None, entries: Mapping[str, Entry], release: ReleaseRecord | None = None) -> bytes:
-    """A catalogue that `parse` has taken, with these in it. The rest stays, with any keys of a later writer."""
+def updated(
+    content: bytes | None,
+    entries: Mapping[str, Entry],
+    release: ReleaseRecord | None = None,
+    tags: Collection[str] = (),
+) -> bytes:
+    """A catalogue that `parse` has taken, with these in it. The rest stays, with any keys of a later writer.
+
+    A new `release` drops the records of its name that have none of `tags`: those were cut short, or deleted.
+    """
     document = {"format": FORMAT, "version": VERSION} if content is None else _document(content, CATALOGUE)
     document["archives"] = dict(sorted((document.get("archives", {}) | msgspec.to_builtins(entries)).items()))
-    releases = [other for other in document.get("releases", []) if release is None or other["tag"] != release.tag]
-    document["releases"] = releases + ([msgspec.to_builtins(release)] if release else [])
+    releases = document.setdefault("releases", [])
+    if release:
+        others = (other for other in releases if other["tag"] != release.tag)
+        kept = [other for other in others if other["name"] != release.name or other["tag"] in tags]
+        document["releases"] = [*kept, msgspec.to_builtins(release)]
     content = json.dumps(document, indent=2).encode() + b"\n"
     # One that cannot be read would shut every later publisher out.
     parse(content, f"The new {CATALOGUE}")
@@ -185,7 +198,9 @@ def _document(content: bytes, where: str) -> dict[str, Any]:
         )
     level: list[Any] = [document]
     for _ in range(MAX_NESTING):
-        inner = (value for outer in level for value in (outer.values() if isinstance(outer, dict) else outer))
+        inner: Iterator[Any] = (
+            value for outer in level for value in (outer.values() if type(outer) is dict else outer)
+        )
         level = [value for value in inner if isinstance(value, dict | list)]
     if level:
         raise _damaged(where, f"it nests deeper than {MAX_NESTING}")

@@ -11,6 +11,10 @@ _REPLACE = (
 )
 
 
+class ReplacementRefusedError(PublishError):
+    """The new archive may not take the old one's place."""
+
+
 class Guards(Struct, frozen=True):
     """What one archive may do."""
 
@@ -50,7 +54,7 @@ class Guards(Struct, frozen=True):
 
     def refuse(self, snapshot: Snapshot, why: str) -> None:
         if not self.replace:
-            raise PublishError(f"{snapshot.address(self.file)} {why}. {_REPLACE}")
+            raise ReplacementRefusedError(f"{snapshot.address(self.file)} {why}. {_REPLACE}")
 
 
 def _source(build: Build | None) -> str:

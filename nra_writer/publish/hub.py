@@ -199,8 +199,12 @@ class HubTarget:
             texts[_ATTRIBUTES] = attributes + (b"\n" if attributes[-1:] not in b"\n" else b"") + _LFS_RULE
         written = [CommitOperationAdd(path, text) for path, text in texts.items()]
         self._preupload(written)
-        uploaded = [_uploaded.pop(self._key(upload), None) or self._send(upload) for upload in change.uploads]
+        uploaded = [self._take(upload) for upload in change.uploads]
         return [*uploaded, *written, *(CommitOperationDelete(path, is_folder=False) for path in change.removals)]
+
+    def _take(self, upload: Upload) -> CommitOperationAdd:
+        addition = _uploaded.pop(self._key(upload), None)
+        return self._send(upload) if addition is None else addition
 
     def _send(self, upload: Upload) -> CommitOperationAdd:
         if not upload.file.is_file():

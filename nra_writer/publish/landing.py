@@ -18,7 +18,7 @@ from nra_writer.publish.target import MAX_FILES_A_COMMIT, Change, Snapshot, Targ
 from nra_writer.storage import volume_folder
 
 # Any other file in a folder of volumes is not ours.
-_VOLUME = re.compile(r"[0-9a-f]{16,}\.nra")
+_VOLUME = re.compile(r"[0-9a-f]{32}\.nra")
 
 
 class Arrival(Struct):
@@ -60,10 +60,12 @@ def land(target: Target, arrivals: Sequence[Arrival], title: str, record: Releas
     return Landed(snapshot, landing.entries, new)
 
 
-def texts_with(snapshot: Snapshot, entries: dict[str, Entry], record: ReleaseRecord | None = None) -> dict[str, bytes]:
+def texts_with(
+    snapshot: Snapshot, entries: dict[str, Entry], record: ReleaseRecord | None = None, tags: Sequence[str] = ()
+) -> dict[str, bytes]:
     """The card and, last, the catalogue with these in it: those of the two that would change."""
     old = {name: read_text(snapshot, name) for name in (CARD, CATALOGUE)}
-    catalogue = updated(old[CATALOGUE], entries, record)
+    catalogue = updated(old[CATALOGUE], entries, record, tags)
     card = with_our_section(old[CARD], parse(catalogue), snapshot.repo, snapshot.address(CARD))
     return {name: text for name, text in ((CARD, card), (CATALOGUE, catalogue)) if text != old[name]}
 
@@ -77,7 +79,8 @@ class _Landing:
         self.superseded: list[str] = []
 
     def change(self, snapshot: Snapshot) -> Change:
-        if self._record and self._target.tagged(self._record.tag):
+        tags = self._target.tags() if self._record else []
+        if self._record and self._record.tag in tags:
             raise PublishError(f"{self._target.address}: {self._record.tag} was made meanwhile, and a tag never moves.")
         catalogue, change = read_catalogue(snapshot), Change(self._title)
         self.unlisted, superseded = set(), []
@@ -104,7 +107,7 @@ class _Landing:
             needed = entry.files(file)
             superseded += [path for name in volumes if (path := f"{volume_folder(file)}/{name}") not in needed]
         changed = {file: entry for file, entry in self.entries.items() if entry != catalogue.archives.get(file)}
-        change.texts = texts_with(snapshot, changed, self._record)
+        change.texts = texts_with(snapshot, changed, self._record, tags)
         room = max(0, MAX_FILES_A_COMMIT - len(change))
         change.removals += superseded[:room]
         self.superseded = superseded[room:]
@@ -141,7 +144,7 @@ def _read_back(target: Target, snapshot: Snapshot, file: str, entry: Entry, key:
     """The hash of each file, and a sample of blocks as a reader gets them."""
     try:
         problems = [f"{path} {wrong}" for path, wrong in differences(snapshot, entry.files(file)).items()]
-        problems = problems or [str(problem) for problem in verify(snapshot.address(file), "sample", key=key).problems]
+        problems = problems or verify(snapshot.address(file), "sample", key=key).problems
     except TransientError:
         raise
     except NraError as error:

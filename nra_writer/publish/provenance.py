@@ -10,14 +10,15 @@ from typing import Any
 import msgspec
 from blake3 import blake3
 from msgspec import Struct, inspect
+from msgspec.structs import replace
 
-from nra_writer.archive.keys import Key, reading_key
-from nra_writer.build.plan import Plan
+from nra_writer.archive.keys import Key
+from nra_writer.build.plan import Plan, signature_of
 from nra_writer.errors import PublishError
 from nra_writer.manifest import Manifest
 from nra_writer.manifest.load import parse_manifest
 from nra_writer.publish.catalogue import Build
-from nra_writer.storage.hub_address import is_remote, public_address
+from nra_writer.storage.hub_address import is_hub, is_remote, parse_hub_address, public_address
 
 # The sections of a manifest that decide an archive's bytes.
 _SECTIONS = ("source", "normalize", "archive", "quality")
@@ -28,8 +29,9 @@ _LIBRARIES = (
 
 
 def provenance(plan: Plan) -> Build:
-    manifest, origin = plan.manifest, public_address(plan.listing.origin)
-    key = key_of(manifest, plan.key_fingerprint)
+    # The job's settings name a tokenizer by its commit.
+    manifest, origin = replace(plan.manifest, normalize=plan.job.normalize), public_address(plan.listing.origin)
+    key = key_of(plan)
     labels = {str(name) for feature in plan.listing.features.values() for name in feature.get("names", ())}
     labels.update(manifest.source.label_names or ())
 
@@ -52,9 +54,10 @@ def provenance(plan: Plan) -> Build:
     return Build(
         manifest=manifest.name,
         source=next((name for name in _names_of(origin) if not is_secret(name) and not _is_private(name)), None),
-        source_id=_source_id(origin, manifest.source.config, key),
+        source_id=_digest(key, _stem(origin), manifest.source.config),
         commit=plan.listing.commit,
-        recipe=plan.recipe,
+        source_version=source_version(plan),
+        recipe=recipe_of(plan),
         limit=plan.limit,
         settings=settings,
         withheld=withheld,
@@ -62,9 +65,26 @@ def provenance(plan: Plan) -> Build:
     )
 
 
-def key_of(manifest: Manifest, fingerprint: str | None) -> Key | None:
-    """A manifest may name a key file that lies where no reader would look."""
-    return reading_key(fingerprint, manifest.archive.key, address=manifest.file_name) if fingerprint else None
+def source_version(plan: Plan) -> str:
+    return _digest(key_of(plan), [(shard.name, shard.split, shard.version) for shard in plan.listing.shards])
+
+
+def recipe_of(plan: Plan) -> str:
+    return _digest(key_of(plan), plan.recipe)
+
+
+def at_commit(manifest: Manifest, commit: str | None) -> Manifest:
+    if commit is None:
+        return manifest
+    # An address may name a revision of its own.
+    source = manifest.source
+    paths = [str(parse_hub_address(path)._replace(revision=None)) if is_hub(path) else path for path in source.paths]
+    path = paths[0] if isinstance(source.path, str) and paths else paths
+    return replace(manifest, source=replace(source, path=path, revision=commit))
+
+
+def key_of(plan: Plan) -> Key | None:
+    return plan.job.crypto().key
 
 
 def library_versions() -> dict[str, str]:
@@ -95,11 +115,9 @@ def recorded_manifest(build: Build, local: Manifest | None, where: str) -> Manif
             document[name][key] = own.get(name, {}).get(key)
     if not document["archive"].get("encrypt", True):
         document["archive"]["key"] = None
-    document["source"]["revision"] = build.commit
     # Whatever was rejected then is rejected now.
-    return parse_manifest(
-        {"name": build.manifest, "max_rejected": "100%", "run": own.get("run", {}), **document}, where
-    )
+    rest = {"name": build.manifest, "max_rejected": "100%", "run": own.get("run", {})}
+    return at_commit(parse_manifest(rest | document, where), build.commit)
 
 
 def _names_of(origin: str) -> Iterator[str]:
@@ -109,11 +127,15 @@ def _names_of(origin: str) -> Iterator[str]:
         yield repo[0]
 
 
-def _source_id(origin: str, config: str | None, key: Key | None) -> str:
-    # A pattern that takes in more shards, or a longer list of them, names the same source.
-    stem = re.split(r"[{*?\[]|, ", origin, maxsplit=1)[0].rstrip("/")
-    named = f"{stem}\n{config or ''}".encode(errors="replace")
-    return blake3(named, key=key.derive("catalogue") if key else None).hexdigest(16)
+def _stem(origin: str) -> str:
+    """A pattern that takes in more shards, or a longer list of them, names the same source."""
+    return re.split(r"[{*?\[]|, ", origin, maxsplit=1)[0].rstrip("/")
+
+
+def _digest(key: Key | None, *inputs: Any) -> str:
+    """Keyed for an encrypted archive, so that nobody can test a guess at its names."""
+    signature = signature_of(*inputs)
+    return blake3(signature.encode(), key=key.derive("catalogue")).hexdigest(16) if key else signature
 
 
 def _users_text(value: Any, field: msgspec.structs.FieldInfo) -> Iterator[str]:

@@ -6,7 +6,8 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from nra_writer.build.plan import plan_build
+from nra_writer.archive.keys import reading_key
+from nra_writer.build.plan import Plan, plan_build
 from nra_writer.build.work import locked
 from nra_writer.errors import PublishError
 from nra_writer.manifest import Manifest, load_manifest
@@ -14,9 +15,9 @@ from nra_writer.manifest.load import available
 from nra_writer.manifest.release import Release
 from nra_writer.publish.catalogue import Build, Entry
 from nra_writer.publish.holdings import read_catalogue
-from nra_writer.publish.provenance import key_of, library_versions, recorded_manifest
+from nra_writer.publish.provenance import library_versions, recorded_manifest, source_version
 from nra_writer.publish.release import BuildOne
-from nra_writer.publish.release_plan import check_tag, manifests_of
+from nra_writer.publish.release_plan import check_tag, manifests_of, own_paths
 from nra_writer.publish.target import Target, sha256_of
 
 
@@ -37,7 +38,10 @@ class Rebuilt(Struct):
     def __str__(self) -> str:
         lines = [f"Rebuilt {self.tag}: " + ("every byte matches." if self.ok else "the bytes do not match.")]
         for archive in self.archives:
-            causes = "; ".join(archive.causes) or "with the same source, settings and libraries"
+            causes = (
+                "; ".join(archive.causes)
+                or "the source and the libraries are the same, so a withheld setting may not be"
+            )
             lines.append(f"  {archive.file}: " + ("matches" if archive.matches else f"differs ({causes})"))
         return "\n".join(lines)
 
@@ -72,14 +76,21 @@ def rebuild_release(release: Release | None, tag: str, target: Target, work: Pat
         if entry is None or entry.build is None:
             raise PublishError(f"{where} has no record of its build, so it cannot be rebuilt.")
         manifest = recorded_manifest(entry.build, own.get(entry.build.manifest) or _known(entry.build), where)
-        jobs.append((file, entry, entry.build, manifest, key_of(manifest, entry.key_fingerprint)))
+        key = reading_key(entry.key_fingerprint, manifest.archive.key, address=where) if entry.encrypted else None
+        jobs.append((file, entry, entry.build, manifest, key))
 
     archives = []
     with locked(work):
         for file, entry, recorded, manifest, key in jobs:
-            plan = plan_build(manifest, work / "rebuilt" / tag / file.removesuffix(".nra"), key, limit=recorded.limit)
+            plan = plan_build(
+                manifest,
+                work / "rebuilt" / tag / file.removesuffix(".nra"),
+                key,
+                limit=recorded.limit,
+                exclude=own_paths(target, work),
+            )
             sha256 = sha256_of(build(plan, _Discard()).root)
-            archives.append(_compared(file, entry, sha256, _causes(recorded, plan.recipe)))
+            archives.append(_compared(file, entry, sha256, _causes(recorded, plan)))
             # No receipt may stay: the next rebuild has to do all of the work too.
             shutil.rmtree(plan.work)
     return Rebuilt(tag, all(archive.matches for archive in archives), archives)
@@ -94,9 +105,9 @@ def _compared(file: str, entry: Entry, sha256: str, causes: list[str]) -> Rebuil
     return RebuiltArchive(file, matches, entry.sha256, sha256, [] if matches else causes)
 
 
-def _causes(recorded: Build, recipe: str) -> list[str]:
+def _causes(recorded: Build, plan: Plan) -> list[str]:
     versions = library_versions()
-    return ([] if recipe == recorded.recipe else ["the source's files or the settings are not the same"]) + [
+    return ([] if source_version(plan) == recorded.source_version else ["the source's files have changed"]) + [
         f"{name} was {version} and is {versions.get(name, 'missing')}"
         for name, version in recorded.libraries.items()
         if versions.get(name) != version

@@ -12,7 +12,7 @@ from nra_writer.build.plan import Plan
 from nra_writer.build.work import clean_up, locked
 from nra_writer.manifest import Manifest
 from nra_writer.manifest.release import Release
-from nra_writer.publish.builds import arrival_of, volume_store
+from nra_writer.publish.builds import arrival_of, unpinned_if_refused, volume_store
 from nra_writer.publish.card import CARD, card_of_tag
 from nra_writer.publish.catalogue import CATALOGUE, Entry, ReleasedArchive, ReleaseRecord, parse, updated
 from nra_writer.publish.entries import entry_of, now, with_words_of
@@ -98,7 +98,9 @@ def _arrival(step: Step, target: Target, build: BuildOne, *, replace: bool) -> A
     arrival = arrival_of(step.plan, entry_of(step.plan, built), built, replace=replace)
     # Now, and not after hours spent on the other archives.
     snapshot = target.snapshot()
-    arrival.guards.check_samples(snapshot, read_catalogue(snapshot).archives.get(arrival.file), built.summary.samples)
+    old = read_catalogue(snapshot).archives.get(arrival.file)
+    with unpinned_if_refused(step.plan):
+        arrival.guards.check_samples(snapshot, old, built.summary.samples)
     return arrival
 
 

@@ -11,7 +11,7 @@ from msgspec import Struct
 from msgspec.structs import replace as copy_with
 
 from nra_writer.archive.keys import Key, writing_key
-from nra_writer.build.plan import Plan, plan_build
+from nra_writer.build.plan import Plan, hold_key, plan_build
 from nra_writer.errors import EncryptionKeyError, PublishError, UsageError
 from nra_writer.manifest import Manifest, load_manifest
 from nra_writer.manifest.base import Name
@@ -21,6 +21,7 @@ from nra_writer.publish.builds import check_files, check_plan, current_entry
 from nra_writer.publish.catalogue import Catalogue, Entry, ReleaseRecord
 from nra_writer.publish.folder import PREVIOUS
 from nra_writer.publish.holdings import read_catalogue
+from nra_writer.publish.provenance import at_commit
 from nra_writer.publish.target import Snapshot, Target
 from nra_writer.storage.hub_address import is_remote
 from nra_writer.units import format_size
@@ -31,6 +32,8 @@ KeyFor = Callable[[Manifest], Key]
 _UNFIT_TAG = re.compile(
     rf"main|head|{PREVIOUS}|[0-9a-f]{{40}}|.*\.\..*|.*\.(|lock|nra|volumes|md|json|html)", re.IGNORECASE
 )
+# Stands for the key that a real run would make. It encrypts nothing.
+_UNMADE_KEY = Key(os.urandom(32))
 
 
 class Step(Struct):
@@ -130,7 +133,7 @@ def plan_release(
     target.check_access(create=not dry_run)
     snapshot = target.snapshot()
     catalogue = check_files(snapshot)
-    plans = list(_plans(manifests, work, key_for))
+    plans = list(_plans(manifests, target, work, key_for))
     if tagged := target.tagged(tag):
         return ReleasePlan([], tagged, None, _same_release(release, tag, plans, tagged, target))
     for plan in plans:
@@ -149,15 +152,14 @@ def preview_release(
     release: Release, tag: str, target: Target, *, may_create_key: bool = False, replace: bool = False
 ) -> ReleasePreview:
     """Lists each source, and writes nothing."""
-    unmade = Key(os.urandom(32))
 
     def key_for(manifest: Manifest) -> Key:
         try:
             return writing_key(manifest.archive.key, may_create=False)
         except EncryptionKeyError as error:
-            # The real run would make a key now.
             if may_create_key and str(error).startswith("There is no encryption key"):
-                return unmade
+                hold_key(_UNMADE_KEY)
+                return _UNMADE_KEY
             raise
 
     with TemporaryDirectory() as work:
@@ -179,15 +181,19 @@ def preview_release(
     return ReleasePreview(release.name, tag, target.address, planned.made is not None, previous, archives, removed)
 
 
-def _plans(manifests: list[Manifest], work: Path, key_for: KeyFor) -> Iterator[Plan]:
+def own_paths(target: Target, work: Path) -> list[Path]:
+    """These may lie inside a source folder, and are no part of it."""
+    return [work] if target.remote else [work, Path(target.address)]
+
+
+def _plans(manifests: list[Manifest], target: Target, work: Path, key_for: KeyFor) -> Iterator[Plan]:
     commits: dict[bytes, str] = {}
     for manifest in manifests:
         # A plain copy is of the same commit as its original, however the source's branch moves.
         source = msgspec.json.encode(manifest.source)
-        if source in commits:
-            manifest = copy_with(manifest, source=copy_with(manifest.source, revision=commits[source]))
         key = key_for(manifest) if manifest.archive.encrypt else None
-        plan = plan_build(manifest, work / manifest.file_name.removesuffix(".nra"), key)
+        folder = work / manifest.file_name.removesuffix(".nra")
+        plan = plan_build(at_commit(manifest, commits.get(source)), folder, key, exclude=own_paths(target, work))
         if plan.listing.commit:
             commits[source] = plan.listing.commit
         yield plan

@@ -1,0 +1,262 @@
+"""Releases, their rebuilding and the audit, on a folder and on the Hub."""
+
+import json
+import shutil
+
+import pytest
+
+from nra_writer import publish
+from nra_writer.errors import BuildError, EncryptionKeyError, PublishError, UsageError
+from nra_writer.publish.release_plan import manifests_of
+from tests.support.publishing import OTHER_KEY, REPO, FolderPlace, read_texts, texts
+
+
+def rebuild(project, release, tag, place):
+    return publish.rebuild_release(release, tag, place.target, project.work / "rebuild", project.build)
+
+
+def test_a_release_lands_whole_under_its_tag_with_plain_copies_only_where_listed(project, place):
+    released = project.release(project.release_file("a", "b", plain=["a"]), "v1", place)
+    assert place.files("v1").keys() == {"a.enc.nra", "a.nra", "b.enc.nra", "catalogue.json", "README.md"}
+    for file in released.record.archives:
+        assert read_texts(f"{released.address}/{file}") == read_texts(place.at(file)) == texts(file[0])
+    archive = place.catalogue("v1").release("v1").archives["a.nra"]
+    assert archive.size == len(place.files()["a.nra"])
+    assert archive.source_bytes == (project.folder / "sources/a/train-000.jsonl").stat().st_size
+    reading = archive.reading
+    assert (reading.place, reading.unit, reading.batch_size, reading.measured) == ("disk", "samples", 20, 20)
+    assert min(reading.first_batch_seconds, reading.per_second, reading.bytes_per_second) > 0
+    assert f"{reading.per_second:,.0f} samples/s" in place.card("v1")
+    if place.hub:
+        assert (len(place.repo.history()), place.repo.tags) == (2, {"v1": released.commit})
+
+
+def test_builds_and_releases_do_not_redo_each_others_work(project, place):
+    project.publish(project.manifest("a"), place)
+    released = project.release(project.release_file("a", "b"), "v1", place)
+    assert released.built == ["b.enc.nra"]
+    assert released.record.archives["a.enc.nra"].reading.place == ("hub" if place.hub else "disk")
+    before = place.state()
+    for name in ("a", "b"):
+        assert not project.publish(project.manifest(name), place).changed
+    assert (project.built, place.state()) == (["a.enc.nra", "b.enc.nra"], before)
+
+
+def test_a_release_says_what_changed_and_leaves_the_last_as_it_was(project, place):
+    project.release(project.release_file("same", "grown", "gone"), "v1", place)
+    first = place.files("v1")
+    project.source("grown", 30)
+    release = project.release_file("same", "grown", "added")
+    before = place.state()
+    preview = publish.preview_release(release, "v2", place.target)
+    assert [(archive.file, archive.build, archive.change) for archive in preview.archives] == [
+        ("same.enc.nra", False, "unchanged"),
+        ("grown.enc.nra", True, "known once it is built"),
+        ("added.enc.nra", True, "new"),
+    ]
+    assert "gone.enc.nra: no longer in the release" in str(preview)
+    assert (place.state(), len(project.built)) == (before, 3)
+
+    record = project.release(release, "v2", place).record
+    assert record.changes.pop("grown.enc.nra").startswith("20 samples became 30; ")
+    assert record.changes == {"same.enc.nra": "unchanged", "added.enc.nra": "new", "gone.enc.nra": "removed"}
+    assert "### Changes since `v1`" in place.card("v2")
+    assert place.files("v1") == first
+    assert publish.audit(place.target).ok
+
+
+def test_a_dry_run_writes_nothing_not_even_a_key(project, in_folder, monkeypatch, tmp_path):
+    monkeypatch.delenv("NRA_ENCRYPTION_KEY")
+    monkeypatch.setenv("NRA_KEY_DIR", str(tmp_path / "keys"))
+    release = project.release_file("a")
+    assert "a.enc.nra: build from" in str(publish.preview_release(release, "v1", in_folder.target, may_create_key=True))
+    with pytest.raises(EncryptionKeyError):
+        publish.preview_release(release, "v1", in_folder.target)
+    assert [path.name for path in tmp_path.iterdir()] == ["project"]
+    assert not project.work.exists()
+
+
+def test_a_tag_never_moves(project, place):
+    release = project.release_file("a")
+    project.release(release, "v1", place)
+    before = place.state()
+    assert not project.release(release, "v1", place).changed
+    assert publish.preview_release(release, "v1", place.target).already_released
+    project.source("a", edition=1)
+    with pytest.raises(PublishError, match="a tag never moves"):
+        project.release(release, "v1", place, replace=True)
+    assert (place.state(), len(project.built)) == (before, 1)
+
+
+def test_a_tag_taken_during_the_build_stops_the_commit(project, place):
+    release = project.release_file("a")
+
+    def build(plan, store):
+        project.release(project.release_file("rival"), "v1", place)
+        return project.build(plan, store)
+
+    with pytest.raises(PublishError, match="a tag never moves"):
+        publish.make_release(release, "v1", place.target, project.work / "slow", build)
+    assert list(place.catalogue().release("v1").archives) == list(place.catalogue().archives) == ["rival.enc.nra"]
+
+
+def test_a_tag_that_the_hub_has_elsewhere_is_not_taken_for_ours(project, on_hub):
+    on_hub.hub.fail("tag", lambda request: on_hub.repo.tags.update(v1=on_hub.repo.history()[-1].id))
+    with pytest.raises(PublishError, match="a tag never moves"):
+        project.release(project.release_file("a"), "v1", on_hub)
+
+
+@pytest.mark.parametrize(
+    "tag", ["", "main", "previous", "../v1", "a/b", "v 1", "v1.", "a..b", "x.nra", "README.md", "a" * 40]
+)
+def test_an_unfit_tag_is_refused(project, in_folder, tag):
+    with pytest.raises(UsageError, match="cannot be a tag"):
+        project.release(project.release_file("a"), tag, in_folder)
+
+
+def test_one_failed_build_publishes_nothing(project, place):
+    project.manifest("b", expect={"samples": 21})
+    with pytest.raises(BuildError):
+        project.release(project.release_file("a", "b"), "v1", place)
+    assert (place.files(), place.tags()) == ({}, [])
+
+
+def test_one_manifest_that_is_not_public_stops_a_release_before_any_build(project, on_hub):
+    on_hub.hub.add_repo(REPO)
+    project.manifest("a", publish={"public": True})
+    with pytest.raises(PublishError, match=r"b\.enc\.nra is not marked"):
+        project.release(project.release_file("a", "b"), "v1", on_hub)
+    assert project.built == []
+
+
+@pytest.mark.parametrize(
+    ("text", "complaint"),
+    [
+        ("name: r\narchives: []", "archives"),
+        ("name: r\narchives:\n- {manifest: a.yaml, plain_cpy: true}", "plain_cpy.*plain_copy"),
+        ("name: r\narchives:\n- {manifest: a.yaml}\n- {manifest: ./a.yaml}", r"a\.enc\.nra twice"),
+    ],
+)
+def test_a_wrong_release_file_is_explained(project, text, complaint):
+    project.manifest("a")
+    (project.folder / "r.yaml").write_text(text)
+    with pytest.raises(UsageError, match=complaint):
+        manifests_of(publish.load_release(project.folder / "r.yaml"))
+
+
+def test_the_benchmark_release_has_six_archives_and_a_plain_copy_of_each():
+    release = publish.load_release("benchmarks")
+    manifests = manifests_of(release)
+    stems = ["food-101", "wikitext", "pokemon", "minds14", "gpt2-weights", "synthetic"]
+    assert [manifest.file_name for manifest in manifests] == [
+        stem + end for stem in stems for end in (".enc.nra", ".nra")
+    ]
+    assert release.publish.to is None
+    assert not any(manifest.publish.public for manifest in manifests if manifest.name in ("food101", "pokemon"))
+    assert all(manifest.license and manifest.credit for manifest in manifests)
+
+
+def test_a_release_of_a_hub_source_is_rebuilt_from_its_catalogue_alone(project, on_hub):
+    hub, rows = on_hub.hub, project.source("a") / "train-000.jsonl"
+    commit = hub.add_repo("me/source", {"train.jsonl": rows})
+    project.manifest("a", source={"path": "hf://datasets/me/source@main/train.jsonl", "rename": {"text": "line"}})
+    # The source's branch moves between the listing of the archive and that of its plain copy.
+    hub.fail("tree", lambda request: hub.commit("me/source", {"train.jsonl": b'{"text": "later"}\n'}), path="me/source")
+    record = project.release(project.release_file("a", plain=["a"]), "v1", on_hub).record
+    assert [archive.commit for archive in record.archives.values()] == [commit, commit]
+    (project.folder / "a.yaml").unlink()
+    before = on_hub.state()
+    rebuilt = rebuild(project, None, "v1", on_hub)
+    assert (rebuilt.ok, len(rebuilt.archives), len(project.built), on_hub.state()) == (True, 2, 4, before)
+
+
+def test_a_rebuild_says_whether_the_bytes_match_and_why_not(project, place, monkeypatch):
+    project.source("a", shards=2)
+    project.manifest(
+        "a",
+        archive={"volume_size": 1000, "opaque_names": True},
+        source={"path": "sources/a", "rename": {"text": "line"}},
+    )
+    project.release(release := project.release_file("a", plain=["a"]), "v1", place)
+    assert "every byte matches" in str(rebuild(project, release, "v1", place))
+    with pytest.raises(PublishError, match=r"not published \(source.path, source.rename\)"):
+        rebuild(project, None, "v1", place)
+    with pytest.raises(PublishError, match=r"has no release v2\. Its tags: v1"):
+        rebuild(project, release, "v2", place)
+    project.source("a", shards=2, edition=1)
+    monkeypatch.setattr("nra_writer.publish.rebuild.library_versions", lambda: {"zstandard": "99"})
+    rebuilt = rebuild(project, release, "v1", place)
+    assert not rebuilt.ok
+    assert "differs (the source's files have changed; " in str(rebuilt)
+    assert "and is 99" in str(rebuilt)
+
+
+def test_a_catalogue_cannot_send_a_rebuild_to_local_files(project, in_folder):
+    project.release(project.release_file("a"), "v1", in_folder)
+    catalogue = json.loads(in_folder.files("v1")["catalogue.json"])
+    build = catalogue["archives"]["a.enc.nra"]["build"]
+    build["withheld"], build["settings"]["source"]["path"] = [], "sources/a"
+    in_folder.write({"v1/catalogue.json": json.dumps(catalogue).encode()})
+    with pytest.raises(PublishError, match="names a local file"):
+        rebuild(project, None, "v1", in_folder)
+
+
+def test_a_model_is_measured_by_its_tensors(project, in_folder):
+    import numpy as np
+    from safetensors.numpy import save_file
+
+    (project.folder / "model").mkdir()
+    save_file({name: np.arange(1000.0) for name in "abc"}, project.folder / "model/model.safetensors")
+    project.manifest("model", source={"path": "model"})
+    reading = project.release(project.release_file("model"), "v1", in_folder).record.archives["model.enc.nra"].reading
+    assert (reading.unit, reading.batch_size, reading.measured) == ("tensors", 1, 2)
+    assert reading.bytes_per_second / reading.per_second == pytest.approx(8000, rel=0.1)
+
+
+def test_the_audit_names_each_kind_of_damage(project, place):
+    assert publish.audit(place.target).ok
+    project.source("many", shards=2)
+    project.manifest("many", archive={"volume_size": 1000})
+    project.release(project.release_file("flipped", "cut", "many", "fine"), "v1", place)
+    assert len(publish.audit(place.target, "full").archives) == 8
+    files, volume = place.files(), f"many.enc.volumes/{min(place.volumes('many.enc.volumes'))}"
+    place.write({"flipped.enc.nra": files["flipped.enc.nra"][::-1], "cut.enc.nra": b"NRA\0", volume: None})
+    found = publish.audit(place.target)
+    assert [problem.split()[:3] for problem in found.problems] == [
+        ["cut.enc.nra", "has", "4"],
+        ["flipped.enc.nra", "has", "the"],
+        [volume, "is", "missing"],
+    ]
+    with pytest.raises(PublishError, match="3 problems"):
+        found.require()
+    for name in ("flipped", "cut", "many"):
+        project.publish(project.manifest(name, archive={"volume_size": 1000} if name == "many" else {}), place)
+    assert publish.audit(place.target).ok
+    place.write({"catalogue.json": None})
+    assert "catalogue.json is missing" in publish.audit(place.target).problems[0]
+
+
+def test_the_audit_finds_a_tag_that_moved_or_went(project, place):
+    for edition, tag in enumerate(("v1", "v2", "v3")):
+        project.source("a", edition=edition)
+        project.release(project.release_file("a"), tag, place)
+    if isinstance(place, FolderPlace):
+        shutil.rmtree(place.folder / "v1")
+        (place.folder / "v2").rename(place.folder / "v1")
+    else:
+        place.repo.tags["v1"] = place.repo.tags.pop("v2")
+    moved, gone = publish.audit(place.target).problems
+    assert moved.startswith("v1/a.enc.nra is not what was released")
+    assert gone.startswith("The release v2 has no tag")
+    project.release(project.release_file("a"), "v4", place)
+    assert [release.tag for release in place.catalogue().releases] == ["v1", "v3", "v4"]
+
+
+def test_the_audit_verifies_what_the_hub_serves_and_says_what_it_could_not(project, on_hub, monkeypatch):
+    project.publish(project.manifest("a"), on_hub)
+    with monkeypatch.context() as elsewhere:
+        elsewhere.setenv("NRA_ENCRYPTION_KEY", OTHER_KEY)
+        keyless = publish.audit(on_hub.target)
+    assert (keyless.ok, bool(keyless.unchecked)) == (True, True)
+    on_hub.hub.fail("download", "corrupt", times=None)
+    assert not publish.audit(on_hub.target).ok
