@@ -4,6 +4,7 @@ import argparse
 import io
 import json
 import multiprocessing
+import os
 import random
 import resource
 import statistics
@@ -181,6 +182,8 @@ def main() -> None:
     photos = sorted(path for path in options.real.rglob("*") if path.suffix.lower() in (".jpg", ".jpeg"))
     if not photos or 0 < options.search < _PLANTED_EVERY:
         parser.error(f"it needs JPEG photos in {options.real}, and {_PLANTED_EVERY} or more fingerprints to search")
+    # As the command line does, for the processes that are timed.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     planted = planted_fingerprints(photos[: options.photos])
     with TemporaryDirectory() as folder:
         scratch = Path(folder)

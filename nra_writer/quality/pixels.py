@@ -5,7 +5,7 @@ import warnings
 import numpy as np
 from PIL import ExifTags, Image
 
-_TURNS = {
+TURNS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
     4: Image.Transpose.FLIP_TOP_BOTTOM,
@@ -20,7 +20,7 @@ def shrunk(image: Image.Image, size: tuple[int, int]) -> Image.Image:
     """The image scaled to `size`, and then turned upright."""
     image.load()
     small = _eight_bit(image).resize(size, Image.Resampling.BILINEAR, reducing_gap=3)
-    turn = _TURNS.get(orientation(image))
+    turn = TURNS.get(orientation(image))
     return small if turn is None else small.transpose(turn)
 
 
@@ -31,7 +31,7 @@ def orientation(image: Image.Image) -> int:
             value = image.getexif().get(ExifTags.Base.Orientation)
     except Exception:  # Malformed EXIF raises nearly anything, and the pixels are good all the same.
         return 1
-    return value if isinstance(value, int) and value in _TURNS else 1
+    return value if isinstance(value, int) and value in TURNS else 1
 
 
 def _eight_bit(image: Image.Image) -> Image.Image:

@@ -78,7 +78,7 @@ def _findings(archive: "Archive", name: str, scan: Scan, groups: Groups, members
         name=name,
         samples=tally.samples,
         encrypted=info.encrypted,
-        splits=dict(archive.splits),
+        splits={split: count for split, count in archive.splits.items() if archive.split in (None, split)},
         labels={label: dict(splits) for label, splits in labels.items()},
         counts=groups.counts(),
         images=images,

@@ -10,6 +10,7 @@ import nra_writer
 from nra_writer.quality import scan
 from nra_writer.quality.report import make_report, render_html
 from tests.support.commands import run, run_json
+from tests.support.hub import HubStandIn
 from tests.support.servers import serve_folder
 from tests.support.surveys import encode, scene
 
@@ -164,3 +165,10 @@ def test_a_bad_call_writes_nothing(small, tmp_path):
     assert small.read_bytes() == before
     assert "key" in run("report", small, "-o", tmp_path / "a.html", status=1, env={"NRA_ENCRYPTION_KEY": None}).stderr
     assert list(tmp_path.iterdir()) == []
+
+
+def test_on_the_hub(small, tmp_path):
+    with HubStandIn(tmp_path) as hub:
+        hub.add_repo("me/sets", {"set.nra": small}, private=True)
+        found = run_json("report", "hf://datasets/me/sets/set.nra", env=hub.env)
+    assert (found["name"], len(found["leaks"])) == ("set.nra", 7)
