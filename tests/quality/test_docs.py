@@ -2,11 +2,10 @@ import json
 import shlex
 from pathlib import Path
 
-from tests.support.docs import snippets
-
 from nra_writer.build.pack import pack_manifest
-from nra_writer.manifest.load import load_manifest
+from nra_writer.manifest import load_manifest
 from tests.support.commands import run
+from tests.support.docs import snippets
 from tests.support.surveys import encode, scene
 
 
