@@ -17,6 +17,7 @@ import aiohttp
 
 from nra_writer.limits import MiB
 from nra_writer.storage import settings
+from nra_writer.storage.cancelling import this_threads_canceller
 from nra_writer.storage.lanes import Lanes
 
 T = TypeVar("T")
@@ -54,10 +55,8 @@ class Network:
 
     def run(self, work: Coroutine[Any, Any, T]) -> T:
         future = asyncio.run_coroutine_threadsafe(work, self.loop)
-        try:
+        with this_threads_canceller().covering(future):
             return future.result()
-        finally:
-            future.cancel()  # Ctrl-C stops the requests too.
 
     def map(self, origin: str, work: Callable[[Item], Awaitable[T]], items: Sequence[Item]) -> list[T]:
         """Runs `work` on the items side by side."""

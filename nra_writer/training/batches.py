@@ -1,6 +1,8 @@
 """One rank's batches for the rest of an epoch, fetched ahead of their use."""
 
+import sys
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Generator
 from concurrent.futures import Future
@@ -9,6 +11,7 @@ from itertools import islice
 from queue import SimpleQueue
 from typing import TYPE_CHECKING, Any
 
+from nra_writer.storage.cancelling import Canceller
 from nra_writer.training.schedule import Schedule
 from nra_writer.training.shuffle import Shuffle
 
@@ -46,6 +49,7 @@ def _ahead(fetch: Callable[[int], Any], steps: range, depth: int) -> Generator[A
     unasked = iter(steps)
     jobs: SimpleQueue[tuple[int, Future[Any]] | None] = SimpleQueue()
     pending: deque[Future[Any]] = deque()
+    canceller = Canceller()
 
     def submit(count: int) -> None:
         for step in islice(unasked, count):
@@ -53,6 +57,7 @@ def _ahead(fetch: Callable[[int], Any], steps: range, depth: int) -> Generator[A
             jobs.put((step, pending[-1]))
 
     def work() -> None:
+        canceller.cover_this_thread()
         while job := jobs.get():
             step, future = job
             if future.set_running_or_notify_cancel():
@@ -61,19 +66,30 @@ def _ahead(fetch: Callable[[int], Any], steps: range, depth: int) -> Generator[A
                 except BaseException as error:
                     future.set_exception(error)
 
-    threads = min(depth, len(steps))
+    # Not a ThreadPoolExecutor: Python would wait for its threads at exit, through all of their retries.
+    threads = [threading.Thread(target=work, name="nra-read-ahead", daemon=True) for _ in steps[:depth]]
     try:
         # The first batch has the link to itself: the training loop is waiting for it.
         submit(1)
-        for _ in range(threads):
-            # Not a ThreadPoolExecutor: after Ctrl-C, Python would wait for its threads to sit out their retries.
-            threading.Thread(target=work, name="nra-read-ahead", daemon=True).start()
+        for thread in threads:
+            thread.start()
         while pending:
             fetched = pending.popleft().result()
             submit(depth - len(pending))
             yield fetched
     finally:
-        for future in pending:
-            future.cancel()
-        for _ in range(threads):
-            jobs.put(None)
+        if not sys.is_finalizing():
+            for future in pending:
+                future.cancel()
+            canceller.cancel()
+            for _ in threads:
+                jobs.put(None)
+            _wait_for(threads)
+
+
+def _wait_for(threads: list[threading.Thread]) -> None:
+    """So that nothing is written to the cache after the loop. It gives up, since a finalizer may run on any thread."""
+    deadline = time.monotonic() + 5
+    for thread in threads:
+        if thread.is_alive() and thread is not threading.current_thread():
+            thread.join(max(0, deadline - time.monotonic()))

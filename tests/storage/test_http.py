@@ -101,7 +101,7 @@ def test_passing_faults_are_retried(server, monkeypatch, fault):
 
 @pytest.mark.parametrize(("fault", "message"), PASSING.items())
 def test_retries_are_bounded_and_end_in_the_cause(server, monkeypatch, fault, message):
-    monkeypatch.setenv("NRA_TIMEOUT", "0.2" if "stall" in str(fault) else "30")
+    monkeypatch.setenv("NRA_TIMEOUT", "0.75" if "stall" in str(fault) else "30")
     monkeypatch.setenv("NRA_RETRIES", "1")
     server.fail(fault, times=None)
     with pytest.raises(TransientError, match=rf"a\.nra: the server .*{message}") as caught:

@@ -46,6 +46,20 @@ def test_it_reads_ahead_so_far_and_no_further_and_stops_with_its_loop(train, mon
     assert len(fetched) == 6
 
 
+def test_leaving_a_loop_calls_off_the_reads_ahead(url, server, monkeypatch):
+    monkeypatch.setenv("NRA_CONNECTIONS", "2")
+    data = nra_writer.open(url, split="train")
+    data[:]
+    before = set(threading.enumerate())
+    server.fail("stall", after=1, times=2)
+    for _ in Loader(data, 1, read_ahead=4):
+        while sum(request.fault == "stall" for request in server.requests) < 2:
+            time.sleep(0.01)
+        break
+    assert "nra-read-ahead" not in {thread.name for thread in set(threading.enumerate()) - before}
+    assert len(data[:]) == 103
+
+
 def test_batches_ahead_are_in_flight_together(url, server):
     data = nra_writer.open(url, split="train")
     data[:]
