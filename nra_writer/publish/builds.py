@@ -11,7 +11,7 @@ from nra_writer.errors import PublishError
 from nra_writer.publish.card import CARD, split_card
 from nra_writer.publish.catalogue import Catalogue, Entry, report_name
 from nra_writer.publish.entries import Published, entry_of, published, with_words_of
-from nra_writer.publish.guards import Guards, ReplacementRefusedError
+from nra_writer.publish.guards import Guards, ReplacementRefusedError, judged
 from nra_writer.publish.holdings import differences, holds, read_catalogue, read_text
 from nra_writer.publish.landing import Arrival, land, texts_with
 from nra_writer.publish.provenance import key_of, provenance, recipe_of
@@ -22,8 +22,7 @@ from nra_writer.publish.volumes import TargetVolumes
 def check_target(plan: Plan, target: Target, *, replace: bool = False, dry_run: bool = False) -> None:
     """Find before the build whatever would stop its publishing. A new repo is made now, unless it is a dry run."""
     target.check_access(create=not dry_run)
-    snapshot = target.snapshot()
-    check_plan(plan, snapshot, check_files(snapshot), replace=replace)
+    judged(target, lambda snapshot: check_plan(plan, snapshot, check_files(snapshot), replace=replace))
 
 
 def check_files(snapshot: Snapshot) -> Catalogue:

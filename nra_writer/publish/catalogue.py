@@ -2,7 +2,7 @@
 
 import codecs
 import json
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -198,13 +198,14 @@ def _document(content: bytes, where: str) -> dict[str, Any]:
         )
     level: list[Any] = [document]
     for _ in range(MAX_NESTING):
-        inner: Iterator[Any] = (
-            value for outer in level for value in (outer.values() if type(outer) is dict else outer)
-        )
-        level = [value for value in inner if isinstance(value, dict | list)]
+        level = [inner for outer in level for inner in _members(outer) if isinstance(inner, dict | list)]
     if level:
         raise _damaged(where, f"it nests deeper than {MAX_NESTING}")
     return document
+
+
+def _members(value: Any) -> Iterable[Any]:
+    return value.values() if isinstance(value, dict) else iter(value)
 
 
 def _damaged(where: str, cause: str) -> PublishError:

@@ -210,11 +210,13 @@ class FolderTarget:
                 with FileLock(self._state / "copy.lock"):
                     if not staged.exists():
                         _copy(upload.file, staged)
-            if staged.samefile(upload.file) or self._hashes.of(staged) == (
-                upload.sha256 or self._hashes.of(upload.file)
-            ):
-                return name
-            staged.unlink()
+            # Another publisher of the same bytes may commit it at any moment.
+            with suppress(FileNotFoundError):
+                if staged.samefile(upload.file):
+                    return name
+                if self._hashes.of(staged) == (upload.sha256 or self._hashes.of(upload.file)):
+                    return name
+                staged.unlink()
         raise PublishError(f"{upload.file} changed while it was copied to {self.address}. Publish it again.")
 
     def _keep_as_previous(self, root: str, volumes: list[str]) -> None:

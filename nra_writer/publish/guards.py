@@ -1,10 +1,15 @@
 """What is refused unless a setting allows it. Each is checked before the build where it can be, and at the commit."""
 
+from collections.abc import Callable
+from typing import TypeVar
+
 from msgspec import Struct
 
 from nra_writer.errors import PublishError
 from nra_writer.publish.catalogue import Build, Entry
-from nra_writer.publish.target import Snapshot
+from nra_writer.publish.target import Snapshot, Target
+
+T = TypeVar("T")
 
 _REPLACE = (
     "To replace it all the same, pass --replace or set `publish.replace: true`. Or give the new one another name."
@@ -57,8 +62,13 @@ class Guards(Struct, frozen=True):
             raise ReplacementRefusedError(f"{snapshot.address(self.file)} {why}. {_REPLACE}")
 
 
+def judged(target: Target, judge: Callable[[Snapshot], T]) -> T:
+    """A look ahead of the commit holds no lock, and may catch another publisher's file before its entry."""
+    try:
+        return judge(target.snapshot())
+    except ReplacementRefusedError:
+        return judge(target.snapshot())
+
+
 def _source(build: Build | None) -> str:
-    if build is None:
-        return "a packed file"
-    config = build.settings.get("source", {}).get("config")
-    return (build.source or "one that is not named") + (f", {config}" if config else "")
+    return "a packed file" if build is None else build.source or "one that is not named"

@@ -92,6 +92,8 @@ class HubTarget:
     def check_access(self, *, create: bool) -> None:
         if not get_token():
             raise PublishError(f"{self.address}: there is no Hub token. {TOKEN_ADVICE}")
+        if constants.HF_HUB_DISABLE_IMPLICIT_TOKEN:
+            raise PublishError(f"{self.address}: HF_HUB_DISABLE_IMPLICIT_TOKEN keeps the token back. Unset it.")
         api, repo_id = HfApi(), self._repo_id
         if self.snapshot().commit is None:
             if not create:

@@ -13,12 +13,13 @@ from huggingface_hub import constants
 from huggingface_hub.errors import HfHubHTTPError, HFValidationError, LocalTokenNotFoundError, OfflineModeIsEnabled
 
 from nra_writer.errors import NraError, PublishError, TransientError, UsageError, explain_os_error
+from nra_writer.storage import settings
 from nra_writer.storage.hub_timeouts import limit_silence
 
 T = TypeVar("T")
 _log = logging.getLogger(__name__)
 
-_BACK_OFF = (1, 2, 4, 8, 16)
+_LONGEST_BACK_OFF = 10
 _MAX_CONFLICTS = 40
 # The limit on commits lifts after an hour, whatever the reply's headers say of the limit on requests.
 _MAX_RATE_LIMITED_SECONDS = 2 * 3600
@@ -53,9 +54,8 @@ class Patience:
         elif permanent := self._permanent(error, status, said):
             raise permanent from None
         else:
-            spent = self._faults == len(_BACK_OFF)
-            wait = 0 if spent else _BACK_OFF[self._faults]
             self._faults += 1
+            wait, spent = min(_LONGEST_BACK_OFF, 2 ** (self._faults - 1)), self._faults > settings.retries()
         if spent:
             raise TransientError(f"{self._failed} ({said}). Run it again later: finished work is kept.") from None
         _log.log(logging.INFO if wait < 5 else logging.WARNING, "%s (%s). Waiting %.0f s.", self._failed, said, wait)
@@ -70,6 +70,12 @@ class Patience:
             )
         if isinstance(error, ValueError) and str(error).startswith("Invalid metadata"):
             return PublishError(f"{self._failed}: {_what_was_said(error)}. Correct the YAML at the top of that file.")
+        if status == 403 and not any(isinstance(inner, HfHubHTTPError) for inner in _causes(error)):
+            # Xet drops the Hub's reason, and both have this status.
+            return PublishError(
+                f"{self._failed} ({said}). The account is out of storage, or the token may not write: with "
+                "HF_HUB_DISABLE_XET=1 the Hub says which. Finished work is kept."
+            )
         if status in (401, 403, 404) or isinstance(error, LocalTokenNotFoundError):
             return PublishError(f"{self._failed} ({said}). Check the repo's name. {TOKEN_ADVICE}")
         if (status and 400 <= status < 500 and status != 408) or said.startswith("LFS batch API returned errors"):

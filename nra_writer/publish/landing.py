@@ -12,7 +12,7 @@ from nra_writer.archive.verify import verify
 from nra_writer.errors import NraError, PublishError, TransientError
 from nra_writer.publish.card import CARD, with_our_section
 from nra_writer.publish.catalogue import CATALOGUE, Entry, ReleaseRecord, parse, report_name, updated
-from nra_writer.publish.guards import Guards
+from nra_writer.publish.guards import Guards, judged
 from nra_writer.publish.holdings import differences, holds, read_catalogue, read_text
 from nra_writer.publish.target import MAX_FILES_A_COMMIT, Change, Snapshot, Target, Upload
 from nra_writer.storage import volume_folder
@@ -46,9 +46,8 @@ class Landed(Struct):
 def land(target: Target, arrivals: Sequence[Arrival], title: str, record: ReleaseRecord | None = None) -> Landed:
     """All of them or none. Safe to repeat."""
     landing = _Landing(target, arrivals, title, record)
-    before = target.snapshot()
     # This runs the guards before any byte is sent, and keeps the long uploads out of the commit.
-    for upload in (first := landing.change(before)).uploads:
+    for upload in (first := judged(target, landing.change)).uploads:
         target.upload(upload)
     new = {upload.path for upload in first.uploads} | landing.unlisted
     snapshot = target.commit(landing.change)

@@ -177,5 +177,5 @@ def _is_private(text: str, setting: str = "") -> bool:
 
 def _words(text: str) -> set[str]:
     """The names in a path, a pattern or a list of them."""
-    parts = [part.strip() for part in re.split(r"[/{},*]", text)]
+    parts = [part.strip() for part in re.split(r"[/{},*()]", text)]
     return {text, *parts, *(part.partition(".")[0] for part in parts)}

@@ -1,7 +1,7 @@
 """Building a release again from its catalogue, to learn whether the bytes come out the same."""
 
 import shutil
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from msgspec import Struct
@@ -61,7 +61,9 @@ class _Discard:
         pass
 
 
-def rebuild_release(release: Release | None, tag: str, target: Target, work: Path, build: BuildOne) -> Rebuilt:
+def rebuild_release(
+    release: Release | None, tag: str, target: Target, work: Path, build: BuildOne, *, exclude: Sequence[Path] = ()
+) -> Rebuilt:
     """Publishes nothing, and needs only to read the target. `release` supplies settings that were withheld."""
     check_tag(tag)
     tagged = target.tagged(tag)
@@ -87,7 +89,7 @@ def rebuild_release(release: Release | None, tag: str, target: Target, work: Pat
                 work / "rebuilt" / tag / file.removesuffix(".nra"),
                 key,
                 limit=recorded.limit,
-                exclude=own_paths(target, work),
+                exclude=[*exclude, *own_paths(target, work)],
             )
             sha256 = sha256_of(build(plan, _Discard()).root)
             archives.append(_compared(file, entry, sha256, _causes(recorded, plan)))

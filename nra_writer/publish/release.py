@@ -1,6 +1,6 @@
 """Making a release: build each archive, publish them in one commit, read them back, and tag."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from msgspec import Struct
@@ -58,15 +58,19 @@ def make_release(
     may_create_key: bool = False,
     replace: bool = False,
     announce: Callable[[str], object] = print,
+    exclude: Sequence[Path] = (),
 ) -> Released:
-    """Safe to repeat after a kill at any point. `work` is this release's own folder."""
+    """Safe to repeat after a kill at any point. `work` is this release's own folder.
+
+    `exclude` are other paths of ours that may lie inside a source, as for `plan_build`.
+    """
 
     def key_for(manifest: Manifest) -> Key:
         return writing_key(manifest.archive.key, may_create=may_create_key, announce=announce)
 
     address = f"{target.address}{'@' if target.remote else '/'}{tag}"
     with locked(work):
-        planned = plan_release(release, tag, target, work, key_for, replace=replace, dry_run=False)
+        planned = plan_release(release, tag, target, work, key_for, exclude=exclude, replace=replace, dry_run=False)
         if planned.made:
             return Released(address, planned.snapshot.commit, False, [], planned.made)
         before = planned.previous.archives if planned.previous else {}

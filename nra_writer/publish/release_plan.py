@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -125,7 +125,15 @@ def check_tag(tag: str) -> None:
 
 
 def plan_release(
-    release: Release, tag: str, target: Target, work: Path, key_for: KeyFor, *, replace: bool, dry_run: bool
+    release: Release,
+    tag: str,
+    target: Target,
+    work: Path,
+    key_for: KeyFor,
+    *,
+    exclude: Sequence[Path],
+    replace: bool,
+    dry_run: bool,
 ) -> ReleasePlan:
     """Everything that can be refused before a build is refused here."""
     check_tag(tag)
@@ -133,7 +141,7 @@ def plan_release(
     target.check_access(create=not dry_run)
     snapshot = target.snapshot()
     catalogue = check_files(snapshot)
-    plans = list(_plans(manifests, target, work, key_for))
+    plans = list(_plans(manifests, work, key_for, [*exclude, *own_paths(target, work)]))
     if tagged := target.tagged(tag):
         return ReleasePlan([], tagged, None, _same_release(release, tag, plans, tagged, target))
     for plan in plans:
@@ -149,7 +157,13 @@ def last_release(name: str, catalogue: Catalogue, target: Target) -> ReleaseReco
 
 
 def preview_release(
-    release: Release, tag: str, target: Target, *, may_create_key: bool = False, replace: bool = False
+    release: Release,
+    tag: str,
+    target: Target,
+    *,
+    may_create_key: bool = False,
+    replace: bool = False,
+    exclude: Sequence[Path] = (),
 ) -> ReleasePreview:
     """Lists each source, and writes nothing."""
 
@@ -163,7 +177,9 @@ def preview_release(
             raise
 
     with TemporaryDirectory() as work:
-        planned = plan_release(release, tag, target, Path(work), key_for, replace=replace, dry_run=True)
+        planned = plan_release(
+            release, tag, target, Path(work), key_for, exclude=exclude, replace=replace, dry_run=True
+        )
     before = planned.previous.archives if planned.previous else {}
     archives = []
     for step in planned.steps:
@@ -186,14 +202,14 @@ def own_paths(target: Target, work: Path) -> list[Path]:
     return [work] if target.remote else [work, Path(target.address)]
 
 
-def _plans(manifests: list[Manifest], target: Target, work: Path, key_for: KeyFor) -> Iterator[Plan]:
+def _plans(manifests: list[Manifest], work: Path, key_for: KeyFor, exclude: Sequence[Path]) -> Iterator[Plan]:
     commits: dict[bytes, str] = {}
     for manifest in manifests:
         # A plain copy is of the same commit as its original, however the source's branch moves.
         source = msgspec.json.encode(manifest.source)
         key = key_for(manifest) if manifest.archive.encrypt else None
         folder = work / manifest.file_name.removesuffix(".nra")
-        plan = plan_build(at_commit(manifest, commits.get(source)), folder, key, exclude=own_paths(target, work))
+        plan = plan_build(at_commit(manifest, commits.get(source)), folder, key, exclude=exclude)
         if plan.listing.commit:
             commits[source] = plan.listing.commit
         yield plan

@@ -10,6 +10,7 @@ import pytest
 
 from nra_writer import publish
 from nra_writer.archive.keys import load_key
+from nra_writer.build.plan import plan_build
 from nra_writer.errors import PublishError, UsageError
 from tests.conftest import TEST_KEY
 from tests.support.publishing import OTHER_KEY, build_one, read_texts, texts
@@ -62,7 +63,7 @@ def test_a_touched_source_is_built_once_more_and_not_uploaded(project, place):
     os.utime(project.folder / "sources/notes/train-000.jsonl", (1, 1))
     assert not project.publish(manifest, place).changed
     assert not project.publish(manifest, place).changed
-    assert len(project.built) <= 2
+    assert len(project.built) == 2
     assert place.hub is None or len(place.hub.seen("upload")) == 1
 
 
@@ -192,6 +193,22 @@ def test_publishers_at_once_all_land(project, place):
     assert list(place.catalogue().archives) == [f"{name}.enc.nra" for name in names]
     assert all(f"`{name}.enc.nra`" in place.card() for name in names)
     assert publish.audit(place.target).ok
+
+
+def test_two_publishers_of_one_archive_both_succeed(project, place):
+    manifest, together = project.manifest("notes"), threading.Barrier(2)
+    place.target.check_access(create=True)
+
+    def publish_from(work):
+        plan = plan_build(manifest, project.folder / work, load_key(TEST_KEY))
+        built = build_one(plan, publish.volume_store(plan, place.target))
+        together.wait(timeout=120)
+        return publish.publish_built(plan, built, place.target).entry
+
+    with ThreadPoolExecutor(2) as threads:
+        assert list(threads.map(publish_from, ("here", "there"))) == [place.catalogue().archives["notes.enc.nra"]] * 2
+    assert read_texts(place.at("notes.enc.nra")) == texts("notes")
+    assert place.hub is None or len(place.repo.history()) == 2
 
 
 def test_a_key_file_that_only_the_manifest_names_serves_the_read_back(project, place):

@@ -153,7 +153,8 @@ def test_a_real_rate_limit_is_waited_out(ready, on_hub, monkeypatch):
 
 
 @pytest.mark.parametrize(("kind", "status"), [("commit", 503), ("upload", 503), ("info", 429), ("commit", 412)])
-def test_a_lasting_fault_ends_as_transient_and_tells_no_secret(ready, on_hub, caplog, kind, status):
+def test_a_lasting_fault_ends_as_transient_and_tells_no_secret(ready, on_hub, caplog, monkeypatch, kind, status):
+    monkeypatch.setenv("NRA_RETRIES", "2")
     caplog.set_level(logging.INFO, "nra_writer")
     fault = on_hub.hub.fail(kind, status, times=None)
     with pytest.raises(TransientError, match=f"{REPO}: cannot .*{status}") as failure:
@@ -178,7 +179,8 @@ def test_a_quota_refusal_is_permanent_and_keeps_the_work(ready, on_hub, waits):
 @pytest.mark.parametrize(
     ("said", "outcome"),
     [
-        ("HTTP status client error (403 Forbidden), domain: https://example.org/a?Signature=secret", "HF_TOKEN"),
+        ("HTTP status client error (403 Forbidden), domain: https://example.org/a?Signature=secret", "storage, or"),
+        ("Network error: Request error: HTTP status client error (401 Unauthorized)", "HF_TOKEN"),
         ("Data processing error: Private repository storage limit reached", "out of storage"),
         ("CAS service error : Request failed after 5 retries", None),
     ],
@@ -219,6 +221,12 @@ def test_offline_mode_is_not_retried(ready, monkeypatch, waits):
     with pytest.raises(PublishError, match="HF_HUB_OFFLINE"):
         ready()
     assert not waits
+
+
+def test_a_token_that_is_kept_back_is_explained(on_hub, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+    with pytest.raises(PublishError, match="HF_HUB_DISABLE_IMPLICIT_TOKEN"):
+        on_hub.target.check_access(create=True)
 
 
 def test_a_pickled_store_holds_no_token(project, on_hub):

@@ -158,7 +158,8 @@ def test_a_kill_at_each_request_to_the_hub(project, on_hub):
 
 
 @pytest.mark.parametrize("kind", ["preupload", "batch", "upload", "validate", "commit", "download", "tag"])
-def test_a_lasting_fault_at_each_step_on_the_hub(project, on_hub, kind):
+def test_a_lasting_fault_at_each_step_on_the_hub(project, on_hub, monkeypatch, kind):
+    monkeypatch.setenv("NRA_RETRIES", "1")
     hub, release = on_hub.hub, first_release(project, on_hub)
     first = on_hub.files("v1")
 
