@@ -163,7 +163,8 @@ def updated(
 
     A new `release` drops the records of its name that have none of `tags`: those were cut short, or deleted.
     """
-    document = {"format": FORMAT, "version": VERSION} if content is None else _document(content, CATALOGUE)
+    blank: dict[str, Any] = {"format": FORMAT, "version": VERSION}
+    document = blank if content is None else _document(content, CATALOGUE)
     document["archives"] = dict(sorted((document.get("archives", {}) | msgspec.to_builtins(entries)).items()))
     releases = document.setdefault("releases", [])
     if release:
