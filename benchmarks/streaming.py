@@ -73,11 +73,16 @@ def _in_fresh_process(function: Callable[..., dict[str, float]], *arguments: Any
         return pool.submit(function, *arguments).result()
 
 
-def _first_batch(address: str, seed: int) -> dict[str, float]:
-    started = time.perf_counter()
+def _import_the_reader() -> None:
+    """Everything that `open` would otherwise import on first use."""
     for module in ("archive.reader", "storage.cache", "storage.http", "storage.hub", "training"):
         import_module(f"nra_writer.{module}")
     import_module("cryptography.hazmat.primitives.ciphers.aead")
+
+
+def _first_batch(address: str, seed: int) -> dict[str, float]:
+    started = time.perf_counter()
+    _import_the_reader()
     from nra_writer.training import Loader
 
     imported = time.perf_counter()
@@ -132,9 +137,9 @@ def _local_reading(archive: Path, seconds: float) -> dict[str, float]:
     with archive.open("rb") as file:
         while file.read(1 << 24):
             pass
-    open_archive = nra_writer.open
+    _import_the_reader()
     started = time.perf_counter()
-    data = open_archive(archive)
+    data = nra_writer.open(archive)
     opening = time.perf_counter() - started
     order = Shuffle(len(data))
     positions = [order[place] for place in range(min(len(data), 200_000))]
