@@ -2,10 +2,10 @@
 
 import json
 import os
-import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache
+from time import sleep
 from typing import TypeVar
 
 import httpx2
@@ -103,19 +103,17 @@ def persist(attempt: Callable[[], T], address: str, progress: Callable[[], int] 
                 raise TransientError(
                     f"{public_address(address)} could not be fetched: {cause}. Check the connection, and run it again."
                 ) from None
-            time.sleep(
-                told + min(retry.LONGEST_WAIT, retry.FIRST_WAIT * 2 ** min(failures - 1, 30)) * retry.jitter(0.5, 1)
-            )
+            sleep(told + min(retry.LONGEST_WAIT, retry.FIRST_WAIT * 2 ** min(failures - 1, 30)) * retry.jitter(0.5, 1))
 
 
 def ask_hub(call: Callable[[], T], about: HubAddress) -> T:
     """The result of a call to `huggingface_hub` or `datasets`, retried and explained like any other request."""
-    from huggingface_hub import errors, get_session
+    from huggingface_hub import errors
+
+    from nra_writer.storage.hub_timeouts import limit_silence
 
     def attempt() -> T:
-        hooks = get_session().event_hooks["request"]
-        if _limit_silence not in hooks:
-            hooks.append(_limit_silence)
+        limit_silence()
         try:
             return call()
         except NraError:
@@ -140,15 +138,6 @@ def ask_hub(call: Callable[[], T], about: HubAddress) -> T:
     # A malformed token is refused here by name. The client would quote it in its own error.
     hub_settings.find_token(None)
     return persist(attempt, str(about))
-
-
-def _limit_silence(request: httpx2.Request) -> None:
-    """The Hub's client waits for ever by default, and most of its calls take no time-out."""
-    timeouts = request.extensions.get("timeout") or httpx2.Timeout(None).as_dict()
-    # Only for reading: a commit may take the Hub minutes.
-    if request.method in ("GET", "HEAD"):
-        limit = settings.timeout("HF_HUB_DOWNLOAD_TIMEOUT")
-        request.extensions["timeout"] = {stage: seconds or limit for stage, seconds in timeouts.items()}
 
 
 def validator(response: httpx2.Response) -> str:

@@ -2,7 +2,6 @@
 
 import json
 import re
-import tarfile
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack
@@ -39,7 +38,7 @@ def extract_webdataset(archive: Archive, folder: Path, on_progress: OnProgress =
                 number = numbers[split] = numbers.get(split, -1) + 1
                 file = shard.enter_context(written_aside(folder / f"{split}-{number:06d}.tar"))
                 # PAX holds names of any length, and a fixed time makes the shards the same on every run.
-                writer = shard.enter_context(TarWriter(file, encoder=False, format=tarfile.PAX_FORMAT, mtime=0))
+                writer = shard.enter_context(TarWriter(file, encoder=False, format="PAX_FORMAT", mtime=0))
                 current, size, count = split, 0, 0
             added = writer.write(_members(fetched, archive.index.label_field))
             size, count, written, done_bytes = size + added, count + 1, written + 1, done_bytes + added
@@ -67,7 +66,7 @@ def _members(fetched: Fetched, label_field: str | None) -> dict[str, Any]:
         if file.field != VALUES and base.lower().endswith(f".{file.field.lower()}"):
             extension = file.field
         else:
-            extension = base.rpartition(".")[2] if "." in base[1:] else "bin"
+            extension = base.rpartition(".")[2] if "." in base else "bin"
             alike = sum(other.id(entry.key).lower().endswith(f".{extension.lower()}") for other in entry.files)
             if alike > 1 or extension == "npy":
                 extension = f"{file.field or 'fields'}.{extension}"

@@ -30,7 +30,7 @@ def json_schema() -> str:
 
 def _or_nothing(rules: dict[str, Any]) -> dict[str, Any]:
     """A key with nothing after it has its default."""
-    notes = {key: rules.pop(key) for key in ("description", "default") if key in rules}
+    notes: dict[str, Any] = {key: rules.pop(key) for key in ("description", "default") if key in rules}
     options = [option for option in rules.get("anyOf", [rules]) if option != {"type": "null"}]
     return {**notes, "anyOf": [*options, {"type": "null"}]}
 

@@ -17,20 +17,22 @@ from nra_writer.sample import Blob, Sample
 
 _BLOCK_VALUES = 1 << 18
 # How libsndfile's log words a header that promises more than the file holds.
-_SHORTFALL = re.compile(r"^\s*(?:data|SSND|Data Size)\s*: (\d+) \(should be (\d+)\)", re.MULTILINE)
+_SHORTFALL = re.compile(r"^\s*(?:data|SSND|Data Size|Riff size|riff)\s*: (\d+) \(should be (\d+)\)", re.MULTILINE)
 # A program that writes to a pipe cannot go back to fill in the length, and leaves one of about this or more.
 _UNKNOWN_LENGTH = 0x7FFF0000
+# Two frames, which encoders count in different ways.
+_MP3_PADDING = 2304
 _BYTES_A_VALUE = {"PCM_U8": 1, "PCM_16": 2, "PCM_24": 3, "PCM_32": 4, "FLOAT": 4, "DOUBLE": 8}
 
 
 def normalize_audio(check: Check, settings: AudioSettings | None, blob: Blob, sample: Sample) -> str | None:
     if settings:
         with _open_clip(blob) as clip:
-            converted = None if _conforms(clip, settings) else _converted(clip, settings)
+            converted = None if _conforms(clip, settings) else _converted(blob, clip, settings)
         if converted:
             replace_content(blob, sample, *converted)
     with _open_clip(blob) as clip:
-        frames = sum(map(len, _blocks(clip, "int16"))) if check == "decode" else clip.frames
+        frames = sum(map(len, _blocks(blob, clip, "int16"))) if check == "decode" else clip.frames
         if not frames:
             raise BadSample("the clip holds no sound")
         blob.facts = {
@@ -53,6 +55,8 @@ def _open_clip(blob: Blob) -> Iterator[Any]:
                 raise BadSample(
                     f"the clip is cut short: {int(shortfall[2]):,} of {int(shortfall[1]):,} bytes are there"
                 )
+            if "lacks an end-of-stream bit" in clip.extra_info and "Junk after the last page" in clip.extra_info:
+                raise BadSample("the clip is cut short within a page")
             yield clip
     except soundfile.LibsndfileError as error:
         raise BadSample(f"the clip cannot be decoded: {error.error_string.rstrip('.')}") from None
@@ -72,14 +76,25 @@ class _Nameless:
             return -1
 
 
-def _blocks(clip: Any, dtype: str) -> Iterator[NDArray[Any]]:
+def _blocks(blob: Blob, clip: Any, dtype: str) -> Iterator[NDArray[Any]]:
     frames = 0
     while len(block := clip.read(_BLOCK_VALUES // clip.channels, dtype=dtype, always_2d=True)):
         frames += len(block)
         yield block
-    # An MP3's length is an estimate unless it has a tag that says so, and a streamed FLAC's is unknown.
-    if clip.format != "MP3" and frames < clip.frames < 1 << 62:
+    # A streamed FLAC's length is unknown, and an MP3's is an estimate unless its encoder noted it.
+    if frames < clip.frames < 1 << 62 and (
+        clip.format != "MP3" or (_states_length(blob) and clip.frames - frames > _MP3_PADDING)
+    ):
         raise BadSample(f"the clip is cut short: {frames:,} of {clip.frames:,} frames are there")
+
+
+def _states_length(mp3: Blob) -> bool:
+    with opened(mp3) as file:
+        tag = file.read(10)
+        # An ID3 tag gives its size in four bytes of seven bits.
+        size = sum(byte << 7 * place for place, byte in enumerate(tag[:5:-1])) if tag.startswith(b"ID3") else 0
+        file.seek(size)
+        return re.search(b"Xing|Info", file.read(64)) is not None
 
 
 def _conforms(clip: Any, settings: AudioSettings) -> bool:
@@ -91,7 +106,7 @@ def _conforms(clip: Any, settings: AudioSettings) -> bool:
     )
 
 
-def _converted(clip: Any, settings: AudioSettings) -> tuple[bytes, tuple[str, ...]]:
+def _converted(blob: Blob, clip: Any, settings: AudioSettings) -> tuple[bytes, tuple[str, ...]]:
     import soxr
 
     rate, channels = settings.rate or clip.samplerate, settings.channels or clip.channels
@@ -107,7 +122,7 @@ def _converted(clip: Any, settings: AudioSettings) -> tuple[bytes, tuple[str, ..
         raise BadSample(f"converted, the clip would be over the limit of {MAX_MEMBER_BYTES:,} bytes")
     output = io.BytesIO()
     with soundfile.SoundFile(output, "w", rate, channels, subtype, format=container.upper()) as converted:
-        for block in _blocks(clip, "float64"):
+        for block in _blocks(blob, clip, "float64"):
             if channels != clip.channels:
                 block = block.mean(axis=1, keepdims=True).repeat(channels, axis=1)
             converted.write(_quantized(resampler.resample_chunk(block) if resampler else block, subtype))

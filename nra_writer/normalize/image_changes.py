@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageCms
 
+from nra_writer.archive.orientation import TURNS
 from nra_writer.manifest.normalize import ImageSettings
 from nra_writer.normalize.images import orientation_of
-from nra_writer.quality.pixels import TURNS
 
 _EXTENSIONS = {"jpeg": ("jpg", "jpeg"), "png": ("png",), "webp": ("webp",)}
 _GREY_MODES = ("1", "L", "LA", "La", "I", "F")

@@ -7,11 +7,11 @@ from typing import Any
 
 from PIL import Image, ImageFile, UnidentifiedImageError
 
+from nra_writer.archive.orientation import orientation
 from nra_writer.limits import MAX_PIXELS
 from nra_writer.manifest.normalize import Check, ImageSettings
 from nra_writer.normalize.base import BadSample, opened, replace_content
 from nra_writer.quality.fingerprint import DRAFT_SIZE, fingerprint
-from nra_writer.quality.pixels import orientation
 from nra_writer.sample import Blob, Sample
 
 # Pillow knows more, but hands some to other programs (EPS), and takes almost any bytes for others (TGA).

@@ -6,7 +6,7 @@ from functools import lru_cache
 from pathlib import Path
 
 from huggingface_hub import HfApi, hf_hub_download
-from huggingface_hub.errors import RemoteEntryNotFoundError
+from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError, RemoteEntryNotFoundError
 from tokenizers import Tokenizer
 
 from nra_writer.errors import SourceError, TransientError, UsageError
@@ -71,6 +71,11 @@ def _read(repo: HubAddress, name: str) -> str | None:
             return hf_hub_download(repo.repo_id, name, subfolder=repo.path or None, revision=repo.revision)
         except RemoteEntryNotFoundError:
             return None
+        except LocalEntryNotFoundError as error:
+            # A mirror of the Hub answers 404 without saying what is missing.
+            if isinstance(error.__cause__, HfHubHTTPError) and error.__cause__.response.status_code == 404:
+                return None
+            raise
 
     path = ask_hub(download, repo)
     return path and Path(path).read_text("utf-8")

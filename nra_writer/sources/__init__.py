@@ -38,11 +38,9 @@ def find_source(
 
 def list_found(kind: str, found: Found, settings: SourceSettings) -> Listing:
     module = importlib.import_module(f"{__name__}.{kind}")
-    listing: Listing
-    if kind == "archive":
-        listing = module.list_archive(settings.paths[0], settings)
-    else:
-        listing = module.list_shards(found, settings)
+    listing: Listing = (
+        module.list_archive(settings.paths[0], settings) if kind == "archive" else module.list_shards(found, settings)
+    )
     if settings.splits:
         _keep_splits(listing, settings.splits)
     if not listing.shards:

@@ -26,7 +26,9 @@ def label_converter(names: list[str], own_names: list[str] | None = None) -> Con
     numbers = {name: number for number, name in enumerate(names)}
 
     def convert(value: Any) -> int | None:
-        if type(value) is int and own_names and 0 <= value < len(own_names):
+        if type(value) is int and own_names and value >= 0:
+            if value >= len(own_names):
+                raise ValueError(f"{value} is none of its file's {len(own_names)} classes")
             value = own_names[value]
         elif type(value) is str and value not in numbers:
             value = value.strip()

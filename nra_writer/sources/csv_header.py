@@ -4,7 +4,7 @@ import csv
 import io
 import re
 from collections import Counter
-from itertools import islice
+from itertools import islice, pairwise
 from typing import Any
 
 from msgspec import Struct
@@ -32,7 +32,7 @@ class Header(Struct):
 
 def find_header(name: str, head: str, settings: SourceSettings) -> Header | None:
     """None for a file with nothing in it."""
-    quoting = csv.QUOTE_NONE if settings.quoted is False else csv.QUOTE_MINIMAL
+    quoting: Any = csv.QUOTE_NONE if settings.quoted is False else csv.QUOTE_MINIMAL
     # Excel reads and writes this hint.
     hint = re.match(r'"?sep=(.)"?[,;\t]*(\r\n?|\n)', head, re.IGNORECASE)
     first_line = settings.header_line or (2 if hint else 1)
@@ -98,10 +98,10 @@ def _find_header_row(name: str, rows: _Rows, delimiter: str) -> tuple[int, list[
     width = _usual([len(_trimmed(cells)) for _, cells in body])
     several = _usual([len(cells) for _, cells in body]) > 1 and any(len(_trimmed(cells)) > 1 for _, cells in rows)
     used = {index for _, cells in body for index, cell in enumerate(cells[:width]) if cell.strip()}
-    spaced_out = len(rows) > 2 and rows[-1][0] - rows[0][0] >= 2 * (len(rows) - 1)
+    spaced_out = len(rows) > 2 and all(_first_line(*row) > above[0] + 1 for above, row in pairwise(rows))
     for index, (line, cells) in enumerate(rows[:20]):
         named = {column for column, cell in enumerate(cells) if cell.strip()}
-        gap_follows = index + 1 < len(rows) and rows[index + 1][0] > line + 1 and not spaced_out
+        gap_follows = index + 1 < len(rows) and _first_line(*rows[index + 1]) > line + 1 and not spaced_out
         # pandas leaves its index without a name.
         if used - {0} <= named and (not several or len(_trimmed(cells)) > 1):
             if gap_follows and re.search(r"[:\d]" if several else r"[:\s]", delimiter.join(cells).strip(" ,;\t")):
@@ -118,6 +118,10 @@ def _find_header_row(name: str, rows: _Rows, delimiter: str) -> tuple[int, list[
         if not gap_follows and ((len(named) > 1 and len(named) * 2 > width) or (one_word and index == 0)):
             raise _unclear(name, line, "a title, or a header with fewer names than the rows have cells")
     raise _unclear(name, rows[0][0], "a title, and no later line names every column")
+
+
+def _first_line(last: int, cells: list[str]) -> int:
+    return last - sum(cell.count("\n") for cell in cells)
 
 
 def _unclear(name: str, line: int, what: str) -> SourceError:

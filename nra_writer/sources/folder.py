@@ -15,7 +15,7 @@ from nra_writer.sources.base import Listing, Shard
 from nra_writer.sources.files import IN_MEMORY_BYTES, SHARD_BYTES, SHARD_SAMPLES, Found, version_of
 from nra_writer.sources.folder_groups import Group, group_files
 from nra_writer.sources.formats import kind_by_content
-from nra_writer.sources.layout import Layout, split_order
+from nra_writer.sources.layout import Layout, split_named, split_order
 
 _METADATA_NAMES = ("metadata.csv", "metadata.tsv", "metadata.jsonl", "metadata.parquet")
 
@@ -39,14 +39,14 @@ def list_shards(found: Found, settings: SourceSettings) -> Listing:
     layout = Layout(folders, prefixed=found.prefixed)
     labels = _choose_labels(listing, layout, {column for row in rows.values() for column in row}, found, settings)
 
+    splits = set(map(layout.split, folders))
     by_split: dict[str | None, list[Group]] = {}
     places: dict[str, tuple[str | None, int | None]] = {}
     for group in groups:
         if (place := places.get(group.folder)) is None:
             split = layout.split(group.folder)
             # A folder of annotations beside the splits is not one more split.
-            if split and group.folder not in folders and split not in {layout.split(folder) for folder in folders}:
-                split = None
+            split = split if split in splits or split_named(split or "") else None
             place = places[group.folder] = settings.split or split, labels.get(layout.class_name(group.folder))
         split, group.label = place
         if found.splits and not settings.split:

@@ -23,6 +23,9 @@ def find_on_hub(settings: SourceSettings, commit: str | None) -> Found:
         lambda: api.repo_info(repo.repo_id, repo_type=repo.repo_type, revision=asked.revision),
         asked,
     )
+    # Anyone may list a gated repo. Asking now spares a refusal later, from a library that hides its cause.
+    if getattr(info, "gated", False):
+        ask_hub(lambda: api.auth_check(repo.repo_id, repo_type=repo.repo_type), repo)
     pinned = repo._replace(revision=info.sha)
     base = _fixed_folder(paths)
     tree = ask_hub(

@@ -9,7 +9,7 @@ from nra_writer.manifest.source import SourceSettings
 from nra_writer.sources.files import Found
 from nra_writer.sources.formats import split_extension
 from nra_writer.storage.hub_address import HubAddress
-from nra_writer.web import ask_hub
+from nra_writer.web import Interrupted, ask_hub
 
 _KIND_OF_BUILDER = {
     **dict.fromkeys(("parquet", "arrow", "json", "csv"), "table"),
@@ -83,11 +83,22 @@ def _builder(repo: HubAddress, config: str | None) -> Any:
 
     # It read the environment when it was imported, which may have been before this module was.
     datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False
+
+    def load() -> Any:
+        # `datasets` drops the causes of these failures, and answers any other from an older copy in its cache.
+        try:
+            # With a commit it asks no other host. With the prefix, it cannot mistake a local folder for the repo.
+            builder = datasets.load_dataset_builder(f"hf://datasets/{repo.repo_id}", config, revision=repo.revision)
+        except (ConnectionError, FileNotFoundError) as error:
+            if isinstance(error, ConnectionError) or "LocalEntryNotFoundError" in str(error):
+                raise Interrupted("the Hub could not be reached") from error
+            raise
+        if type(builder).__module__.endswith(".cache"):
+            raise Interrupted("the Hub could not be reached")
+        return builder
+
     try:
-        # With a commit it asks no other host. With the prefix, it cannot mistake a local folder for the repo.
-        return ask_hub(
-            lambda: datasets.load_dataset_builder(f"hf://datasets/{repo.repo_id}", config, revision=repo.revision), repo
-        )
+        return ask_hub(load, repo)
     except NraError:
         raise
     except Exception as error:  # A card is anyone's YAML, and `datasets` raises what it meets.

@@ -63,6 +63,7 @@ def _find(path: str, settings: SourceSettings, own: Collection[str]) -> Found:
             f"The folder {root}{closed[0].key} cannot be read: {closed[0].reason}. "
             "Fix its permissions, or list it in source.exclude."
         )
+    walk.remarks += [Skip(folder.key, _EXCLUDED) for folder in walk.closed_folders]
     if globs:
         walk.files.sort(key=attrgetter("name"))
     origin = os.path.basename(root[:-1]) + (f"/{printable(rest)}" if rest else "")

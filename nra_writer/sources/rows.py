@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeGuard
 
 from msgspec import Struct, field
 
@@ -57,7 +57,7 @@ def in_key(text: str) -> str:
     return escaped.encode(errors="backslashreplace")[:200].decode(errors="ignore")
 
 
-def is_media_cell(value: Any) -> bool:
+def is_media_cell(value: Any) -> TypeGuard[dict[str, Any]]:
     return (
         type(value) is dict
         and 0 < len(value) <= 2

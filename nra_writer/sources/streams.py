@@ -11,7 +11,13 @@ from zlib_ng import gzip_ng, zlib_ng
 if TYPE_CHECKING:
     from _typeshed import WriteableBuffer
 
-UNPACKING_ERRORS = (EOFError, gzip_ng.BadGzipFile, zlib_ng.error, lzma.LZMAError, zstandard.ZstdError)
+UNPACKING_ERRORS: tuple[type[Exception], ...] = (
+    EOFError,
+    gzip_ng.BadGzipFile,
+    zlib_ng.error,
+    lzma.LZMAError,
+    zstandard.ZstdError,
+)
 
 
 def unpacked(file: io.BufferedReader) -> BinaryIO:
@@ -19,7 +25,7 @@ def unpacked(file: io.BufferedReader) -> BinaryIO:
     start = file.peek(10)[:10]
     stream: Any = file
     if start.startswith(b"\x1f\x8b\x08"):
-        stream = gzip_ng.GzipFile(fileobj=file)
+        stream = gzip_ng.GzipFile(fileobj=file)  # type: ignore[no-untyped-call]
     elif start.startswith(b"BZh") and start[4:] == b"1AY&SY":
         stream = io.BufferedReader(_Bzip2(file))
     elif start.startswith(b"\xfd7zXZ\0"):

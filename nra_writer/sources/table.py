@@ -1,7 +1,7 @@
 """Tables: Parquet, Arrow, JSON Lines and CSV. A row is a sample."""
 
 import re
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,7 @@ from nra_writer.sources.column_types import Converter, converters_for, label_con
 from nra_writer.sources.detect import TABLE_EXTENSIONS, is_paper
 from nra_writer.sources.files import SHARD_BYTES, File, Found
 from nra_writer.sources.formats import inner_extension
+from nra_writer.sources.layout import files_by_split
 from nra_writer.sources.lines import WHOLE, Span, pieces_of
 from nra_writer.sources.pieces import Piece, data_files, first_rows, shards_of
 from nra_writer.sources.rows import Columns, Sampler
@@ -24,6 +25,7 @@ from nra_writer.sources.table_files import format_of, open_table
 
 _PARQUET_PIECE_BYTES = 2 * SHARD_BYTES
 _LONGEST_LABEL = 100
+_NUMBER_TYPE = re.compile(r"u?(int|float|bool)")
 _KINDS_OF_FEATURE = {"Image": "image", "Audio": "audio"}
 
 
@@ -40,7 +42,8 @@ class Glance(msgspec.Struct):
 
 def list_shards(found: Found, settings: SourceSettings) -> Listing:
     listing = Listing([], found.origin, found.commit, remarks=found.remarks)
-    files = data_files(found, listing, is_table(found), "not a table")
+    tables = data_files(found, listing, is_table(found), "not a table")
+    files = [file for _, file in files_by_split(found, tables, settings)]
     seen = glance(found, files, settings)
     columns = _settle_columns(seen, found, settings)
     linked = bool(seen.rows) and not files[0].remote and table_links.find_links(seen.rows, files[0], columns)
@@ -136,15 +139,15 @@ def _settle_columns(seen: Glance, found: Found, settings: SourceSettings) -> Col
         name: feature for name, feature in seen.features.items() if feature and isinstance(feature, dict | list)
     }
     columns = Columns(from_card=bool(found.features) and not settings.label_names)
+    # A card states the types of its CSV's columns, so these are no guess.
+    states_types = bool(found.features and seen.rows)
     for name, feature in seen.features.items():
         if names := _class_names(feature):
             columns.names[name] = names
         elif isinstance(feature, dict) and (kind := _KINDS_OF_FEATURE.get(str(feature.get("_type")))):
             columns.types[name] = kind
-        elif isinstance(feature, dict) and feature.get("_type") == "Value" and found.features and seen.rows:
-            # A card states the types of its CSV's columns, so these are no guess.
-            if stated := re.match(r"u?(int|float|bool)", str(feature.get("dtype"))):
-                columns.types[name] = stated[1]
+        elif states_types and isinstance(feature, dict) and (stated := _NUMBER_TYPE.match(str(feature.get("dtype")))):
+            columns.types[name] = stated[1]
     columns.types |= settings.types or {}
     if isinstance(settings.label, str):
         columns.label = settings.label
@@ -160,8 +163,14 @@ def _settle_columns(seen: Glance, found: Found, settings: SourceSettings) -> Col
 
 
 def _require_columns(name: str, present: list[str], settings: SourceSettings) -> None:
-    named = {"label": [settings.label], "key": [settings.key], "fields": settings.fields}
-    for key, wanted in (named | {"rename": list(settings.rename or ()), "types": list(settings.types or ())}).items():
+    named: dict[str, Iterable[object] | None] = {
+        "label": [settings.label],
+        "key": [settings.key],
+        "fields": settings.fields,
+        "rename": settings.rename,
+        "types": settings.types,
+    }
+    for key, wanted in named.items():
         for column in wanted or ():
             if column and column not in present:
                 raise UsageError(

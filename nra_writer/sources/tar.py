@@ -13,6 +13,7 @@ from nra_writer.limits import MAX_MEMBER_BYTES, MiB
 
 BLOCK = 512
 FILE, HARD_LINK, SYMBOLIC_LINK, FOLDER = b"0125"
+_RECORD = 20 * BLOCK
 _ZEROS = bytes(BLOCK)
 _PAX, _PAX_OF_SUN, _PAX_FOR_ALL, _LONG_NAME, _LONG_LINK, _SPARSE = b"xXgLKS"
 _EXTENSIONS = (_PAX, _PAX_OF_SUN, _PAX_FOR_ALL, _LONG_NAME, _LONG_LINK)
@@ -127,10 +128,12 @@ def _pax_records(content: bytes, offset: int) -> dict[bytes, bytes]:
 def _require_end(file: BinaryIO, offset: int) -> None:
     """Reading to the end also makes a compressed stream check its own sum."""
     for _ in range(_MAX_PADDING_BYTES // MiB):
-        if not (rest := file.read(MiB)):
-            if not offset and file.tell() > 10240:
-                break
+        rest = file.read(MiB)
+        # An empty tar is one record of zeros. A longer run is a download that never arrived.
+        if not offset and len(rest) >= _RECORD:
+            break
+        if not rest:
             return
         if rest.strip(b"\0"):
             raise TarDamage(offset, "more data follows its end: part of it is zeroed, or two tars were joined")
-    raise TarDamage(offset, "it holds nothing but zeros from here on")
+    raise TarDamage(offset, "it holds zeros where members should be")

@@ -38,6 +38,9 @@ class Samples:
             error = damaged(shard, f"at byte {damage.offset:,}", damage)
         except UNPACKING_ERRORS as damage:
             error = damaged(shard, f"after byte {self.end:,} of its unpacked content", damage)
+            # The sum covers the whole stream, so it does not tell which member is wrong.
+            if "CRC" in str(damage):
+                self.faults = dict.fromkeys(self.samples, "its shard fails its checksum")
         else:
             return None
         # Members of the last sample may be lost. Where samples are not side by side, so may those of any other.

@@ -61,6 +61,7 @@ def read(shard: Shard, settings: SourceSettings, local: Mapping[str, Path]) -> I
             # A compressed stream cannot go back.
             copy = stack.enter_context(tempfile.TemporaryFile())
             _copy(stream, copy, index.end)
+            copy.seek(0)
             stream = copy
         contents = _Contents(stream, stack)
         for stem, members in index.samples.items():
@@ -112,7 +113,7 @@ class _Contents:
     """Reads members' contents. A large one goes through a temporary file, which lasts until the next sample."""
 
     def __init__(self, stream: BinaryIO, stack: ExitStack) -> None:
-        self._stream, self._position = stream, stream.tell()
+        self._stream, self._position = stream, 0
         self._large = stack.enter_context(ExitStack())
         self._holding = False
 
