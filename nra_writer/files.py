@@ -1,20 +1,14 @@
-"""Writing files so that a kill never leaves half of one under its final name, and reading what people saved."""
+"""Writing files so that a kill never leaves half of one under its final name."""
 
-import codecs
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
+from nra_writer.marks import marked_encoding
+
 PARTIAL_SUFFIX = ".partial"
-# UTF-32's little-endian mark begins with UTF-16's, so it is tried first.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 
 
 @contextmanager
@@ -57,8 +51,5 @@ def sync_folder(path: Path) -> None:
 
 def decode_text(content: bytes) -> str:
     """UTF-8, or what a byte order mark says. Raises UnicodeDecodeError."""
-    if content[:1] in b"\xff\xfe\x00":
-        for mark, encoding in _MARKS:
-            if content.startswith(mark):
-                return content.decode(encoding)
-    return content.decode().removeprefix("\ufeff")
+    encoding = marked_encoding(content) if content[:1] in b"\xff\xfe\x00" else None
+    return content.decode(encoding or "utf-8").removeprefix("\ufeff")

@@ -11,6 +11,10 @@ SHARED_DATA = Path(os.environ.get("NRA_SAMPLE_DATA") or Path(__file__).parents[2
 TEST_KEY = bytes(range(32)).hex()
 
 
+def pytest_addoption(parser):
+    parser.addoption("--long", action="store_true", help="Run many more rounds of the seeded fault tests.")
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item, call):
     return _fail_skips_in_ci((yield))

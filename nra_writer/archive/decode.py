@@ -1,25 +1,14 @@
 """Images and audio as arrays of numbers. Loaded only when a reader asks for `decode=True`."""
 
 import io
-import warnings
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
+from nra_writer.archive.orientation import TURNS, orientation
 from nra_writer.limits import MAX_MEMBER_BYTES, MAX_PIXELS
-
-_EXIF_ORIENTATION = 0x0112
-_TURNS = {
-    2: Image.Transpose.FLIP_LEFT_RIGHT,
-    3: Image.Transpose.ROTATE_180,
-    4: Image.Transpose.FLIP_TOP_BOTTOM,
-    5: Image.Transpose.TRANSPOSE,
-    6: Image.Transpose.ROTATE_270,
-    7: Image.Transpose.TRANSVERSE,
-    8: Image.Transpose.ROTATE_90,
-}
 
 
 class Audio(NDArray[np.float32]):
@@ -41,7 +30,7 @@ def decode_image(content: bytes) -> Image.Image:
     if image.format == "EPS" or image.width * image.height > MAX_PIXELS:
         raise ValueError(f"it is an EPS file, or has more than {MAX_PIXELS:,} pixels")
     image.load()
-    if (turn := _TURNS.get(_orientation(image))) is None:
+    if (turn := TURNS.get(orientation(image))) is None:
         return image
     upright = image.transpose(turn)
     # Or whatever reads the metadata next would turn it again.
@@ -56,15 +45,6 @@ def decode_audio(content: bytes) -> Audio:
         if file.frames * file.channels * 4 > 4 * MAX_MEMBER_BYTES:
             raise ValueError(f"it claims {file.frames:,} frames")
         return _audio(file.read(dtype="float32"), file.samplerate)
-
-
-def _orientation(image: Image.Image) -> int:
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            return int(image.getexif().get(_EXIF_ORIENTATION, 1))
-    except Exception:
-        # Malformed EXIF fails in many ways, and none of them spoils the picture.
-        return 1
 
 
 def _audio(samples: NDArray[np.float32], sampling_rate: int) -> Audio:

@@ -78,7 +78,7 @@ def writing_key(named: KeyLike | None, *, may_create: bool, announce: Callable[[
     default = key_path(DEFAULT_NAME)
     if not default.exists():
         if not may_create:
-            raise EncryptionKeyError(
+            raise MissingKeyError(
                 f"There is no encryption key. Run `nra-pipeline keygen` and back its file up, or set {_VARIABLE} "
                 "or NRA_KEY_FILE. None is made for a served or Hub-bound build: it could be lost with the machine."
             )

@@ -13,7 +13,7 @@ from nra_writer.archive import blocks, chunking
 from nra_writer.archive.crypto import Crypto
 from nra_writer.archive.records import Facts, Label, Rejected
 from nra_writer.archive.safetensors_header import read_tensors
-from nra_writer.archive.sample_files import Shape, files_of
+from nra_writer.archive.sample_files import Naming, Shape, files_of
 from nra_writer.errors import SourceError
 from nra_writer.limits import MiB
 from nra_writer.sample import MEDIA_KINDS, Blob, Sample
@@ -65,18 +65,10 @@ class PartTable(Struct):
 
 
 class PartWriter:
-    def __init__(
-        self,
-        file: BinaryIO,
-        crypto: Crypto,
-        split: str | None,
-        label_field: str | None,
-        label_in_ids: bool,
-        threads: int,
-    ) -> None:
+    def __init__(self, file: BinaryIO, crypto: Crypto, split: str | None, naming: Naming, threads: int) -> None:
         self.table = PartTable(split)
         self._file, self._crypto, self._threads = file, crypto, threads
-        self._label = label_field, label_in_ids
+        self._naming = naming
         self._rows = bytearray()
         self._encoder = msgspec.msgpack.Encoder()
         self._shapes: dict[Shape, int] = {}
@@ -92,7 +84,7 @@ class PartWriter:
     def add(self, sample: Sample) -> str | None:
         """Store a sample, or give the reason why it cannot be stored."""
         try:
-            label, files, shape = files_of(sample, *self._label)
+            label, files, shape = files_of(sample, self._naming)
         except ValueError as error:
             return str(error)
         ids = {blob.id for _, blob in files}

@@ -2,6 +2,9 @@
 
 from typing import Any
 
+from msgspec import Struct
+from msgspec.structs import replace
+
 from nra_writer.archive import values
 from nra_writer.archive.records import VALUES, Label
 from nra_writer.limits import MAX_FIELDS, MAX_NAME_BYTES
@@ -12,11 +15,17 @@ KEY_FIELD = "__key__"
 Shape = tuple[tuple[str, str], ...]
 
 
-def files_of(
-    sample: Sample, label_field: str | None, label_in_ids: bool
-) -> tuple[Label, list[tuple[str, Blob]], Shape]:
+class Naming(Struct, frozen=True):
+    """What a source's file ids tell. The stock client has nothing else to find a split or a label by."""
+
+    label_field: str | None
+    label_in_ids: bool
+    split_in_ids: bool
+
+
+def files_of(sample: Sample, naming: Naming) -> tuple[Label, list[tuple[str, Blob]], Shape]:
     """The label for the index, each file with its field, and the shape. Raises ValueError if it cannot be stored."""
-    key = sample.key
+    key, label_field = sample.key, naming.label_field
     label: Label = None
     files: list[tuple[str, Blob]] = []
     plain: dict[str, Any] = {}
@@ -41,7 +50,7 @@ def files_of(
         shape.append((name, kind))
         if name == label_field and (value is None or _fits_the_index(value)):
             label = value
-            if label_in_ids:
+            if naming.label_in_ids:
                 continue
         if kind == "tensor" and name != VALUES and "/" not in name:
             arrays.append((name, value))
@@ -54,6 +63,9 @@ def files_of(
         plain[label_field] = label
     if plain:
         files.append(_file_of_values(key, plain, files))
+    if sample.split and not naming.split_in_ids:
+        folder = f"{sample.split}/"
+        files = [(name, replace(blob, id=folder + blob.id.removeprefix(folder))) for name, blob in files]
     return label, files, tuple(shape)
 
 

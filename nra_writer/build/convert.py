@@ -30,7 +30,7 @@ class Converted(Struct):
 def convert(job: Job, order: Order, downloaded: Mapping[str, Path]) -> Converted:
     remarks, drops = Remarks(order.shard.name), order.drops
     with written_aside(job.work.part_file(order.signature, "blocks")) as file:
-        writer = PartWriter(file, job.crypto(), order.shard.split, job.label_field, job.label_in_ids, job.threads)
+        writer = PartWriter(file, job.crypto(), order.shard.split, job.naming, job.threads)
         for row, sample in enumerate(_samples(job, order, downloaded, remarks)):
             if row in drops:
                 remarks.drop(sample.key, drops[row])
@@ -76,7 +76,7 @@ def survey_shard(job: Job, order: Order, downloaded: Mapping[str, Path]) -> Conv
 
     def describe(sample: Sample) -> Described:
         try:
-            label, blobs, _ = files_of(sample, job.label_field, job.label_in_ids)
+            label, blobs, _ = files_of(sample, job.naming)
         except ValueError:
             # The second pass rejects it. Here it only holds its row.
             return Described(ascii(sample.key), order.shard.split, None, [])

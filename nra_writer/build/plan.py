@@ -6,11 +6,12 @@ from typing import Any
 
 from blake3 import blake3
 from msgspec import Struct, field, to_builtins
-from msgspec.structs import fields, replace
+from msgspec.structs import astuple, fields, replace
 
 from nra_writer.archive.crypto import Crypto
 from nra_writer.archive.head import FORMAT_VERSION
 from nra_writer.archive.keys import Key, key_path, reading_key
+from nra_writer.archive.sample_files import Naming
 from nra_writer.archive.volume import Overview
 from nra_writer.build import receipts
 from nra_writer.build.remarks import Remarks, printable
@@ -18,7 +19,7 @@ from nra_writer.build.work import WorkFolder
 from nra_writer.errors import UsageError
 from nra_writer.manifest import Manifest
 from nra_writer.manifest.normalize import NormalizeSettings
-from nra_writer.manifest.schema import ArchiveSettings, RunSettings
+from nra_writer.manifest.schema import ArchiveSettings
 from nra_writer.manifest.source import SourceSettings
 from nra_writer.normalize import pinned
 from nra_writer.sample import Reject
@@ -41,8 +42,7 @@ class Job(Struct, frozen=True):
     archive: ArchiveSettings
     fingerprints: bool
     key_fingerprint: str | None
-    label_field: str | None
-    label_in_ids: bool
+    naming: Naming
     threads: int
 
     def crypto(self) -> Crypto:
@@ -120,16 +120,16 @@ def plan_build(
     commit = unfinished.commit if unfinished and unfinished.source == _which_source(manifest) else None
     listing = list_source(manifest.source, commit=commit, exclude=[folder.path, *exclude])
     normalize, fingerprints = pinned(manifest.normalize), manifest.quality.fingerprints
-    labels = listing.label_field, listing.label_in_ids
+    naming = Naming(listing.label_field, listing.label_in_ids, split_in_ids=manifest.source.key is None)
     threads = min(manifest.run.workers or usable_cores(), MAX_THREADS)
-    job = Job(folder, manifest.source, normalize, manifest.archive, fingerprints, fingerprint, *labels, threads)
+    job = Job(folder, manifest.source, normalize, manifest.archive, fingerprints, fingerprint, naming, threads)
 
     # Where the source lies, and which of its files are taken, shows in the shards themselves.
-    how = replace(manifest.source, path="", revision=None, include=None, exclude=None, splits=None)
-    settings = signature_of(FORMAT_VERSION, _set(how), _set(normalize), fingerprints, fingerprint, labels)
+    how = replace(manifest.source, path="", revision=None, include=None, exclude=None, splits=None, archive_key=None)
+    settings = signature_of(FORMAT_VERSION, _set(how), _set(normalize), fingerprints, fingerprint, astuple(naming))
     orders = [Order(one, signature_of(settings, one.name, one.kind, one.split, one.version)) for one in listing.shards]
-    rest = replace(manifest, source=how, archive=replace(manifest.archive, key=None), run=RunSettings(), schedule=None)
-    everything_else = {name: value for name, value in _set(rest).items() if name != "publish"}
+    archive, quality = replace(manifest.archive, key=None), replace(manifest.quality, report="none")
+    everything_else = _set(archive), _set(quality), _set(manifest.expect), manifest.max_rejected
     rejects = [(remark.key, remark.reason) for remark in listing.remarks if isinstance(remark, Reject)]
     recipe = signature_of([order.basis for order in orders], everything_else, listing.features, rejects, limit)
     name = manifest.archive.name or manifest.name

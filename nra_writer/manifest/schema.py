@@ -95,6 +95,14 @@ class Manifest(Section, frozen=True):
 
     def __post_init__(self) -> None:
         self.rejects_allowed(0)
+        if self.quality.report == "publish" and self.archive.encrypt:
+            raise UsageError(
+                "A report shows what an encrypted archive hides. Use `report: write`, and share it yourself."
+            )
+        if self.quality.near_duplicates == "drop" and not (
+            self.quality.fingerprints and self.normalize.check == "decode"
+        ):
+            raise UsageError("`quality.near_duplicates: drop` needs fingerprints, and so `normalize.check: decode`.")
 
     @property
     def file_name(self) -> str:

@@ -10,9 +10,9 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace as copy_with
 
-from nra_writer.archive.keys import Key, writing_key
+from nra_writer.archive.keys import Key, MissingKeyError, writing_key
 from nra_writer.build.plan import Plan, hold_key, plan_build
-from nra_writer.errors import EncryptionKeyError, PublishError, UsageError
+from nra_writer.errors import PublishError, UsageError
 from nra_writer.manifest import Manifest, load_manifest
 from nra_writer.manifest.base import Name
 from nra_writer.manifest.load import find, load_yaml
@@ -170,8 +170,8 @@ def preview_release(
     def key_for(manifest: Manifest) -> Key:
         try:
             return writing_key(manifest.archive.key, may_create=False)
-        except EncryptionKeyError as error:
-            if may_create_key and str(error).startswith("There is no encryption key"):
+        except MissingKeyError:
+            if may_create_key:
                 hold_key(_UNMADE_KEY)
                 return _UNMADE_KEY
             raise

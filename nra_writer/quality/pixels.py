@@ -1,19 +1,9 @@
 """An image of any mode as a viewer shows it: upright, in 8-bit RGB, on white."""
 
-import warnings
-
 import numpy as np
-from PIL import ExifTags, Image
+from PIL import Image
 
-TURNS = {
-    2: Image.Transpose.FLIP_LEFT_RIGHT,
-    3: Image.Transpose.ROTATE_180,
-    4: Image.Transpose.FLIP_TOP_BOTTOM,
-    5: Image.Transpose.TRANSPOSE,
-    6: Image.Transpose.ROTATE_270,
-    7: Image.Transpose.TRANSVERSE,
-    8: Image.Transpose.ROTATE_90,
-}
+from nra_writer.archive.orientation import TURNS, orientation
 
 
 def shrunk(image: Image.Image, size: tuple[int, int]) -> Image.Image:
@@ -22,16 +12,6 @@ def shrunk(image: Image.Image, size: tuple[int, int]) -> Image.Image:
     small = _eight_bit(image).resize(size, Image.Resampling.BILINEAR, reducing_gap=3)
     turn = TURNS.get(orientation(image))
     return small if turn is None else small.transpose(turn)
-
-
-def orientation(image: Image.Image) -> int:
-    """From 1 to 8. Over 4, the image lies on its side."""
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            value = image.getexif().get(ExifTags.Base.Orientation)
-    except Exception:  # Malformed EXIF raises nearly anything, and the pixels are good all the same.
-        return 1
-    return value if isinstance(value, int) and value in TURNS else 1
 
 
 def _eight_bit(image: Image.Image) -> Image.Image:

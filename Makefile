@@ -1,0 +1,65 @@
+# Every target installs what it needs, at the versions in requirements/.
+PYTHON ?= python3
+VENV ?= .venv
+PEERS ?= .venv-peers
+BIN := $(VENV)/bin
+UV := $(BIN)/uv
+INSTALL := $(UV) pip install --quiet --compile-bytecode --no-deps
+LOCK := $(UV) pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate
+
+export DO_NOT_TRACK := 1
+
+.PHONY: run serve install test lint faults fuzz bench stock-client lock
+
+run: install
+	$(BIN)/nra-pipeline build gpt2-weights
+
+serve: install
+	exec $(BIN)/nra-pipeline serve
+
+install: $(VENV)/.runtime
+
+test: $(VENV)/.dev
+	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+faults: $(VENV)/.dev
+	$(BIN)/pytest -n 2 --long tests/faults $(ARGS)
+
+fuzz: $(VENV)/.dev
+	$(BIN)/python -m tests.fuzz.run $(ARGS)
+
+bench: $(VENV)/.dev $(PEERS)/.peers
+	$(BIN)/python -m benchmarks --peers $(PEERS)/bin/python $(ARGS)
+
+# It is built from source, and needs cargo, pkg-config and libfuse3-dev.
+stock-client: $(UV)
+	$(INSTALL) --python $(BIN)/python nra==1.0.2
+
+lock: $(UV)
+	$(LOCK) pyproject.toml --extra dask --extra torch --group test --group lint -o requirements/dev.txt
+	$(LOCK) pyproject.toml --extra dask -c requirements/dev.txt -o requirements/runtime.txt
+	$(LOCK) --group peers -c requirements/dev.txt -o requirements/peers.txt
+
+$(UV):
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: make PYTHON=python3.11")'
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --disable-pip-version-check uv==0.13.15
+
+$(VENV)/.runtime: requirements/runtime.txt pyproject.toml | $(UV)
+	$(INSTALL) --python $(BIN)/python -r requirements/runtime.txt -e .
+	touch $@
+
+$(VENV)/.dev: requirements/dev.txt | $(VENV)/.runtime
+	$(INSTALL) --python $(BIN)/python -r requirements/dev.txt
+	touch $@
+
+$(PEERS)/.peers: requirements/peers.txt | $(UV)
+	$(UV) venv --quiet --allow-existing --python $(BIN)/python $(PEERS)
+	$(INSTALL) --python $(PEERS)/bin/python -r requirements/peers.txt
+	touch $@
