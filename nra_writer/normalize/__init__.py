@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from nra_writer.manifest.normalize import NormalizeSettings
 from nra_writer.normalize import documents
 from nra_writer.normalize.base import BadSample, Step
+from nra_writer.normalize.text import Tidier
 from nra_writer.sample import Blob, Notice, Record, Reject, Sample, Skip
 
 __all__ = ["normalized", "pinned"]
@@ -15,12 +16,8 @@ __all__ = ["normalized", "pinned"]
 
 def normalized(records: Iterable[Record], settings: NormalizeSettings, *, fingerprints: bool) -> Iterator[Record]:
     steps = _Steps(settings, fingerprints)
-    tidy: Callable[[Sample], bool] | None = None
+    tidy = Tidier(settings.text) if settings.text else None
     to_tensors: Callable[[Sample], str | None] | None = None
-    if settings.text:
-        from nra_writer.normalize.text import tidier
-
-        tidy = tidier(settings.text)
     if settings.tensors:
         from nra_writer.normalize.tensors import TensorMaker
 
@@ -43,6 +40,8 @@ def normalized(records: Iterable[Record], settings: NormalizeSettings, *, finger
             yield Reject(record.key, f"{value.id}: {error}" if isinstance(value, Blob) else str(error))
         else:
             yield record
+    for name in sorted(tidy.unseen) if tidy else ():
+        yield Notice(name, f'a shard with no text in "{name}", which normalize.text.fields names')
 
 
 def pinned(settings: NormalizeSettings) -> NormalizeSettings:

@@ -49,9 +49,9 @@ def find_header(name: str, head: str, settings: SourceSettings) -> Header | None
     filled = [(line, cells) for line, cells in rows if _trimmed(cells)]
     if not filled:
         return None
-    # As in `a, b, c`: a space after every delimiter belongs to the delimiter.
-    later = [cell for _, cells in filled[:20] for cell in cells[1:2]]
-    spaced = bool(later) and all(cell.startswith(" ") for cell in later)
+    # As in `a, b, c`: a space after each delimiter belongs to the delimiter. Before a quote, it is often left out.
+    later = [[cell[0] == " " for cell in cells[1:] if cell] for _, cells in filled[:20] if len(_trimmed(cells)) > 1]
+    spaced = bool(later) and all(later[0]) and sum(map(any, later)) > len(later) / 2
     dialect = {"delimiter": delimiter, "quoting": quoting, "skipinitialspace": spaced}
     if settings.columns and not settings.header_line:
         return Header(dialect, settings.columns, [], first_line - 1)

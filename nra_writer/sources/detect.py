@@ -1,5 +1,7 @@
 """Tells a source's kind from its settings and the names of its files."""
 
+from collections import Counter
+
 from nra_writer.errors import UsageError
 from nra_writer.manifest.source import SourceSettings
 from nra_writer.sources.files import File
@@ -8,6 +10,7 @@ from nra_writer.storage.hub_address import public_address
 
 TABLE_EXTENSIONS = ("parquet", "arrow", "jsonl", "ndjson", "csv", "tsv")
 _PAPERS = ("readme", "license", "licence", "copying", "notice", "citation", "changelog", "_success", "sha256sums")
+_FILES_BESIDE_WEIGHTS = 50
 _BOOKKEEPING = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json")
 
 # The settings that only some kinds act on. A setting that did nothing would mislead.
@@ -16,13 +19,14 @@ _USED_BY = {
     "label_names": ("folder", "table", "webdataset"),
     "key": ("table",),
     "types": ("folder", "table"),
-    "encoding": ("folder", "table", "text"),
+    "encoding": ("folder", "table", "text", "webdataset"),
     "delimiter": ("folder", "table"),
     "header_line": ("folder", "table"),
     "columns": ("folder", "table"),
     "quoted": ("folder", "table"),
     "unit": ("folder", "text"),
     "first_rows": ("table", "text"),
+    "archive_key": ("archive",),
     "synthetic": ("synthetic",),
     "split": ("folder", "table", "text", "webdataset", "model", "synthetic"),
     "include": ("folder", "table", "text", "webdataset", "model"),
@@ -60,9 +64,8 @@ def kind_from_files(files: list[File], settings: SourceSettings) -> str:
         return "folder"
     # One pass over the names, since there may be millions.
     extensions = {file.name[file.name.rfind(".") + 1 :] for file in files}
-    if "safetensors" in extensions:
-        media = sum(BY_EXTENSION.get(split_extension(file.name)[1], ("", ""))[1] in MEDIA_FIELDS for file in files)
-        return "model" if media < len(files) / 2 and not _has_sidecar_weights(files) else "folder"
+    if "safetensors" in extensions and _is_model(files):
+        return "model"
     if len(files) > 100 and {"jpg", "JPEG", "png", "wav"} & extensions:
         return "folder"
     data = [(file.name, inner_extension(file.name)) for file in files if not is_paper(file.name)]
@@ -75,13 +78,12 @@ def kind_from_files(files: list[File], settings: SourceSettings) -> str:
     return "table" if data and all(extension in TABLE_EXTENSIONS for _, extension in data) else "folder"
 
 
-def _has_sidecar_weights(files: list[File]) -> bool:
-    """Cached latents lie beside their images, under the same stem."""
-    parts = [split_extension(file.name) for file in files]
-    weights = {stem for stem, extension in parts if extension == "safetensors"}
-    return len(weights) > 1 and weights <= {
-        stem for stem, extension in parts if BY_EXTENSION.get(extension, ("", ""))[1] in MEDIA_FIELDS
-    }
+def _is_model(files: list[File]) -> bool:
+    """Not a dataset that has some tensors in it. A model's only pictures are those of its card."""
+    fields = Counter(BY_EXTENSION.get(split_extension(file.name)[1], ("", ""))[1] for file in files)
+    has_config = any(file.name.endswith("config.json") for file in files)
+    has_media = any(fields[field] for field in MEDIA_FIELDS)
+    return len(files) <= _FILES_BESIDE_WEIGHTS * fields["weights"] and (has_config or not has_media)
 
 
 def refuse_unused_settings(kind: str, settings: SourceSettings) -> None:

@@ -10,6 +10,7 @@ import msgspec
 from nra_writer.archive.values import decode_values
 from nra_writer.errors import SourceError, UsageError
 from nra_writer.manifest.source import SourceSettings
+from nra_writer.marks import marked_encoding
 from nra_writer.sample import Blob, Kind, Record, Reject, Sample
 from nra_writer.sources.base import Listing, Shard
 from nra_writer.sources.files import IN_MEMORY_BYTES, SHARD_BYTES, SHARD_SAMPLES, Found, version_of
@@ -133,7 +134,7 @@ def read(shard: Shard, settings: SourceSettings, local: Mapping[str, Path]) -> I
                     kind, usual_field = _sniff(content)
                     field = field or usual_field
                 if kind == "text" and settings.encoding:
-                    content = _as_utf8(content, settings.encoding)
+                    content = as_utf8(content, settings.encoding)
                 fields[field] = Blob(kind, id, content)
             if labelled:
                 fields["label"] = label
@@ -171,8 +172,10 @@ def _sniff(content: bytes | Path) -> tuple[Kind, str]:
         return kind_by_content(file.read(4096))
 
 
-def _as_utf8(content: bytes | Path, encoding: str) -> bytes:
+def as_utf8(content: bytes | Path, encoding: str) -> bytes:
+    """A file with a byte order mark says what it is, and keeps its bytes."""
+    content = content if isinstance(content, bytes) else content.read_bytes()
     try:
-        return (content if isinstance(content, bytes) else content.read_bytes()).decode(encoding).encode()
+        return content if marked_encoding(content) else content.decode(encoding).encode()
     except UnicodeError as error:
         raise ValueError(f"its text is not valid {encoding} at byte {getattr(error, 'start', 0):,}") from None

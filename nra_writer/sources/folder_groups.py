@@ -60,7 +60,7 @@ def _join_sidecars(groups: list[Group], names: set[str], remarks: list[Reject | 
             # A caption that two images share is stored for each, and ids must differ.
             id = f"{owner.files[0][2]}.{extension}" if number else name
             if not number or id not in names:
-                owner.files.append((field, kind, id, file))
+                owner.files.append((field, "binary" if kind == "weights" else kind, id, file))
                 owner.size += file.size
                 joined.add(extension)
 

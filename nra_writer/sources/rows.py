@@ -58,11 +58,12 @@ def in_key(text: str) -> str:
 
 
 def is_media_cell(value: Any) -> TypeGuard[dict[str, Any]]:
+    """As `datasets` stores a file: its bytes, its path, or both."""
     return (
         type(value) is dict
-        and 0 < len(value) <= 2
-        and value.keys() <= {"bytes", "path"}
-        and (isinstance(value.get("bytes"), bytes | None) and isinstance(value.get("path"), str | None))
+        and value.keys() == {"bytes", "path"}
+        and isinstance(value["bytes"], bytes | None)
+        and isinstance(value["path"], str | None)
     )
 
 

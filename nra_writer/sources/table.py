@@ -49,6 +49,9 @@ def list_shards(found: Found, settings: SourceSettings) -> Listing:
     linked = bool(seen.rows) and not files[0].remote and table_links.find_links(seen.rows, files[0], columns)
     if seen.complete:
         _require_columns(seen.name, seen.columns + list(columns.links.values()), settings)
+    elif seen.columns:
+        # Rows of JSON may differ, but a label or a key that none of the first has is misspelt.
+        _require_columns(seen.name, seen.columns, SourceSettings(label=settings.label, key=settings.key))
     listing.label_field, listing.label_in_ids = columns.label, settings.key is None
     listing.features = {name: {"type": "label", "names": names} for name, names in columns.names.items()}
     for name, feature in seen.features.items():

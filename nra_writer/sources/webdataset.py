@@ -19,6 +19,7 @@ from nra_writer.sources import tar
 from nra_writer.sources.base import Listing, Shard
 from nra_writer.sources.column_types import label_converter
 from nra_writer.sources.files import IN_MEMORY_BYTES, File, Found, version_of
+from nra_writer.sources.folder import as_utf8
 from nra_writer.sources.formats import BY_EXTENSION, inner_extension, kind_by_content
 from nra_writer.sources.layout import files_by_split
 from nra_writer.sources.streams import unpacked
@@ -74,12 +75,15 @@ def read(shard: Shard, settings: SourceSettings, local: Mapping[str, Path]) -> I
             for field, (name, start, size) in members.items():
                 content = contents.take(start, size)
                 fields[field] = Blob(_kind_of(field, content), prefix + name, content)
-            if settings.label or settings.label_names:
-                try:
+            try:
+                if settings.encoding:
+                    for blob in (blob for blob in fields.values() if blob.kind == "text"):
+                        blob.content = as_utf8(blob.content, settings.encoding)
+                if settings.label or settings.label_names:
                     _add_label(fields, settings)
-                except ValueError as error:
-                    yield Reject(key, f"its label is bad: {error}")
-                    continue
+            except ValueError as error:
+                yield Reject(key, str(error))
+                continue
             yield Sample(key, shard.split, fields)
     if damage:
         raise damage

@@ -11,7 +11,7 @@ from nra_writer.errors import SourceError, UsageError
 from nra_writer.normalize import pinned
 from tests.support.hub import HubStandIn
 from tests.support.hub_datasets import GPT2, fill_hub
-from tests.support.sources import manifest_for, picture, read, write
+from tests.support.sources import manifest_for, picture, read, require_real_hub, write
 
 CLIP = {"mean": [0.48145466, 0.4578275, 0.40821073], "std": [0.26862954, 0.26130258, 0.27577711]}
 
@@ -24,6 +24,7 @@ CLIP = {"mean": [0.48145466, 0.4578275, 0.40821073], "std": [0.26862954, 0.26130
     ],
 )
 def test_values_equal_those_of_transformers(data, tmp_path, tokenizer, processor, options):
+    require_real_hub()
     import transformers
 
     with tarfile.open(data / "webdataset/cc12m-train-0000.tar") as shard:

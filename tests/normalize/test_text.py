@@ -37,6 +37,7 @@ def test_blank_rows_are_skipped_and_counted(tmp_path):
     assert read(tmp_path, {"text": {"drop_blank": True}}).rows == [*rows[:3], rows[4]]
     result = read(tmp_path, {"text": {"drop_blank": True, "fields": ["text"]}})
     assert (result.rows, len(result.skipped)) == ([rows[1], rows[4]], 3)
+    assert list(read(tmp_path, {"text": {"drop_blank": True, "fields": ["txt"]}}).noticed) == ["txt"]
 
 
 def saved(array):

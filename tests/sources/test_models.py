@@ -7,7 +7,7 @@ from safetensors.numpy import save
 from nra_writer.errors import SourceError
 from nra_writer.manifest import load_manifest
 from nra_writer.sources import list_source
-from tests.support.sources import build, listed, picture, write
+from tests.support.sources import build, listed, picture, require_real_hub, write
 
 NOISE = np.random.default_rng(0)
 SHARED = NOISE.normal(size=(300, 300)).astype(np.float32)
@@ -49,6 +49,12 @@ def test_weights_beside_each_image_are_no_model(tmp_path):
     assert listed(tmp_path).shards[0].kind == "folder"
 
 
+def test_a_dataset_with_one_file_of_tensors_is_no_model(tmp_path):
+    source = write(tmp_path / "in", {"a.jpg": picture(), "b.txt": "text", "c.safetensors": save({"x": SHARED})})
+    archive, _ = build(tmp_path / "out.nra", source)
+    assert (archive["b"]["text"], archive.tensors["x"].shape) == ("text", SHARED.shape)
+
+
 def test_a_model_without_safetensors_says_what_to_do(hub):
     hub.add_repo("me/old", {"pytorch_model.bin": b"\0", "config.json": b"{}"}, repo_type="model")
     with pytest.raises(SourceError, match=r"no \.safetensors file"):
@@ -57,6 +63,7 @@ def test_a_model_without_safetensors_says_what_to_do(hub):
 
 
 def test_gpt2_on_the_real_hub_is_listed_at_a_commit_with_its_hash():
+    require_real_hub()
     listing = list_source(load_manifest("gpt2-weights").source, commit="607a30d783dfa663caf39e06633721c8d4cfcd7e")
     downloads = {
         download.address.rpartition("/")[2]: download for shard in listing.shards for download in shard.downloads

@@ -46,6 +46,7 @@ SAVED_CSV = {
     "a padded title": "My animals,,\nExported 2024-01-01,,\n,,\n" + CLEAN,
     "header case and spaces": CLEAN.replace("id,text,label", "ID, Text ,LABEL\u00a0"),
     "spaces after commas": re.sub(r",(?! )", ", ", CLEAN),
+    "spaces but before quotes": re.sub(r',(?![ "])', ", ", CLEAN),
     "a last delimiter": saved(lineterminator=",\n"),
     "the header again": CLEAN.replace("dog\n", "dog\nid,text,label\n"),
     "gzip": gzip.compress(CLEAN.encode()),
@@ -164,6 +165,12 @@ def test_json_lines_come_back_as_they_were(tmp_path, name, content):
 def test_compressed_lines_that_are_cut_short_are_damaged(tmp_path, pack):
     with pytest.raises(DamagedShardError, match=r"a\.jsonl\.gz is damaged"):
         read(write(tmp_path, {"a.jsonl.gz": pack(JSON_LINES.encode() * 50)[:-6]}))
+
+
+def test_an_object_with_a_path_is_no_media_and_a_misspelt_label_is_named(tmp_path):
+    assert read(write(tmp_path, {"a.jsonl": '{"from": {"path": "a.jpg"}}'})).rows == [{"from": {"path": "a.jpg"}}]
+    with pytest.raises(UsageError, match=r'no column "form" \(it has: from\)'):
+        read(tmp_path, label="form")
 
 
 def test_bad_json_lines_are_set_aside(tmp_path):

@@ -90,6 +90,11 @@ def test_fields_can_be_chosen_and_renamed_and_a_member_can_be_the_label(tmp_path
     assert [row["label"] for row in result.rows] == [1, 0, None, None]
 
 
+def test_captions_in_another_encoding_are_converted_when_it_is_named(tmp_path):
+    write(tmp_path, {"s.tar": tar([("1.txt", "é".encode("cp1252")), ("2.txt", "é".encode("utf-16"))])})
+    assert read(tmp_path, encoding="cp1252").rows == [{"txt": "é".encode()}, {"txt": "é".encode("utf-16")}]
+
+
 def test_paths_and_links_never_lead_outside(tmp_path):
     members = [
         ("../up.txt", b"up"),

@@ -7,10 +7,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import msgspec
+import pytest
 from PIL import Image
 
 import nra_writer
 from nra_writer.build.pack import pack_manifest, work_folder_of
+from nra_writer.errors import NraError
 from nra_writer.manifest.load import parse_manifest
 from nra_writer.normalize import normalized
 from nra_writer.sample import Blob, Notice, Reject, Sample, Skip
@@ -87,6 +89,13 @@ def build(output, path, sections=None, **source):
     """The verified archive, and its summary."""
     summary = pack_manifest(manifest_for(path, sections, **source), output, verify=True)
     return nra_writer.open(output), summary
+
+
+def require_real_hub():
+    try:
+        listed("hf://openai-community/gpt2/config.json")
+    except NraError as error:
+        pytest.skip(f"the Hub is out of reach: {error}")
 
 
 def remarks_of(output):
