@@ -1,16 +1,14 @@
 """`build --dry-run`. It needs no Prefect, and changes neither the target nor a build's receipts."""
 
 import os
-import tempfile
-from pathlib import Path
 
 import msgspec
-from nra_writer.build.estimate import estimate
 
 from flows.options import key_for, own_paths, work_folder
 from flows.runtime.listener import Result
 from nra_writer import publish
 from nra_writer.archive.keys import DEFAULT_NAME, Key, key_path
+from nra_writer.build.estimate import estimate
 from nra_writer.build.plan import plan_build
 from nra_writer.errors import EncryptionKeyError
 from nra_writer.manifest.schema import Manifest
@@ -18,7 +16,7 @@ from nra_writer.manifest.schema import Manifest
 
 def preview_build(manifest: Manifest, to: str | None, work: str | None, limit: int | None, replace: bool) -> Result:
     target = publish.open_target(publish.default_target(manifest, to))
-    lines = []
+    lines: list[str] = []
     try:
         key = key_for(manifest, may_create=False, announce=lines.append)
     except EncryptionKeyError:
@@ -27,12 +25,9 @@ def preview_build(manifest: Manifest, to: str | None, work: str | None, limit: i
             raise
         key = Key(os.urandom(32))
         lines.append(f"There is no key yet: {'run `nra-pipeline keygen`' if target.remote else 'the build makes one'}.")
-    # On the disk that the build would use, which is the one to measure.
-    root = work_folder(work, manifest.name).parent
-    root.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=root, prefix=".dry-run-") as scratch:
-        plan = plan_build(manifest, Path(scratch), key, limit=limit, exclude=own_paths(Path(scratch), target))
-        found = estimate(plan)
+    folder = work_folder(work, manifest.name, limit)
+    plan = plan_build(manifest, folder, key, limit=limit, exclude=own_paths(folder, target))
+    found = estimate(plan)
     publish.check_target(plan, target, replace=replace, dry_run=True)
     lines.append(f"It would be published as {plan.file_name} in {target.address}. Nothing was written there.")
     value = msgspec.to_builtins(found) | {"status": "dry-run", "file": plan.file_name, "target": target.address}

@@ -4,7 +4,7 @@ from functools import partial
 
 import msgspec
 
-from flows.options import with_options, work_folder
+from flows.options import own_paths, with_options, work_folder
 from flows.results import sent_result
 from flows.runtime.artifacts import shown_progress
 from flows.runtime.listener import Result
@@ -41,14 +41,13 @@ def release(
         with task_scheduler(plan) as scheduler, shown_progress(f"build {plan.file_name}") as on_progress:
             return run_build(plan, scheduler, store, on_progress=on_progress)
 
+    folder = work_folder(work, f"{'rebuild' if rebuild else 'release'}-{settings.name}")
+    exclude = own_paths(folder, target)
     if rebuild:
-        folder = work_folder(work, f"rebuild-{settings.name}")
-        rebuilt = run_step(f"rebuild {tag}", partial(publish.rebuild_release, settings, tag, target, folder, build_one))
-        value = msgspec.to_builtins(rebuilt) | {"ok": rebuilt.ok}
-        return Result(str(rebuilt), value, "Completed" if rebuilt.ok else "Differs", rebuilt.ok)
-    make = partial(
-        publish.make_release, settings, tag, target, work_folder(work, f"release-{settings.name}"), build_one
-    )
+        compare = partial(publish.rebuild_release, settings, tag, target, folder, build_one, exclude=exclude)
+        rebuilt = run_step(f"rebuild {tag}", compare)
+        return Result(str(rebuilt), msgspec.to_builtins(rebuilt), "Completed" if rebuilt.ok else "Differs", rebuilt.ok)
+    make = partial(publish.make_release, settings, tag, target, folder, build_one, exclude=exclude, replace=replace)
     may_create_key = not (is_served() or target.remote)
-    released = run_step(f"release {tag}", partial(make, may_create_key=may_create_key, replace=replace, announce=say))
+    released = run_step(f"release {tag}", partial(make, may_create_key=may_create_key, announce=say))
     return sent_result(released.changed, target, str(released), msgspec.to_builtins(released))

@@ -112,6 +112,7 @@ def release(
     as_json: Json = False,
 ) -> None:
     """Build a set of archives, publish them together or not at all, and tag them."""
+    from flows.options import own_paths, work_folder
     from nra_writer import publish
 
     if dry_run and rebuild:
@@ -119,7 +120,10 @@ def release(
     settings = publish.load_release(name)
     if dry_run:
         target = publish.open_target(publish.default_target(settings, to))
-        preview = publish.preview_release(settings, tag, target, may_create_key=not target.remote, replace=replace)
+        exclude = own_paths(work_folder(work, settings.name), target)
+        preview = publish.preview_release(
+            settings, tag, target, may_create_key=not target.remote, replace=replace, exclude=exclude
+        )
         show(preview, str(preview), as_json)
     else:
         options = {"workers": workers, "dask": dask, "disk_budget": disk_budget, "replace": replace, "rebuild": rebuild}

@@ -6,6 +6,8 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from typing import cast
+from uuid import UUID
 
 import httpx
 from prefect import get_run_logger
@@ -39,7 +41,7 @@ def shown_progress(subject: str) -> Iterator[OnProgress]:
                 if artifact:
                     update_progress_artifact(artifact, percent, _as_text(text))
                 else:
-                    artifact = create_progress_artifact(percent, _key(subject, "progress"), _as_text(text))
+                    artifact = cast(UUID, create_progress_artifact(percent, _key(subject, "progress"), _as_text(text)))
             if time.monotonic() - logged > _SECONDS_BETWEEN_LOG_LINES:
                 logged = time.monotonic()
                 logger.info("%s: %s", subject, text)

@@ -1,8 +1,11 @@
 """Steps on a Dask cluster. Only their small arguments and results pass through its scheduler."""
 
+import hashlib
 import logging
+import os
 import tempfile
 import threading
+import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
@@ -12,12 +15,15 @@ from typing import Any, TypeVar, cast
 from uuid import uuid4
 
 import distributed
-from prefect_dask import DaskTaskRunner
+from distributed.client import ClosedClientError, FutureCancelledError
+from distributed.comm.core import CommClosedError
+from prefect_dask.task_runners import DaskTaskRunner
 
 from flows.runtime import on_worker
 from flows.runtime.run import say
 from flows.runtime.server import LOOPBACK
 from nra_writer.errors import BuildError, UsageError
+from nra_writer.publish.provenance import library_versions
 from nra_writer.threads import usable_cores
 from nra_writer.units import counted
 
@@ -29,9 +35,10 @@ _LEAST_TRANSFERS = 4
 
 
 class DaskScheduler:
-    def __init__(self, client: distributed.Client, workers: int) -> None:
+    def __init__(self, client: distributed.Client, workers: int, mark: str) -> None:
+        """`mark` goes into the name of each step, to tell this build's steps from others on the cluster."""
         self.workers = workers
-        self._client = client
+        self._client, self._mark = client, mark
         self._closed = threading.Event()
         # A thread waits for each step. The pools' sizes keep a shared cluster's queue short, and bound the transfers.
         self._computing = ThreadPoolExecutor(2 * workers, "dask-compute")
@@ -49,24 +56,28 @@ class DaskScheduler:
             pool.shutdown(cancel_futures=True)
 
     def _run(self, label: str, call: Callable[[], T], priority: int) -> T:
-        # As one opaque callable, since Dask would rewrite lists and tuples that look like its own graph.
-        future = self._client.submit(call, key=f"{label.split()[0]}-{uuid4().hex}", priority=priority)
+        try:
+            # As one opaque callable, since Dask would rewrite lists and tuples that look like its own graph.
+            name = f"{label.split()[0]}-{self._mark}{uuid4().hex[:16]}"
+            return cast(T, self._wait(self._client.submit(call, key=name, priority=priority)))
+        except distributed.KilledWorker:
+            raise BuildError(
+                f"{label}: every worker that took this step died, perhaps for lack of memory. "
+                "See the workers' logs, then run the build again: it resumes."
+            ) from None
+        except (FutureCancelledError, ClosedClientError, CommClosedError):
+            raise BuildError(
+                f"{label}: the Dask scheduler was lost, or cancelled this step. Run the build again: it resumes."
+            ) from None
+
+    def _wait(self, future: Any) -> Any:
         ended = threading.Event()
         future.add_done_callback(lambda _: ended.set())
         try:
             while not ended.wait(0.5):
                 if self._closed.is_set():
                     raise CancelledError
-            return cast(T, future.result())
-        except distributed.KilledWorker:
-            raise BuildError(
-                f"{label}: every worker that took this step died, perhaps for lack of memory. "
-                "See the workers' logs, then run the build again: it resumes."
-            ) from None
-        except (distributed.client.FutureCancelledError, distributed.comm.CommClosedError):
-            raise BuildError(
-                f"{label}: the Dask scheduler was lost, or cancelled this step. Run the build again: it resumes."
-            ) from None
+            return future.result()
         finally:
             future.release()
 
@@ -88,7 +99,9 @@ def dask_scheduler(where: str, workers: int | None, work: Path, fingerprint: str
             ) from None
         slots = _slots(client, where)
         _check_workers(client, work, fingerprint)
-        scheduler = DaskScheduler(client, workers or slots)
+        mark = hashlib.sha256(os.fsencode(work)).hexdigest()[:16]
+        _wait_for_leftovers(client, mark)
+        scheduler = DaskScheduler(client, workers or slots, mark)
         stack.callback(scheduler.close)
         say(f"Working on Dask, {counted(scheduler.workers, 'step')} at a time.")
         yield scheduler
@@ -108,7 +121,7 @@ def _local_cluster(workers: int) -> dict[str, Any]:
     }
 
 
-def _slots(client: distributed.Client, where: str) -> int:
+def _slots(client: Any, where: str) -> int:
     # Not `scheduler_info`, which lists only the first few workers.
     if not client.nthreads():
         say(f"Waiting for a worker to join {where}.")
@@ -116,14 +129,12 @@ def _slots(client: distributed.Client, where: str) -> int:
             client.wait_for_workers(1, timeout=_FIRST_WORKER_SECONDS)
         except TimeoutError:
             raise BuildError(f"No worker joined {where}. Start some with `dask worker {where} --nthreads 1`.") from None
-    return max(1, sum(client.nthreads().values()))
+    return max(1, int(sum(client.nthreads().values())))
 
 
 def _check_workers(client: distributed.Client, work: Path, fingerprint: str | None) -> None:
     with tempfile.NamedTemporaryFile(dir=work, prefix=".probe-") as probe:
-        answers = client.run(
-            on_worker.complaint, Path(probe.name), fingerprint, on_worker.versions(), on_error="return"
-        )
+        answers = client.run(on_worker.complaint, Path(probe.name), fingerprint, library_versions(), on_error="return")
     for address, answer in answers.items():
         # One that has just died is the scheduler's business.
         if answer is None or isinstance(answer, OSError):
@@ -131,3 +142,16 @@ def _check_workers(client: distributed.Client, work: Path, fingerprint: str | No
         if isinstance(answer, BaseException):
             answer = f"cannot run our code ({answer!r}). Install this version of nra-pipeline on every worker."
         raise UsageError(f"The Dask worker {address} {answer}")
+
+
+def _wait_for_leftovers(client: distributed.Client, mark: str) -> None:
+    """Dask cannot interrupt a step, so those of a killed run go on, and would write over this run's files."""
+
+    def under_way() -> int:
+        counts = client.run(on_worker.steps_under_way, mark, on_error="ignore")
+        return int(sum(counts.values()))
+
+    if count := under_way():
+        say(f"Waiting for {counted(count, 'step')} of an earlier run to end. Restarting the workers ends them at once.")
+        while under_way():
+            time.sleep(1)

@@ -6,24 +6,19 @@ from typing import Any, TypeVar
 
 from nra_writer.archive.keys import reading_key
 from nra_writer.errors import NraError
+from nra_writer.publish.provenance import library_versions
 
 T = TypeVar("T")
-
-# Two versions of one of these can give different bytes for the same shard.
-_PACKAGES = ("nra-pipeline", "zstandard", "pillow", "pyfastcdc", "soundfile", "soxr", "tokenizers")
-
-
-def versions() -> dict[str, str]:
-    from importlib.metadata import version
-
-    return {name: version(name) for name in _PACKAGES}
 
 
 def complaint(probe: Path, fingerprint: str | None, expected: dict[str, str]) -> str | None:
     """Why this worker cannot take part in the build, if it cannot."""
     if not probe.exists():
         return f"does not see the work folder {probe.parent}. Mount it there on every worker, under the same path."
-    if other := [f"{name} {has}, not {expected[name]}" for name, has in versions().items() if has != expected[name]]:
+    # Two versions of a library can give different bytes for the same shard.
+    has = library_versions()
+    other = [f"{name} {has.get(name)}, not {wanted}" for name, wanted in expected.items() if has.get(name) != wanted]
+    if other:
         return f"has {'; '.join(other)}. Install the same versions on every worker."
     try:
         if fingerprint:
@@ -31,6 +26,10 @@ def complaint(probe: Path, fingerprint: str | None, expected: dict[str, str]) ->
     except NraError as error:
         return f"lacks the key, which is never sent through the scheduler. {error}"
     return None
+
+
+def steps_under_way(mark: str, dask_worker: Any) -> int:
+    return sum(mark in str(name) for name in dask_worker.active_keys)
 
 
 def off_core(step: Callable[..., T], *arguments: Any) -> T:

@@ -1,18 +1,19 @@
 """What all our flows do alike: show that they live, end in a plain message, and call for help."""
 
 import logging
+import signal
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import wraps
 from pathlib import Path
 from typing import Any, ParamSpec
 
 from prefect import Flow, flow, get_run_logger
-from prefect.client.schemas.objects import FlowRun
+from prefect.client.schemas.objects import FlowRun, State
 from prefect.context import FlowRunContext
 from prefect.runtime import flow_run as this_run
 from prefect.settings import get_current_settings
-from prefect.states import Completed, Failed, State
+from prefect.states import Completed, Failed
 from prefect.utilities.urls import url_for
 
 from flows.runtime.artifacts import printable, show_summary
@@ -84,6 +85,9 @@ def _alive() -> Iterator[None]:
     if is_served():
         # The process ends with the run, after it has reported. `serve` clears the post away.
         _until_exit.enter_context(posted(path, ""))
+        # Ctrl-C in its terminal is for `serve`, which then stops its runs in good order.
+        with suppress(ValueError):
+            signal.signal(signal.SIGINT, signal.SIG_IGN)
         yield
         return
     with posted(path, ""):
@@ -103,11 +107,10 @@ def _tell_of_failure(flow: Flow[Any, Any], flow_run: FlowRun, state: State[Any])
     )
 
 
-def _without_traceback(record: logging.LogRecord) -> bool:
-    """An expected failure says all in its message."""
-    if record.exc_info and isinstance(record.exc_info[1], NraError):
-        record.exc_info = None
-    return True
+def _is_news(record: logging.LogRecord) -> bool:
+    """Prefect logs an expected failure once more, with a traceback, when its message has been logged already."""
+    return not (record.exc_info and isinstance(record.exc_info[1], NraError))
 
 
-logging.getLogger("prefect.task_runs").addFilter(_without_traceback)
+for _name in ("prefect.flow_runs", "prefect.task_runs"):
+    logging.getLogger(_name).addFilter(_is_news)

@@ -13,7 +13,7 @@ from base64 import b64encode
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import httpx
 
@@ -160,7 +160,7 @@ def prefect_settings() -> "Settings":
     except UnicodeError:
         raise UsageError("Prefect reads .env and prefect.toml as UTF-8, and one is not. Save it as UTF-8.") from None
     except ValueError as error:
-        faults = getattr(error, "errors", list)()
+        faults: list[dict[str, Any]] = getattr(error, "errors", list)()
         # pydantic's own text repeats the value, which may be a password.
         causes = "; ".join(f"{'.'.join(map(str, fault['loc']))}: {fault['msg']}" for fault in faults) or error
         raise UsageError(f"A Prefect setting is wrong ({causes}). Check the PREFECT_ variables and .env.") from None

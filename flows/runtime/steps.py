@@ -11,12 +11,13 @@ from collections.abc import Callable
 from concurrent.futures import CancelledError, Future, InvalidStateError
 from contextlib import suppress
 from functools import cache, partial
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, TypeVar, cast
 
 from prefect import Task, get_run_logger, task
 from prefect.cache_policies import NO_CACHE
+from prefect.client.schemas.objects import State
 from prefect.futures import PrefectFuture
-from prefect.states import Cancelled, State
+from prefect.states import Cancelled
 
 from flows.runtime.listener import current_listener
 from flows.runtime.run import is_served
@@ -94,7 +95,7 @@ def _run_name(parameters: dict[str, Any]) -> str:
 def _task(name: str, retries: int) -> Task[[_Attempts[Any]], State[Any] | None]:
     return task(
         name=name,
-        task_run_name=_run_name,
+        task_run_name=cast(Any, _run_name),
         retries=retries,
         retry_condition_fn=_is_transient,
         cache_policy=NO_CACHE,

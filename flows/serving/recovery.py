@@ -65,7 +65,7 @@ class Recovery:
     def mark_interrupted(self) -> None:
         """Before `serve` stops its runs: they are neither crashes nor unwanted, and the next start resumes them."""
         ours = {run_id for run_id, _ in self._posted()}
-        # Ctrl-C reaches the runs too, so some may have reported a crash already.
+        # A service manager may signal the runs too, so some may have reported a crash already.
         for run in self._runs(StateType.PENDING, StateType.RUNNING, StateType.CRASHED):
             if run.id in ours or run.state_type == StateType.PENDING:
                 self._tag(run, INTERRUPTED)

@@ -49,9 +49,12 @@ def serve(
 ) -> None:
     retry_delays()
     started = datetime.now(UTC)
-    # Otherwise a `flows` folder of the user's own would hide ours from the runs.
-    os.environ["PYTHONSAFEPATH"] = "1"
     settings = get_current_settings()
+    # Prefect looks for a run's flow in the current folder first, where many users have a `flows` of their own.
+    # Loading our plugin imports ours before that.
+    os.environ["PYTHONSAFEPATH"] = "1"
+    if not settings.plugins.enabled:
+        os.environ.update(PREFECT_PLUGINS_ENABLED="true", PREFECT_PLUGINS_ALLOW="nra-pipeline")
     address = public_address(settings.ui_url or settings.api.url or "")
     offers, problems = find_offers()
     offers.append(audit_offer(offers, audit))

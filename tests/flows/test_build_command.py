@@ -1,11 +1,14 @@
 import json
 import re
+import shlex
 import signal
 import stat
 
 import pytest
 
 import nra_writer
+from nra_writer.manifest import load_manifest
+from tests.support.docs import snippets
 from tests.support.hub import READ_TOKEN, USER, HubStandIn
 from tests.support.running import Gate, Project, files_under, free_port, is_alive, is_download, notified, wait_for
 
@@ -197,3 +200,12 @@ def test_a_release_is_previewed_made_and_rebuilt(project, shards):
     assert project.json("release", "pair", "--tag", "v1", "--workers", "1")["status"] == "published"
     assert sorted(files_under(project.folder / "published" / "v1")) == ["one.enc.nra", "two.enc.nra"]
     assert project.json("release", "pair", "--tag", "v1", "--rebuild", "--workers", "1")["ok"]
+
+
+def test_the_lines_and_the_manifest_of_the_operations_page(project):
+    (lines,) = snippets("operations.md", "sh")
+    for line in lines.splitlines():
+        project.run(*shlex.split(line)[1:])
+    assert list(files_under(project.folder / "trial")) == ["synthetic-first500.enc.nra"]
+    (project.folder / "mine.yaml").write_text(*snippets("operations.md", "yaml"))
+    assert load_manifest(project.folder / "mine.yaml").schedule.timezone == "Europe/Zurich"

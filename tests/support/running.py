@@ -29,7 +29,7 @@ def wait_for(condition, what, explain=lambda: ""):
     deadline = time.monotonic() + PATIENCE
     while not (found := condition()):
         assert time.monotonic() < deadline, f"Timed out waiting for {what}\n{explain()}"
-        time.sleep(0.2)
+        time.sleep(0.3)
     return found
 
 
@@ -110,7 +110,7 @@ class Project:
         self.env |= {"PREFECT_HOME": self.folder / "prefect", "HF_HOME": self.folder / "hf", **env}
         self._logs = 0
 
-    def manifest(self, name, **document):
+    def manifest(self, name, /, **document):
         path = self.folder / "manifests" / f"{name}.yaml"
         path.parent.mkdir(exist_ok=True)
         path.write_text(yaml.safe_dump({"name": path.stem, **document}))
@@ -128,7 +128,7 @@ class Project:
     def start(self, *arguments, program=NRA_PIPELINE, **env):
         self._logs += 1
         log = self.folder / f"process-{self._logs}.log"
-        return Started([program, *arguments], log, cwd=self.folder, env=self.environment(**env), start_new_session=True)
+        return Started([program, *arguments], log, cwd=self.folder, env=self.environment(**env))
 
 
 class Api:
@@ -137,7 +137,12 @@ class Api:
         self.client = httpx.Client(base_url=url, auth=auth, timeout=PATIENCE, trust_env=False)
 
     def call(self, method, path, **body):
-        reply = self.client.request(method, path, json=body or None)
+        def attempt():
+            # SQLite was busy. Prefect's own client tries again too.
+            reply = self.client.request(method, path, json=body or None)
+            return reply.status_code != 503 and reply
+
+        reply = wait_for(attempt, "the server")
         assert reply.is_success, reply.text
         return reply.json() if reply.content else None
 
