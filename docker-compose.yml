@@ -1,0 +1,101 @@
+# Settings and secrets come from the environment or from .env: start from .env.example.
+name: nra-pipeline
+
+x-service: &service
+  restart: unless-stopped
+  security_opt: ["no-new-privileges:true"]
+  logging:
+    driver: json-file
+    options: {max-size: 10m, max-file: "5"}
+
+x-ours: &ours
+  <<: *service
+  build: .
+  init: true
+  cap_drop: [ALL]
+
+x-health: &health
+  interval: 15s
+  timeout: 10s
+  retries: 4
+  start_period: 180s
+
+services:
+  database:
+    <<: *service
+    image: postgres:17.6-bookworm
+    environment:
+      POSTGRES_USER: prefect
+      POSTGRES_DB: prefect
+      POSTGRES_PASSWORD: ${POSTGRES_PASSWORD:?Set POSTGRES_PASSWORD in .env}
+    volumes:
+      - database:/var/lib/postgresql/data
+    healthcheck:
+      <<: *health
+      # Over TCP, since the server that sets up a new database listens on a Unix socket only.
+      test: [CMD, pg_isready, --host, 127.0.0.1, --port, "5432", --username, prefect]
+
+  server:
+    <<: *ours
+    command: [prefect, server, start, --host, 0.0.0.0, --port, "4200"]
+    depends_on:
+      database: {condition: service_healthy}
+    environment:
+      DO_NOT_TRACK: "1"
+      PREFECT_SERVER_ANALYTICS_ENABLED: "false"
+      PREFECT_SERVER_API_AUTH_STRING: ${PREFECT_API_AUTH_STRING:?Set PREFECT_API_AUTH_STRING to USER:PASSWORD in .env}
+      # In parts, so that the password needs no escaping for a URL.
+      PREFECT_SERVER_DATABASE_DRIVER: postgresql+asyncpg
+      PREFECT_SERVER_DATABASE_HOST: database
+      PREFECT_SERVER_DATABASE_PORT: "5432"
+      PREFECT_SERVER_DATABASE_NAME: prefect
+      PREFECT_SERVER_DATABASE_USER: prefect
+      PREFECT_SERVER_DATABASE_PASSWORD: ${POSTGRES_PASSWORD:?Set POSTGRES_PASSWORD in .env}
+      PREFECT_SERVER_UI_API_URL: /api
+      PREFECT_SERVER_UI_STATIC_DIRECTORY: /home/nra/ui
+    ports:
+      - 127.0.0.1:${NRA_UI_PORT:-4200}:4200
+    healthcheck:
+      <<: *health
+      test: [CMD, python, -c, "import urllib.request as r; r.urlopen('http://127.0.0.1:4200/api/health', timeout=5)"]
+
+  pipeline:
+    <<: *ours
+    command: [nra-pipeline, serve]
+    depends_on:
+      server: {condition: service_healthy}
+    # Each run gets up to 30 seconds to stop.
+    stop_grace_period: 90s
+    environment:
+      PREFECT_API_URL: http://server:4200/api
+      PREFECT_API_AUTH_STRING: ${PREFECT_API_AUTH_STRING:?Set PREFECT_API_AUTH_STRING to USER:PASSWORD in .env}
+      PREFECT_UI_URL: http://127.0.0.1:${NRA_UI_PORT:-4200}
+      # On a volume, so that a new container knows at once which runs died with the old one.
+      PREFECT_HOME: /app/work/.prefect
+      PREFECT_RUNNER_SERVER_ENABLE: "true"
+      PREFECT_RUNNER_SERVER_HOST: 127.0.0.1
+      PREFECT_RUNNER_SERVER_PORT: "8080"
+      HF_HOME: /app/work/.huggingface
+      # Passed on when they are set.
+      HF_ENDPOINT:
+      HF_TOKEN:
+      NRA_AUDIT_CRON:
+      NRA_ENCRYPTION_KEY:
+      NRA_MAX_RUNS:
+      NRA_NOTIFY_URL:
+      NRA_PUBLISH_TO:
+      NRA_REQUEUES:
+      NRA_RETRY_DELAYS:
+    volumes:
+      - ${NRA_MANIFESTS:-./manifests}:/app/manifests:ro
+      - ${NRA_DATA:-./data}:/app/data:ro
+      - work:/app/work
+      - published:/app/published
+    healthcheck:
+      <<: *health
+      test: [CMD, python, -c, "import urllib.request as r; r.urlopen('http://127.0.0.1:8080/health', timeout=5)"]
+
+volumes:
+  database:
+  published:
+  work:
