@@ -1,0 +1,56 @@
+"""Timed decoding through a DataLoader. Every tool gets the same collate step."""
+
+import statistics
+import time
+from collections.abc import Iterable
+from itertools import islice
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+import torch
+
+from benchmarks.contenders import BATCH, Place
+from benchmarks.contenders.reading import served
+
+SIDE = 128
+
+
+def collate(pairs: Iterable[tuple[Any, int]]) -> tuple[torch.Tensor, torch.Tensor]:
+    """A corner of each image: any costlier transform would hide the differences between the loaders."""
+    images, labels = zip(*pairs, strict=True)
+    return torch.stack([_corner(image) for image in images]), torch.tensor(labels)
+
+
+def _corner(image: Any) -> torch.Tensor:
+    if isinstance(image, torch.Tensor):
+        return image[:, :SIDE, :SIDE]
+    return torch.from_numpy(np.array(image.crop((0, 0, SIDE, SIDE)))).permute(2, 0, 1)
+
+
+def images(
+    tool: ModuleType, path: str, photos: int, shard: int, megabits: float | None, seconds: float, **options: Any
+) -> dict[str, float]:
+    if megabits is None:
+        return _time(tool.loader(Place(Path(path), photos, shard), collate=collate, **options), seconds, options)
+    with served(path, photos, shard, megabits) as (place, _):
+        return _time(tool.loader(place, collate=collate, **options), seconds, options)
+
+
+def _time(loader: Iterable[Any], seconds: float, options: dict[str, Any]) -> dict[str, float]:
+    batches = iter(loader)
+    # The workers start, and what they had ready by then is used up.
+    for _ in islice(batches, 2 * options["workers"]):
+        pass
+    count, classes, started = 0, [], time.perf_counter()
+    for pixels, labels in batches:
+        if pixels.shape[1:] != (3, SIDE, SIDE):
+            raise ValueError(f"the loader gave a batch of the shape {tuple(pixels.shape)}")
+        count += len(labels)
+        elapsed = time.perf_counter() - started
+        if len(labels) == BATCH:
+            classes.append(len(set(labels.tolist())))
+        if elapsed > seconds and classes:
+            break
+    return {"images_per_second": count / elapsed, "classes": statistics.mean(classes)}

@@ -1,0 +1,16 @@
+"""The photos as they are, a file each."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from benchmarks.contenders.writing import labelled_photos
+
+
+def by_position(folder: Path) -> tuple[int, Callable[[list[int]], list[bytes]]]:
+    paths = [path for path, _ in labelled_photos(str(folder))]
+    return len(paths), lambda positions: [read(paths[position]) for position in positions]
+
+
+def read(path: str) -> bytes:
+    with open(path, "rb", buffering=0) as file:
+        return file.read()

@@ -1,0 +1,82 @@
+"""Timed reading of photos' bytes, in one process."""
+
+import random
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from benchmarks.contenders import BATCH, Place
+from benchmarks.link import Link
+
+
+@contextmanager
+def served(path: str, photos: int, shard: int, megabits: float) -> Iterator[tuple[Place, Link]]:
+    with Link(Path(path).parent, megabits=megabits) as link:
+        yield Place(Path(path), photos, shard, link.url), link
+
+
+def prepare(tool: ModuleType, path: str) -> dict[str, float]:
+    """Opens it once, for a tool that converts a dataset on first use."""
+    if hasattr(tool, "prepare"):
+        tool.prepare(Path(path))
+    return {}
+
+
+def first_batch(tool: ModuleType, **dataset: Any) -> dict[str, float]:
+    with served(**dataset) as (place, _):
+        started = time.perf_counter()
+        batches = iter(tool.shuffled(place, place.photos))
+        batch = next(batches)
+        seconds = time.perf_counter() - started
+    _require_photos(batch)
+    return {"seconds": seconds}
+
+
+def stream(tool: ModuleType, samples: int, seconds: float, **dataset: Any) -> dict[str, float]:
+    """A short epoch read to its end, so that nothing is read ahead and then left unused. Opening is not counted."""
+    with served(**dataset) as (place, link):
+        batches = tool.shuffled(place, samples)
+        before = link.counts()
+        # A tool that keeps up with the link finishes well inside this.
+        read = _drain(batches, 2 * seconds)
+        return read | {"bytes_fetched_per_byte_used": (link.counts() - before).bytes / read["bytes"]}
+
+
+def epoch(tool: ModuleType, path: str, photos: int, shard: int, seconds: float) -> dict[str, float]:
+    return _drain(tool.shuffled(Place(Path(path), photos, shard), photos), seconds, after_first=True)
+
+
+def by_position(tool: ModuleType, path: str, seconds: float) -> dict[str, float]:
+    started = time.perf_counter()
+    length, take = tool.by_position(Path(path))
+    opening = time.perf_counter() - started
+    order = random.Random(0).sample(range(length), length)
+
+    def batches() -> Iterator[list[bytes]]:
+        while True:
+            for start in range(0, length, BATCH):
+                yield take(order[start : start + BATCH])
+
+    return _drain(batches(), seconds) | {"open_seconds": opening}
+
+
+def _drain(batches: Iterable[list[bytes]], seconds: float, after_first: bool = False) -> dict[str, float]:
+    if after_first:
+        next(batches := iter(batches))
+    samples, size, started = 0, 0, time.perf_counter()
+    for batch in batches:
+        samples += len(batch)
+        size += sum(map(len, batch))
+        if time.perf_counter() - started > seconds:
+            break
+    elapsed = time.perf_counter() - started
+    _require_photos(batch)
+    return {"samples": samples, "bytes": size, "samples_per_second": samples / elapsed}
+
+
+def _require_photos(batch: list[bytes]) -> None:
+    if not all(isinstance(photo, bytes) and photo[:2] + photo[-2:] == b"\xff\xd8\xff\xd9" for photo in batch):
+        raise ValueError("the reader gave something other than whole JPEG files")

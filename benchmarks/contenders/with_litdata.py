@@ -1,0 +1,75 @@
+"""litdata: `optimize` on every core, then StreamingDataset. It reads no plain HTTP, so the link stands in for S3."""
+
+import os
+import tempfile
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from itertools import islice, pairwise
+from pathlib import Path
+from typing import Any
+
+import litdata
+
+from benchmarks.contenders import BATCH, S3_LOGIN, S3_REGION, Place
+from benchmarks.contenders.loose import read
+
+READERS = ("boto3", "obstore")
+_CORES = len(os.sched_getaffinity(0))
+# Spawned workers would import PyTorch again, and no peer's imports are timed.
+_optimize = partial(litdata.optimize, num_workers=_CORES, start_method="fork", verbose=False)
+
+
+def write_photos(photos: list[tuple[str, int]], folder: Path, shard: int, typed: bool) -> None:
+    # Given paths, it would first weigh, reorder and stage the files, which are local already.
+    _optimize(partial(_photo, photos, typed), list(range(len(photos))), str(folder), chunk_size=shard)
+
+
+def _photo(photos: list[tuple[str, int]], typed: bool, number: int) -> dict[str, Any]:
+    path, label = photos[number]
+    return {"image": litdata.Image(path=path) if typed else read(path), "label": label}
+
+
+def write_lines(lines: Path, folder: Path) -> None:
+    edges = [lines.stat().st_size * core // _CORES for core in range(_CORES + 1)]
+    _optimize(partial(_rows, lines), list(pairwise(edges)), str(folder), chunk_bytes="64MB")
+
+
+def _rows(lines: Path, span: tuple[int, int]) -> Iterator[str]:
+    """The lines that start inside `span`."""
+    at, end = span
+    with lines.open("rb") as file:
+        if at:
+            file.seek(at - 1)
+            at += len(file.readline()) - 1
+        while at < end:
+            at += len(line := file.readline())
+            yield line[:-1].decode()
+
+
+def by_position(folder: Path) -> tuple[int, Callable[[list[int]], list[bytes]]]:
+    data = litdata.StreamingDataset(str(folder))
+    return len(data), lambda positions: [bytes(data[position]["image"]) for position in positions]
+
+
+def shuffled(place: Place, samples: int) -> Iterator[list[bytes]]:
+    photos = (bytes(sample["image"]) for sample in _open(place, samples))
+    return iter(lambda: list(islice(photos, BATCH)), [])
+
+
+def loader(place: Place, workers: int, collate: Callable[..., Any]) -> Iterable[Any]:
+    return litdata.StreamingDataLoader(
+        _open(place, place.photos),
+        batch_size=BATCH,
+        num_workers=workers,
+        collate_fn=lambda samples: collate((sample["image"], sample["label"]) for sample in samples),
+    )
+
+
+def _open(place: Place, samples: int) -> Any:
+    options = {"shuffle": True, "subsample": min(1.0, place.shards_for(samples) * place.shard / place.photos)}
+    if not place.server:
+        return litdata.StreamingDataset(str(place.path), **options)
+    storage = S3_LOGIN | {"endpoint_url": place.server, "region_name": S3_REGION}
+    return litdata.StreamingDataset(
+        f"s3://{place.path.name}/", cache_dir=tempfile.mkdtemp(), storage_options=storage, **options
+    )

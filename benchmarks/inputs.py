@@ -1,0 +1,69 @@
+"""The text and the weights that are measured. benchmarks.corpus makes the photos."""
+
+import re
+import shutil
+from itertools import cycle, islice
+from pathlib import Path
+
+import numpy as np
+from safetensors.numpy import load_file, save_file
+
+_TITLE = re.compile(r"^(?= = [^=\n].* = \n *$)", re.MULTILINE)
+
+
+def wikitext(data: Path) -> list[str]:
+    return [path.read_text(encoding="utf-8") for path in sorted((data / "wikitext").glob("*.raw"))]
+
+
+def lines_of(data: Path) -> list[str]:
+    return [line + "\n" for text in wikitext(data) for line in text.split("\n") if line.strip()]
+
+
+def articles_of(data: Path) -> list[str]:
+    return [article for text in wikitext(data) for article in _TITLE.split(text) if article.strip()]
+
+
+def write_numbered_lines(data: Path, count: int, path: Path) -> Path:
+    """The numbers make every line distinct, so that none is deduplicated."""
+    with path.open("w", encoding="utf-8") as file:
+        file.writelines(f"{number}{line}" for number, line in enumerate(islice(cycle(lines_of(data)), count)))
+    return path
+
+
+def write_files(texts: list[str], folder: Path) -> Path:
+    folder.mkdir()
+    for number, text in enumerate(texts):
+        (folder / f"{number:05d}.txt").write_text(text, encoding="utf-8")
+    return folder
+
+
+def download_gpt2() -> Path:
+    from huggingface_hub import hf_hub_download, try_to_load_from_cache
+
+    file = "openai-community/gpt2", "model.safetensors"
+    cached = try_to_load_from_cache(*file)
+    return Path(cached if isinstance(cached, str) else hf_hub_download(*file))
+
+
+def write_weights(original: Path | None, folder: Path) -> Path:
+    """A folder with a copy of `original`, or with a small random model whose layers are named as GPT-2's are."""
+    folder.mkdir()
+    if original:
+        shutil.copyfile(original, folder / "model.safetensors")
+    else:
+        draw = np.random.default_rng(0).standard_normal
+        tensors = {f"h.{layer}.mlp.c_fc.weight": draw((128, 512), np.float32) for layer in range(12)}
+        save_file(tensors | {"wte.weight": draw((8192, 128), np.float32)}, folder / "model.safetensors")
+    return folder
+
+
+def write_checkpoints(weights: Path, count: int, folder: Path) -> Path:
+    """Each is `weights` with noise added to the parameters of one layer, a different one each time."""
+    folder.mkdir()
+    tensors, draw = load_file(weights), np.random.default_rng(0).standard_normal
+    for layer in range(count):
+        # GPT-2's `attn.bias` is the causal mask, which training leaves alone.
+        names = [name for name in tensors if name.startswith(f"h.{layer}.") and not name.endswith(".attn.bias")]
+        changed = {name: tensors[name] + draw(tensors[name].shape, np.float32) / 1000 for name in names}
+        save_file(tensors | changed, folder / f"step-{layer}.safetensors")
+    return folder

@@ -1,0 +1,89 @@
+"""Starting what is measured: whole commands, and jobs in a contender's own environment."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from benchmarks.contenders import S3_REGION, Cannot
+from benchmarks.results import Figures
+from nra_writer import telemetry
+
+ROOT = Path(__file__).parents[1]
+_FOREIGN = ("NRA_", "PREFECT_", "AWS_", "HF_", "LITDATA_", "LIGHTNING_", "LANCE_", "WDS_")
+
+
+class Failed(Exception):
+    """One measurement gave no figure. The run goes on."""
+
+
+def isolate(scratch: Path) -> None:
+    """From here on, no process sees the user's keys, logins, servers or proxies, or asks for news of itself."""
+    for name in [name for name in os.environ if name.startswith(_FOREIGN) or name.lower().endswith("_proxy")]:
+        del os.environ[name]
+    telemetry.turn_off()
+    os.environ.update(
+        NRA_ENCRYPTION_KEY=bytes(range(32)).hex(),
+        NRA_KEY_DIR=str(scratch / "keys"),
+        PREFECT_HOME=str(scratch / "prefect"),
+        HF_HOME=str(scratch / "hf"),
+        HF_HUB_OFFLINE="1",
+        LITDATA_DISABLE_VERSION_CHECK="1",
+        LITDATA_CACHE_DIR=str(scratch / "temporary" / "litdata"),
+        AWS_EC2_METADATA_DISABLED="true",
+        AWS_CONFIG_FILE=os.devnull,
+        AWS_SHARED_CREDENTIALS_FILE=os.devnull,
+        AWS_ALLOW_HTTP="true",
+        AWS_REGION=S3_REGION,
+        PYTHONPATH=str(ROOT),
+    )
+
+
+def timed(command: list[Any], folder: Path) -> tuple[Figures, str]:
+    """The figures of the whole process, and what it printed. It runs in `folder`, away from any .env file."""
+    with tempfile.NamedTemporaryFile("r") as report:
+        launcher = [sys.executable, "-I", "-S", ROOT / "benchmarks" / "launcher.py", report.name]
+        done = subprocess.run(
+            list(map(str, launcher + command)), cwd=folder, stdin=subprocess.DEVNULL, capture_output=True, text=True
+        )
+        if done.returncode:
+            raise Failed(f"ended with status {done.returncode}: {' '.join(done.stderr.split())[-200:]}")
+        figures = dict(zip(("seconds", "cpu_seconds", "memory_bytes"), map(float, report.read().split()), strict=True))
+    return figures, done.stdout
+
+
+class Contender:
+    """A process that has imported one module of benchmarks.contenders, and forks for each job."""
+
+    def __init__(self, python: Path, module: str, temporary: Path, log: Path) -> None:
+        with log.open("w") as file:
+            self._process = subprocess.Popen(
+                [python, "-m", "benchmarks.contenders", module],
+                cwd=temporary.parent,
+                env=os.environ | {"TMPDIR": str(temporary)},
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=file,
+                text=True,
+            )
+
+    def run(self, job: str, limit: int, arguments: dict[str, Any]) -> Figures:
+        with suppress(BrokenPipeError):
+            request = json.dumps({"job": job, "limit": limit, "arguments": arguments}, default=str)
+            print(request, file=self._process.stdin, flush=True)
+        reply = json.loads(self._process.stdout.readline() or '{"failed": "its process has ended"}')
+        if "cannot" in reply:
+            raise Cannot(reply["cannot"])
+        if "failed" in reply:
+            raise Failed(reply["failed"])
+        return reply
+
+    def close(self) -> None:
+        with suppress(BrokenPipeError):
+            self._process.stdin.close()
+        self._process.stdout.close()
+        self._process.wait()

@@ -1,0 +1,16 @@
+"""Each section is a function that takes a Bench and fills its tables. docs/benchmarks.md gives their methods."""
+
+from benchmarks.sections import flow, loading, packing, reading, sizes, weights
+
+SECTIONS = {
+    "photos": packing.photos,
+    "checks": packing.checks,
+    "lines": packing.lines,
+    "weights": weights.pack_and_extract,
+    "verify": weights.verify,
+    "flow": flow.against_pack,
+    "tenfold": packing.tenfold,
+    "sizes": sizes.archives,
+    "reading": reading.shuffled,
+    "loader": loading.decoded_images,
+}

@@ -1,0 +1,67 @@
+"""Decoded images through a DataLoader, and how well each loader mixes a source that is sorted by class."""
+
+import math
+from collections import Counter
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from benchmarks.bench import CORES, PEERS, Bench, once
+from benchmarks.contenders import BATCH
+from benchmarks.contenders.writing import labelled_photos
+from benchmarks.results import Column, Figures, ratio
+from benchmarks.sections.packing import described
+from benchmarks.sections.reading import write
+
+OWN, TORCH, PERFECT = "nra-pipeline, Loader", "nra-pipeline, DataLoader", "A perfect shuffle"
+_MEGABITS = {"local": None, "remote": 1000}
+_COLUMNS = {
+    "local": Column("Images a second, local", "more"),
+    "remote": Column("Images a second, 1 Gbit/s", "more"),
+    "local_classes": Column("Classes in a batch, local", "more"),
+    "remote_classes": Column("Classes in a batch, 1 Gbit/s", "more"),
+}
+
+
+def decoded_images(bench: Bench) -> None:
+    sizes = bench.sizes
+    source = bench.corpus(sizes.photos)
+    classes = Counter(label for _, label in labelled_photos(str(source)))
+    title = f"Decoding {described(sizes.photos, source)} of {len(classes)} classes, with {CORES} workers"
+    table = bench.table("loader", title, _COLUMNS)
+
+    def load(module: str, path: Path, require_written: Callable[[], None], where: str, **options: Any) -> Figures:
+        require_written()
+        dataset = {"path": path, "photos": sizes.photos, "shard": sizes.shard, "megabits": _MEGABITS[where]}
+        figures = bench.job(
+            module, "decoding.images", seconds=sizes.loader_seconds, workers=CORES, **dataset, **options
+        )
+        return {where: figures["images_per_second"], f"{where}_classes": figures["classes"]}
+
+    with bench.folder() as folder:
+        archive = folder / "photos.nra"
+        packed = once(partial(bench.ours, "pack", source, "-o", archive, "--check", "none"))
+        loaders = {name: partial(load, "ours", archive, packed, own=name == OWN) for name in (OWN, TORCH)}
+        for name, module in PEERS.items():
+            # The name becomes a bucket's.
+            path = folder / module.replace("_", "-")
+            loaders[name] = partial(load, module, path, once(partial(write, bench, module, source, path, typed=True)))
+        for where in _MEGABITS:
+            measures = {name: partial(loader, where) for name, loader in loaders.items()}
+            bench.repeat(table, [where, f"{where}_classes"], measures, seconds=20)
+
+    perfect = expected_classes(list(classes.values()))
+    table.row(PERFECT).note = "computed"
+    for where in _MEGABITS:
+        table.cell(PERFECT, f"{where}_classes").runs.append(perfect)
+        best = max(filter(None, (table.median(name, where) for name in PEERS)), default=None)
+        table.at_least(f"Decoded images, {where}", ratio(table.median(OWN, where), best), 1, "times best peer")
+        mixing = ratio(table.median(OWN, f"{where}_classes"), perfect)
+        table.at_least(f"Classes in a batch, {where}", mixing, 0.97, "times perfect")
+
+
+def expected_classes(counts: list[int]) -> float:
+    """The mean number of classes in a batch that is drawn at random, without replacement."""
+    total = sum(counts)
+    return sum(1 - math.comb(total - count, BATCH) / math.comb(total, BATCH) for count in counts)

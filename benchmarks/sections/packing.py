@@ -1,0 +1,102 @@
+"""Packing photos and lines of text."""
+
+import json
+import sys
+from functools import partial
+from pathlib import Path
+
+from benchmarks.bench import CORES, OURS, OURS_PLAIN, PEERS, Bench, Measure, size_of
+from benchmarks.inputs import write_numbered_lines
+from benchmarks.processes import timed
+from benchmarks.results import Column, Figures, ratio
+
+TIME_AND_MEMORY = {"seconds": Column("Seconds"), "memory_bytes": Column("Largest process, MB", scale=1e-6)}
+_PACK_AND_WEIGH = """
+import json, sys, nra_writer
+from resource import RUSAGE_CHILDREN, RUSAGE_SELF, getrusage
+nra_writer.pack(sys.argv[1], sys.argv[2], check="none", workers=int(sys.argv[3]))
+print(json.dumps([getrusage(who).ru_maxrss * 1024 for who in (RUSAGE_CHILDREN, RUSAGE_SELF)]))
+"""
+
+
+def described(count: int, folder: Path) -> str:
+    return f"{count:,} photos ({size_of(folder) / 1e9:.3g} GB)"
+
+
+def photos(bench: Bench) -> None:
+    with bench.corpus_in_memory(bench.sizes.photos) as source:
+        table = bench.table("photos", f"Packing {described(bench.sizes.photos, source)}, unchecked", TIME_AND_MEMORY)
+        measures: dict[str, Measure] = {
+            "tar cf": partial(bench.written, lambda output: bench.command("tar", "cf", output, "-C", source, ".")),
+            OURS: partial(bench.pack, source, "--check", "none"),
+            OURS_PLAIN: partial(bench.pack, source, "--check", "none", "--no-encrypt"),
+            "Stock writer, encrypted": lambda: bench.written(lambda to: bench.stock_pack(source, to, "--encrypt")),
+            "Stock writer, plain": partial(bench.written, partial(bench.stock_pack, source)),
+        }
+        for name, module in PEERS.items():
+            measures[name] = partial(bench.peer_pack, module, "writing.photos", source, shard=bench.sizes.shard)
+        bench.repeat(table, table.columns, measures, seconds=30)
+    seconds = table.median(OURS, "seconds")
+    table.at_most("Packing photos, encrypted", ratio(seconds, table.median("tar cf", "seconds")), 2.5, "times tar")
+    table.at_most("Packing photos, largest process", ratio(table.median(OURS, "memory_bytes"), 1e6), 400, "MB")
+
+
+def checks(bench: Bench) -> None:
+    bare = "Bare decoding and fingerprinting"
+    with bench.corpus_in_memory(bench.sizes.photos) as source:
+        title = f"Packing {described(bench.sizes.photos, source)} with the default checks"
+        table = bench.table("checks", title, TIME_AND_MEMORY)
+        measures = {bare: partial(bench.bare, "decode", source), OURS: partial(bench.pack, source)}
+        bench.repeat(table, table.columns, measures, seconds=75)
+    against_bare = ratio(table.median(OURS, "seconds"), table.median(bare, "seconds"))
+    table.at_most("Packing with the default checks", against_bare, 1.5, "times bare")
+
+
+def lines(bench: Bench) -> None:
+    def rates(rows: int, measure: Measure) -> Figures:
+        figures = measure()
+        return figures | {"per_core": rows / figures["seconds"] / CORES, "per_cpu": rows / figures["cpu_seconds"]}
+
+    count, fewer = bench.sizes.lines, bench.sizes.fewer_lines
+    columns = {
+        "per_core": Column("Rows a second a core", "more"),
+        "per_cpu": Column("Rows a CPU-second", "more"),
+        "memory_bytes": TIME_AND_MEMORY["memory_bytes"],
+    }
+    with bench.folder() as folder:
+        sources = {rows: write_numbered_lines(bench.data, rows, folder / f"{rows}.txt") for rows in (count, fewer)}
+        title = f"Packing {count:,} lines of text ({sources[count].stat().st_size / 1e6:.3g} MB)"
+        table = bench.table("lines", title, columns)
+        measures = {OURS: partial(rates, count, partial(bench.pack, sources[count], "--unit", "line"))}
+        for name, module in PEERS.items():
+            rows = fewer if name == "webdataset" else count
+            measures[name] = partial(rates, rows, partial(bench.peer_pack, module, "writing.lines", sources[rows]))
+        bench.repeat(table, columns, measures, seconds=40)
+    table.row("webdataset").note = f"on {fewer:,} lines"
+    table.at_least("Packing lines of text", table.median(OURS, "per_core"), 50_000, "rows/s a core")
+
+
+def tenfold(bench: Bench) -> None:
+    def pack(source: Path, output: Path) -> Figures:
+        figures, printed = timed([sys.executable, "-c", _PACK_AND_WEIGH, source, output, CORES], bench.scratch)
+        return figures | dict(zip(("worker_bytes", "coordinator_bytes"), json.loads(printed), strict=True))
+
+    columns = {
+        "seconds": Column("Seconds"),
+        "worker_bytes": Column("Largest worker, MB", scale=1e-6),
+        "coordinator_bytes": Column("Coordinator, MB", scale=1e-6),
+    }
+    table = bench.table("tenfold", "Packing ten times the data, encrypted and unchecked", columns)
+    sources = {
+        f"nra-pipeline, {count:,} photos": bench.corpus(count)
+        for count in (bench.sizes.many_photos // 10, bench.sizes.many_photos)
+    }
+    measures = {name: partial(bench.written, partial(pack, source)) for name, source in sources.items()}
+    bench.repeat(table, columns, measures, seconds=60)
+    small, large = (partial(table.median, name) for name in sources)
+    table.at_most(
+        "Ten times the data, a worker's memory", ratio(large("worker_bytes"), small("worker_bytes")), 1.3, "times"
+    )
+    table.at_most("Ten times the data, time", ratio(large("seconds"), small("seconds")), 11, "times")
+    largest = large("seconds") and max(large("worker_bytes"), large("coordinator_bytes"))
+    table.at_most("Ten times the data, largest process", ratio(largest, 1e6), 400, "MB")

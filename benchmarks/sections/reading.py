@@ -1,0 +1,128 @@
+"""Shuffled reading of photos' bytes, over the simulated link and from memory."""
+
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from benchmarks import streaming
+from benchmarks.bench import OURS, OURS_PLAIN, PEERS, Bench, Measure, once, size_of
+from benchmarks.results import Column, Figures, Table, ratio
+from benchmarks.sections.packing import described
+
+LINK = "The link's limit"
+_SPEEDS = (100, 1000)
+_REMOTE = {
+    "first": Column("First 32 at 100 Mbit/s, seconds"),
+    "100": Column("Samples a second, 100 Mbit/s", "more"),
+    "1000": Column("Samples a second, 1 Gbit/s", "more"),
+    "fetched": Column("Bytes fetched a byte used"),
+}
+_LOCAL = {
+    "open_seconds": Column("Open, ms", scale=1000),
+    "samples_per_second": Column("Samples a second, by position", "more"),
+    "epoch": Column("Samples a second, its own shuffle", "more"),
+}
+
+
+def shuffled(bench: Bench) -> None:
+    """One dataset at a time, since together they would not fit in memory."""
+    reading = _Reading(bench)
+    source = reading.source
+    for name, options in ((OURS, []), (OURS_PLAIN, ["--no-encrypt"])):
+        with bench.folder() as folder:
+            archive = folder / "photos.nra"
+            bench.ours("pack", source, "-o", archive, "--check", "none", *options)
+            reading.ours(name, archive)
+            if name == OURS_PLAIN:
+                reading.other("Stock client, our plain archive", "stock", archive, lambda: None)
+    with bench.folder() as folder:
+        archive = folder / "photos.nra"
+        reading.other("Stock client, stock archive", "stock", archive, once(partial(bench.stock_pack, source, archive)))
+    for name, module in PEERS.items():
+        with bench.folder() as folder:
+            reading.other(
+                name, module, folder / "photos", once(partial(write, bench, module, source, folder / "photos"))
+            )
+    loose = partial(bench.job, "loose", "reading.by_position", path=source, seconds=bench.sizes.local_seconds)
+    bench.repeat(reading.local, ["samples_per_second"], {"Loose files": loose}, seconds=10)
+    _add_targets(reading.remote, reading.local)
+
+
+def write(bench: Bench, module: str, source: Path, output: Path, typed: bool = False) -> None:
+    bench.job(module, "writing.photos", source=source, output=output, shard=bench.sizes.shard, typed=typed)
+    bench.job(module, "reading.prepare", path=output)
+
+
+class _Reading:
+    def __init__(self, bench: Bench) -> None:
+        self._bench, self._sizes = bench, bench.sizes
+        self.source = bench.corpus(bench.sizes.many_photos)
+        what = described(bench.sizes.many_photos, self.source)
+        self.remote = bench.table("streaming", f"Shuffled reading of {what} over HTTP, 30 ms round trip", _REMOTE)
+        self.local = bench.table("local", f"Shuffled reading of {what} from memory, in one process", _LOCAL)
+        mean = size_of(self.source) / bench.sizes.many_photos
+        self._limits = {speed: speed * 1e6 / 8 / mean for speed in _SPEEDS}
+        for speed, limit in self._limits.items():
+            self.remote.cell(LINK, str(speed)).runs.append(limit)
+        self.remote.row(LINK).note = "computed"
+
+    def ours(self, name: str, archive: Path) -> None:
+        self._measure(
+            name,
+            first=partial(streaming.first_batch, archive, runs=1),
+            stream=lambda speed: streaming.throughput(archive, megabits=speed, seconds=self._sizes.link_seconds),
+            by_position=partial(streaming.local_reading, archive, seconds=self._sizes.local_seconds),
+            epoch=partial(
+                self._bench.job, "ours", "reading.epoch", seconds=self._sizes.local_seconds, **self._at(archive)
+            ),
+        )
+
+    def other(self, name: str, module: str, path: Path, require_written: Callable[[], None]) -> None:
+        def job(function: str, **arguments: Any) -> Figures:
+            require_written()
+            return self._bench.job(module, f"reading.{function}", **arguments)
+
+        def stream(speed: int) -> Figures:
+            seconds = self._sizes.link_seconds
+            samples = int(self._limits[speed] * seconds)
+            return job("stream", samples=samples, seconds=seconds, megabits=speed, **self._at(path))
+
+        self._measure(
+            name,
+            first=partial(job, "first_batch", megabits=100, **self._at(path)),
+            stream=stream,
+            by_position=partial(job, "by_position", path=path, seconds=self._sizes.local_seconds),
+            epoch=partial(job, "epoch", seconds=self._sizes.local_seconds, **self._at(path)),
+        )
+
+    def _at(self, path: Path) -> dict[str, Any]:
+        return {"path": path, "photos": self._sizes.many_photos, "shard": self._sizes.shard}
+
+    def _measure(
+        self, name: str, first: Measure, stream: Callable[[int], Figures], by_position: Measure, epoch: Measure
+    ) -> None:
+        def streamed(speed: int) -> Figures:
+            figures = stream(speed)
+            return {str(speed): figures["samples_per_second"], "fetched": figures["bytes_fetched_per_byte_used"]}
+
+        repeat = self._bench.repeat
+        seconds = 30 if name in (OURS, OURS_PLAIN) else 13
+        repeat(self.remote, ["first"], {name: lambda: {"first": first()["seconds"]}}, seconds)
+        repeat(self.remote, ["100"], {name: partial(streamed, 100)}, seconds)
+        repeat(self.remote, ["1000", "fetched"], {name: partial(streamed, 1000)}, seconds)
+        repeat(self.local, ["open_seconds", "samples_per_second"], {name: by_position}, seconds)
+        repeat(self.local, ["epoch"], {name: lambda: {"epoch": epoch()["samples_per_second"]}}, seconds)
+
+
+def _add_targets(remote: Table, local: Table) -> None:
+    lance = local.median("Lance", "samples_per_second")
+    for name, kind, against_lance in ((OURS, "encrypted", 1), (OURS_PLAIN, "plain", 1.5)):
+        remote.at_most(f"First batch, {kind}", remote.median(name, "first"), 0.4, "s")
+        for column, speed, share in (("100", "100 Mbit/s", 0.9), ("1000", "1 Gbit/s", 0.85)):
+            measured = ratio(remote.median(name, column), remote.median(LINK, column))
+            remote.at_least(f"Streaming at {speed}, {kind}", measured, share, "times link")
+        remote.at_most(f"Bytes fetched a byte used, {kind}", remote.median(name, "fetched"), 1.05, "bytes")
+        local.at_most(f"Opening, {kind}", ratio(local.median(name, "open_seconds"), 1e-3), 5, "ms")
+        measured = ratio(local.median(name, "samples_per_second"), lance)
+        local.at_least(f"Local reading, {kind}", measured, against_lance, "times Lance")

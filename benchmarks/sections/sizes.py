@@ -1,0 +1,60 @@
+"""How large the archives are. Builds are reproducible, so each is made once."""
+
+import shutil
+from functools import partial
+from pathlib import Path
+
+from benchmarks import inputs
+from benchmarks.bench import OURS, OURS_PLAIN, PEERS, Bench, Measure, size_of
+from benchmarks.contenders.writing import labelled_photos
+from benchmarks.results import Column, ratio
+from benchmarks.sections.weights import model_name
+
+SOURCE, STOCK = "Source", "Stock writer, plain"
+_CHECKPOINTS = 8
+
+
+def archives(bench: Bench) -> None:
+    table = bench.table("sizes", "Size, in MB", {})
+
+    def measure(column: str, title: str, source: Path, plain: bool = True, **others: Measure) -> None:
+        table.columns[column] = Column(title, scale=1e-6)
+        measures = {SOURCE: lambda: {"bytes": size_of(source)}, OURS: partial(bench.pack, source)}
+        if plain:
+            measures[OURS_PLAIN] = partial(bench.pack, source, "--no-encrypt")
+        measures[STOCK] = partial(bench.written, partial(bench.stock_pack, source))
+        for name, write in (measures | others).items():
+            bench.record(table, [column], name, lambda write=write: {column: write()["bytes"]})
+
+    def peers(job: str, source: Path, **options: int) -> dict[str, Measure]:
+        return {name: partial(bench.peer_pack, module, job, source, **options) for name, module in PEERS.items()}
+
+    with bench.folder() as folder:
+        photos = shutil.copytree(bench.data / "food101", folder / "photos", copy_function=shutil.copyfile)
+        # The copy of a read-only folder is read-only.
+        for path in (photos, *photos.glob("**/")):
+            path.chmod(0o700)
+        title = f"{len(labelled_photos(str(photos))):,} real photos"
+        measure("photos", title, photos, **peers("writing.photos", photos, shard=bench.sizes.shard))
+
+        lines, articles = inputs.lines_of(bench.data), inputs.articles_of(bench.data)
+        (folder / "lines.txt").write_text("".join(lines), encoding="utf-8")
+        by_line = inputs.write_files(lines, folder / "lines")
+        measure("lines", f"WikiText, {len(lines):,} lines", by_line, **peers("writing.lines", folder / "lines.txt"))
+        measure("articles", f"WikiText, {len(articles):,} articles", inputs.write_files(articles, folder / "articles"))
+
+        model = inputs.write_weights(bench.gpt2, folder / "model")
+        measure("weights", "GPT-2" if bench.gpt2 else "Generated weights", model)
+        checkpoints = inputs.write_checkpoints(model / "model.safetensors", _CHECKPOINTS, folder / "checkpoints")
+        measure("checkpoints", f"{_CHECKPOINTS} checkpoints", checkpoints, plain=False)
+
+    ours, source = partial(table.median, OURS), partial(table.median, SOURCE)
+    table.at_most("Size of real photos", ratio(ours("photos"), source("photos")), 0.99, "times source")
+    if stock := table.median(STOCK, "photos"):
+        table.at_most("Size of real photos, against stock", ratio(ours("photos"), stock), 1, "times stock")
+    table.at_most("Size of WikiText by line", ratio(ours("lines"), 1e6), 2.15, "MB")
+    table.at_most("Size of WikiText by article", ratio(ours("articles"), 1e6), 1.0, "MB")
+    if bench.gpt2:
+        table.at_most("Size of GPT-2", ratio(ours("weights"), 1e6), 464, "MB")
+    what = f"Size of {_CHECKPOINTS} checkpoints of {model_name(bench)}"
+    table.at_most(what, ratio(ours("checkpoints"), source("checkpoints")), 1 / 6, "times source")
