@@ -29,7 +29,7 @@ lint: $(VENV)/.dev
 	$(BIN)/lint-imports
 
 faults: $(VENV)/.dev
-	$(BIN)/pytest -n 2 --long tests/faults $(ARGS)
+	$(BIN)/pytest -n 2 --long tests/faults tests/publish/test_interruptions.py tests/storage/test_archives.py $(ARGS)
 
 fuzz: $(VENV)/.dev
 	$(BIN)/python -m tests.fuzz.run $(ARGS)

@@ -1,5 +1,6 @@
-"""Work on several threads, for the native libraries that let go of the interpreter while they run."""
+"""Getting the most from the cores. Threads help because the native libraries let go of the interpreter."""
 
+import gc
 import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -18,6 +19,11 @@ def usable_cores() -> int:
 
 def usable_threads() -> int:
     return min(usable_cores(), MAX_THREADS)
+
+
+def collect_rarely() -> None:
+    """For a process of our own. Its millions of small records hold no cycles, and looking costs a quarter of the time."""
+    gc.set_threshold(200_000, 20, 20)
 
 
 def map_ahead(work: Callable[[T], R], items: Iterable[T], threads: int, ahead: int = 0) -> Iterator[R]:

@@ -21,7 +21,16 @@ LEVEL_FOR_TEXT = 3
 
 # How a block's payload is framed. Only the classic layout has the last two.
 Framing = Literal["tagged", "zstd", "stored"]
-_codecs = threading.local()
+
+
+class _Codecs(threading.local):
+    def __init__(self) -> None:
+        levels = _LEVEL_FOR_COMPRESSED, _LEVEL_FOR_NUMBERS, LEVEL_FOR_TEXT
+        self.compressors = {level: zstandard.ZstdCompressor(level=level) for level in levels}
+        self.decompressor = zstandard.ZstdDecompressor()
+
+
+_codecs = _Codecs()
 
 
 class Sealed(Struct, gc=False):
@@ -40,11 +49,7 @@ def level_for(kind: str, start: bytes) -> int:
 
 
 def compress(content: Buffer, level: int) -> bytes:
-    compressors = _codecs.__dict__
-    if (name := f"level {level}") not in compressors:
-        compressors[name] = zstandard.ZstdCompressor(level=level)
-    compressor: zstandard.ZstdCompressor = compressors[name]
-    return compressor.compress(content)
+    return _codecs.compressors[level].compress(content)
 
 
 def seal(content: Buffer, level: int, crypto: Crypto) -> Sealed:
@@ -90,7 +95,7 @@ def decompress(frame: Buffer, needed: int, dictionary: zstandard.ZstdCompression
     try:
         declared = zstandard.frame_content_size(frame)
         _require_within_limit(max(declared, needed))
-        decompressor = zstandard.ZstdDecompressor(dictionary) if dictionary else _decompressor()
+        decompressor = zstandard.ZstdDecompressor(dictionary) if dictionary else _codecs.decompressor
         if 0 <= declared <= needed + MiB:
             return decompressor.decompress(frame)
         pieces = []
@@ -101,13 +106,6 @@ def decompress(frame: Buffer, needed: int, dictionary: zstandard.ZstdCompression
         return b"".join(pieces)
     except zstandard.ZstdError:
         raise FailedCheck("cannot be decompressed") from None
-
-
-def _decompressor() -> zstandard.ZstdDecompressor:
-    if not hasattr(_codecs, "decompressor"):
-        _codecs.decompressor = zstandard.ZstdDecompressor()
-    decompressor: zstandard.ZstdDecompressor = _codecs.decompressor
-    return decompressor
 
 
 def _decompress_lz4(payload: memoryview) -> bytes:

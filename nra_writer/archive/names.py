@@ -1,12 +1,15 @@
 """The table that finds a sample by its key or a file's id: a hash table whose buckets are pages."""
 
 import math
+import struct
+from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from pathlib import Path
 
 # A name's 12-byte hash, then its sample's row in the volume, big-endian.
 ROW_BYTES = 16
+_ROW_NUMBER = struct.Struct(">12xI")
 _NAMES_PER_BUCKET = 256
 _NAMES_IN_MEMORY = 500_000
 
@@ -18,10 +21,9 @@ class RepeatedName(Exception):
     """Its arguments are the positions of two samples, in different volumes, that have the same name."""
 
 
-def follows_key(key: str, file_id: str) -> bool:
-    """Whether the id is the key and an extension. Such an id needs no place in the table."""
-    rest = file_id[len(key) :]
-    return file_id.startswith(key) and rest[:1] in ("", ".") and "/" not in rest
+def is_extension(rest: str) -> bool:
+    """An id that is its sample's key and then such a rest needs no place in the table."""
+    return not rest or (rest[0] == "." and "/" not in rest)
 
 
 def keys_that_could_own(file_id: str) -> list[str]:
@@ -46,11 +48,11 @@ def positions_in(bucket: Bucket, name_hash: bytes) -> list[int]:
 def buckets_of_rows(rows: list[bytes]) -> Iterator[Bucket]:
     """The pages for one volume, from its sorted rows."""
     count = _bucket_count(len(rows))
-    groups: list[list[bytes]] = [[] for _ in range(count)]
-    for row in rows:
-        groups[bucket_number(row, count)].append(row)
-    for group in groups:
-        yield b"".join([row[4:6] for row in group]), [int.from_bytes(row[12:], "big") for row in group]
+    # The least hash that belongs to each bucket after the first.
+    bounds = [bisect_left(rows, (-(-(number << 32) // count)).to_bytes(4)) for number in range(1, count)]
+    for start, end in pairwise([0, *bounds, len(rows)] if rows else []):
+        joined = b"".join(rows[start:end])
+        yield memoryview(joined).cast("H")[2::8].tobytes(), [row for (row,) in _ROW_NUMBER.iter_unpack(joined)]
 
 
 def buckets_of_volumes(files: Sequence[tuple[Path, int]]) -> Iterator[Bucket]:

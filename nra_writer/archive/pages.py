@@ -16,14 +16,13 @@ from nra_writer.limits import MAX_INDEX_PAGE_BYTES, MiB
 T = TypeVar("T")
 DESCRIPTOR = "descriptor"
 OFFSET = struct.Struct("<Q")
-_LEVEL = 3
 
 
 def seal_page(content: Any, crypto: Crypto, identity: bytes, table: str, number: int) -> bytes:
     encoded = msgspec.msgpack.encode(content)
     if len(encoded) > MAX_INDEX_PAGE_BYTES:
         raise BuildError(f"One page of the index is past {MAX_INDEX_PAGE_BYTES // MiB} MiB. Split the largest files.")
-    return crypto.seal_page(blocks.compress(encoded, _LEVEL), _place(identity, table, number))
+    return crypto.seal_page(blocks.compress(encoded, blocks.LEVEL_FOR_TEXT), _place(identity, table, number))
 
 
 def open_page(sealed: bytes, crypto: Crypto, identity: bytes, table: str, number: int) -> bytes:

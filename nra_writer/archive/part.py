@@ -21,7 +21,7 @@ from nra_writer.threads import map_ahead
 
 SHARED_BLOCK_BYTES = 16 * 1024
 # A longer recording is cut like any large file, so that neither writer nor reader needs it in memory twice.
-_WHOLE_MEDIA_BYTES = 64 * MiB
+_LARGEST_WHOLE = {**dict.fromkeys(MEDIA_KINDS, 64 * MiB), "weights": 0}
 _PIECES_A_WRITE = 64
 
 
@@ -78,7 +78,7 @@ class PartWriter:
         self._own_chunks: dict[bytes, int] = {}
         self._small_chunks: dict[bytes, int] = {}
         self._open_block = bytearray()
-        self._open_chunks: list[tuple[int, bytes, int, int]] = []
+        self._open_chunks: list[int] = []
         self._unwritten: list[bytes] = []
 
     def add(self, sample: Sample) -> str | None:
@@ -87,42 +87,43 @@ class PartWriter:
             label, files, shape = files_of(sample, self._naming)
         except ValueError as error:
             return str(error)
-        ids = {blob.id for _, blob in files}
         if sample.key in self._keys:
             return "an earlier sample has the same key"
-        if len(ids) < len(files) or not self._ids.isdisjoint(ids):
-            return "one of its files has the same name as an earlier one"
+        for _, blob in files:
+            if blob.id in self._ids:
+                return "one of its files has the same name as an earlier one"
         self._keys.add(sample.key)
-        self._ids |= ids
 
         stored: list[PartFile] = []
         small: list[tuple[PartFile, bytes]] = []
         for name, blob in files:
-            file = PartFile(name, blob.kind, blob.id, b"", [], blob.facts)
-            stored.append(file)
-            content = blob.content
-            if not isinstance(content, bytes) and content.stat().st_size <= _largest_whole(blob.kind):
+            self._ids.add(blob.id)
+            stored.append(file := PartFile(name, blob.kind, blob.id, b"", [], blob.facts))
+            content, largest_whole = blob.content, _LARGEST_WHOLE.get(blob.kind, chunking.WHOLE_BYTES)
+            if not isinstance(content, bytes) and content.stat().st_size <= largest_whole:
                 content = content.read_bytes()
             if not content:
                 file.digest = self._crypto.file_digest([])
-            elif not isinstance(content, bytes) or len(content) > _largest_whole(blob.kind):
+            elif not isinstance(content, bytes) or (size := len(content)) > largest_whole:
                 self._store_in_chunks(file, blob)
-            elif blob.kind in MEDIA_KINDS or len(content) >= SHARED_BLOCK_BYTES:
+            elif size >= SHARED_BLOCK_BYTES or blob.kind in MEDIA_KINDS:
                 self._store_whole(file, content)
             else:
                 small.append((file, content))
-        if small:
-            self._store_small(small, beside_large=len(small) < len(files))
-        row = PartSample(sample.key, label, self._shapes.setdefault(shape, len(self._shapes)), stored)
-        self._encoder.encode_into(row, self._rows, -1)
+        if len(small) == len(files):
+            self._store_small(small, self._small_chunks)
+        elif small:
+            self._store_beside_large(small)
+        if (shape_number := self._shapes.get(shape)) is None:
+            shape_number = self._shapes[shape] = len(self._shapes)
+        self._encoder.encode_into(PartSample(sample.key, label, shape_number, stored), self._rows, -1)
         self.table.samples += 1
-        self.table.files += len(stored)
         return None
 
     def finish(self) -> PartTable:
         self._close_open_block()
         self._flush()
-        self.table.shapes = list(self._shapes)
+        self.table.shapes, self.table.files = list(self._shapes), len(self._ids)
         self.table.encoded_rows = msgspec.Raw(b"\xdd" + self.table.samples.to_bytes(4, "big") + self._rows)
         return self.table
 
@@ -159,31 +160,36 @@ class PartWriter:
         self.table.tensors += len(tensors)
         return [offset for tensor in tensors.values() for offset in tensor.data_offsets]
 
-    def _store_small(self, small: list[tuple[PartFile, bytes]], beside_large: bool) -> None:
-        # A photo's small fields get the block right after it, and are not shared, so that one range fetches both.
-        rows_so_far = self._open_block, self._open_chunks
-        known = self._small_chunks
-        if beside_large:
-            self._open_block, self._open_chunks, known = bytearray(), [], {}
+    def _store_small(self, small: list[tuple[PartFile, bytes]], known: dict[bytes, int]) -> None:
+        chunks = self.table.chunks
         for file, content in small:
             file.digest = digest = self._crypto.chunk_hash(content)
-            if digest not in known:
-                known[digest] = number = len(self.table.chunks)
-                self.table.chunks.append((digest, 0, 0, 0))
-                self._open_chunks.append((number, digest, len(self._open_block), len(content)))
+            number = known.setdefault(digest, next_number := len(chunks))
+            file.chunks.append(number)
+            if number == next_number:
+                start, size = len(self._open_block), len(content)
+                # Its block gets a number when it is closed.
+                chunks.append((digest, 0, start, size))
+                self._open_chunks.append(number)
                 self._open_block += content
-                if len(self._open_block) >= SHARED_BLOCK_BYTES:
+                if start + size >= SHARED_BLOCK_BYTES:
                     self._close_open_block()
-            file.chunks = [known[digest]]
-        if beside_large:
-            self._close_open_block()
-            self._open_block, self._open_chunks = rows_so_far
+
+    def _store_beside_large(self, small: list[tuple[PartFile, bytes]]) -> None:
+        """A photo's small fields get the block right after it, and are not shared, so that one range fetches both."""
+        rows_so_far = self._open_block, self._open_chunks
+        self._open_block, self._open_chunks = bytearray(), []
+        self._store_small(small, {})
+        self._close_open_block()
+        self._open_block, self._open_chunks = rows_so_far
 
     def _close_open_block(self) -> None:
         if self._open_chunks:
             block = self._add_block(blocks.seal(self._open_block, blocks.LEVEL_FOR_TEXT, self._crypto))
-            for number, digest, start, size in self._open_chunks:
-                self.table.chunks[number] = digest, block, start, size
+            chunks = self.table.chunks
+            for number in self._open_chunks:
+                digest, _, start, size = chunks[number]
+                chunks[number] = digest, block, start, size
             self._open_block, self._open_chunks = bytearray(), []
 
     def _add_own_chunk(self, digest: bytes, size: int, sealed: blocks.Sealed) -> None:
@@ -206,10 +212,6 @@ class PartWriter:
             # A short write says nothing of its cause. Writing the rest does.
             self._file.write(b"".join(pieces)[written:])
             self._file.flush()
-
-
-def _largest_whole(kind: str) -> int:
-    return _WHOLE_MEDIA_BYTES if kind in MEDIA_KINDS else 0 if kind == "weights" else chunking.WHOLE_BYTES
 
 
 @contextmanager

@@ -31,22 +31,23 @@ def files_of(sample: Sample, naming: Naming) -> tuple[Label, list[tuple[str, Blo
     plain: dict[str, Any] = {}
     arrays = []
     shape = []
-    require_storable(key, "key")
+    if not (key.isascii() and 0 < len(key) <= MAX_NAME_BYTES):
+        _require_storable(key, "key")
     if len(sample.fields) > MAX_FIELDS:
         raise ValueError(f"it has more than {MAX_FIELDS:,} fields")
     for name, value in sample.fields.items():
         if name == KEY_FIELD and value != key:
             raise ValueError(f"the field name {KEY_FIELD} is kept for the key; rename the field in the manifest")
         if not name.isascii():
-            require_storable(name, "field name")
+            _require_storable(name, "field name")
         if type(value) is Blob:
             if name == VALUES:
                 raise ValueError(f"its file {value.id} has no field name")
-            require_storable(value.id, "file name")
+            _require_storable(value.id, "file name")
             files.append((name, value))
             shape.append((name, value.kind))
             continue
-        kind = values.type_name(value)
+        kind = "text" if type(value) is str else values.type_name(value)
         shape.append((name, kind))
         if name == label_field and (value is None or _fits_the_index(value)):
             label = value
@@ -63,15 +64,15 @@ def files_of(sample: Sample, naming: Naming) -> tuple[Label, list[tuple[str, Blo
         plain[label_field] = label
     if plain:
         files.append(_file_of_values(key, plain, files))
+    if len(files) > 1 and len({blob.id for _, blob in files}) < len(files):
+        raise ValueError("two of its files have the same name")
     if sample.split and not naming.split_in_ids:
         folder = f"{sample.split}/"
         files = [(name, replace(blob, id=folder + blob.id.removeprefix(folder))) for name, blob in files]
     return label, files, tuple(shape)
 
 
-def require_storable(name: str, what: str) -> None:
-    if name.isascii() and 0 < len(name) <= MAX_NAME_BYTES:
-        return
+def _require_storable(name: str, what: str) -> None:
     try:
         length = len(name.encode())
     except UnicodeEncodeError:

@@ -84,14 +84,14 @@ class ManifestWriter:
         self._chunk_count = self._file_count = self._original_bytes = 0
         self._encoder = msgspec.msgpack.Encoder()
 
-    def add_chunk(self, chunk: Chunk) -> None:
-        self._encoder.encode_into(chunk, self._chunks, -1)
-        self._chunk_count += 1
-
-    def add_file(self, file: StockFile) -> None:
-        self._encoder.encode_into(file, self._files, -1)
-        self._file_count += 1
-        self._original_bytes += file.original_size
+    def add(self, chunks: list[Chunk], files: list[StockFile]) -> None:
+        for records, encoded in ((chunks, self._chunks), (files, self._files)):
+            # Encoded together, less the array's own header.
+            header = 1 if len(records) < 16 else 3 if len(records) < 1 << 16 else 5
+            encoded += memoryview(self._encoder.encode(records))[header:]
+        self._chunk_count += len(chunks)
+        self._file_count += len(files)
+        self._original_bytes += sum([file.original_size for file in files])
 
     def pieces(self, totals: Totals, encrypted: bool) -> list[bytes | bytearray]:
         ratio = self._original_bytes / totals.unique_bytes if self._chunk_count else 1.0

@@ -61,6 +61,9 @@ class VolumeWriter:
         self._listed_chunks: set[bytes] = set()
         self._keys: set[str] = set()
         self._ids: set[str] = set()
+        # What belongs to the page that is open.
+        self._chunks: list[Chunk] = []
+        self._files: list[StockFile] = []
         self._entries: list[Entry] = []
         self._facts: list[list[Facts]] = []
         self._pages: dict[str, list[bytes]] = {"entries": [], "facts": []}
@@ -70,48 +73,41 @@ class VolumeWriter:
     def add_part(self, table: PartTable, placement: Placement) -> Iterator[Described]:
         """Index a part's samples, as the caller takes their descriptions."""
         totals, name_hash = self.contents.totals, self._output.crypto.name_hash
-        extents: dict[int, Extent] = {}
-        shapes: Counter[int] = Counter()
-        for row, sample in enumerate(table.rows()):
-            if row in placement.dropped_rows:
-                continue
-            key, position = sample.key, totals.samples.to_bytes(4, "big")
-            if key in self._keys:
-                raise BuildError(f"Two samples have the key {key!r}. {UNIQUE_KEYS_ADVICE}")
-            self._keys.add(key)
+        extents = dict(placement.moved)
+        rows = table.rows()
+        if placement.dropped_rows:
+            rows = [sample for row, sample in enumerate(rows) if row not in placement.dropped_rows]
+        _require_new(self._keys, [sample.key for sample in rows], "samples have the key")
+        _require_new(self._ids, [file.id for sample in rows for file in sample.files], "files have the name")
+        for row, sample in enumerate(rows, totals.samples):
+            key, position = sample.key, row.to_bytes(4)
             self.name_rows.append(name_hash(key) + position)
             files, facts, described = [], [], []
             for file in sample.files:
-                if file.id in self._ids:
-                    raise BuildError(f"Two files have the name {file.id!r}. {UNIQUE_KEYS_ADVICE}")
-                self._ids.add(file.id)
-                if file_extents := placement.elsewhere.get(file.digest):
+                if placement.elsewhere and (file_extents := placement.elsewhere.get(file.digest)):
                     size = sum(extent.size for extent in file_extents)
                     totals.duplicates += 1
                     totals.shared_between_volumes += 1
                     # The stock manifest has the hashes of all other files.
                     facts.append({**(file.facts or {}), "digest": file.digest})
                 else:
-                    file_extents, size = self._add_file(file, table, placement, extents)
+                    file_extents, size = self._add_file(file, table, placement.block_offsets, extents)
                     facts.append(file.facts)
-                if follows_key := names.follows_key(key, file.id):
-                    name = file.id[len(key) :]
-                else:
+                name = file.id.removeprefix(key)
+                if not (follows_key := name != file.id and names.is_extension(name)):
                     name = file.id
                     # The prefix keeps an id apart from a key that is spelt the same.
                     self.name_rows.append(name_hash("\0" + name) + position)
                 totals.file_bytes += size
                 files.append(File(file.field, file.kind, name, follows_key, file_extents))
                 described.append(DescribedFile(file.field, file.kind, size, file.digest[:DIGEST_BYTES], file.facts))
-            totals.samples += 1
-            totals.files += len(files)
-            shapes[sample.shape] += 1
             self._entries.append(Entry(key, sample.label, files))
             self._facts.append(facts)
-            if len(self._entries) == ENTRIES_PER_PAGE:
+            if row % ENTRIES_PER_PAGE == ENTRIES_PER_PAGE - 1:
                 self._close_page()
             yield Described(key, table.split, sample.label, described)
-        self._add_up(table, placement, shapes)
+        totals.samples, totals.files = len(self._keys), len(self._ids)
+        self._add_up(table, placement, Counter([sample.shape for sample in rows]))
 
     def finish(self, overview: Overview | None) -> tuple[Head, Volume]:
         """With an overview, this volume is the whole archive."""
@@ -134,26 +130,27 @@ class VolumeWriter:
         return head, Volume(head.digest, head.size, head.identity, samples, head.manifest_offset, tables)
 
     def _add_file(
-        self, file: PartFile, table: PartTable, placement: Placement, known: dict[int, Extent]
+        self, file: PartFile, table: PartTable, offsets: list[int], known: dict[int, Extent]
     ) -> tuple[list[Extent], int]:
         extents, hashes, size, new_bytes = [], [], 0, 0
         for number in file.chunks:
             digest, block, start, length = table.chunks[number]
-            hashes.append(digest.hex())
-            if (extent := known.get(number) or placement.moved.get(number)) is None:
-                offset, stored = placement.block_offsets[block], table.block_sizes[block]
-                extent = known[number] = Extent(self._number, offset, stored, table.block_checks[block], start, length)
+            hashes.append(spelt := digest.hex())
+            if number not in known:
+                offset, stored = offsets[block], table.block_sizes[block]
+                known[number] = Extent(self._number, offset, stored, table.block_checks[block], start, length)
                 new_bytes += length
                 if digest not in self._listed_chunks:
                     self._listed_chunks.add(digest)
-                    self._manifest.add_chunk(Chunk(hashes[-1], offset, stored, length, start, table.block_crcs[block]))
-            extents.append(extent)
+                    self._chunks.append(Chunk(spelt, offset, stored, length, start, table.block_crcs[block]))
+            extents.append(known[number])
             size += length
-        self.contents.totals.unique_bytes += new_bytes
-        if size and not new_bytes:
+        if new_bytes:
+            self.contents.totals.unique_bytes += new_bytes
+        elif size:
             self.contents.totals.duplicates += 1
         stock_id = self._output.crypto.opaque_id(file.id) if self._opaque_names else file.id
-        self._manifest.add_file(StockFile(stock_id, size, hashes))
+        self._files.append(StockFile(stock_id, size, hashes))
         return extents, size
 
     def _add_up(self, table: PartTable, placement: Placement, shapes: Counter[int]) -> None:
@@ -179,7 +176,8 @@ class VolumeWriter:
             self._has_facts = self._has_facts or any(map(any, self._facts))
             for table, content in (("entries", self._entries), ("facts", self._facts)):
                 self._pages[table].append(self._output.seal(table, len(self._pages[table]), content))
-            self._entries, self._facts = [], []
+            self._manifest.add(self._chunks, self._files)
+            self._entries, self._facts, self._chunks, self._files = [], [], [], []
 
 
 def write_root(
@@ -206,6 +204,13 @@ def write_root(
     descriptor.volume_bytes = sum(volume.size for volume in records)
     descriptor.volume_manifest_bytes = sum(volume.size - volume.manifest_offset for volume in records)
     return output.finish(descriptor, ManifestWriter(), opaque_names, len(records)), contents
+
+
+def _require_new(known: set[str], new: list[str], what: str) -> None:
+    """Names within one part are different already."""
+    if not known.isdisjoint(new):
+        raise BuildError(f"Two {what} {next(filter(known.__contains__, new))!r}. {UNIQUE_KEYS_ADVICE}")
+    known.update(new)
 
 
 def _add_rejects(output: Output, rejects: list[Rejected]) -> Table:

@@ -12,6 +12,8 @@ FINGERPRINT_SIZE = 138
 
 def telling_files(files: list[DescribedFile]) -> list[DescribedFile]:
     """Text beside a photo or a clip only describes it, and an empty file says nothing."""
+    if len(files) == 1 and files[0].size:
+        return files
     files = [file for file in files if file.size]
     if len(files) > 1 and any(file.kind in MEDIA_KINDS for file in files):
         return [file for file in files if file.kind not in ("text", "json")]

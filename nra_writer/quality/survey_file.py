@@ -37,7 +37,7 @@ def write_survey(path: Path, samples: Iterable[Described]) -> None:
     digests, fingerprints = bytearray(), bytearray()
     keys: list[str] = []
     splits: dict[str | None, int] = {}
-    labels: dict[str, int] = {}
+    labels: dict[int | str | None, int] = {}
     split_codes, label_codes = array("I"), array("I")
     images = fingerprinted = 0
     for row, sample in enumerate(samples):
@@ -45,7 +45,7 @@ def write_survey(path: Path, samples: Iterable[Described]) -> None:
         digests += identity.content_digest(telling)[:DIGEST_SIZE] if telling else NO_DIGEST
         keys.append(sample.key)
         split_codes.append(splits.setdefault(sample.split, len(splits)))
-        label_codes.append(labels.setdefault(_spelt(sample.label), len(labels)))
+        label_codes.append(labels.setdefault(sample.label, len(labels)))
         if image := identity.main_image(telling):
             images += 1
             if fingerprint := identity.fingerprint_of(image):
@@ -60,7 +60,7 @@ def write_survey(path: Path, samples: Iterable[Described]) -> None:
         # It ends with the last sample that has one. An earlier sample without one has zeros.
         "fingerprint": fingerprints,
     }
-    checksums = [(zlib.crc32(label.encode()) or 1) if label else 0 for label in labels]
+    checksums = [(zlib.crc32(label.encode()) or 1) if label else 0 for label in map(_spelt, labels)]
     sizes = {name: len(column) for name, column in columns.items()}
     head = msgpack.encode(Head(len(keys), images, fingerprinted, list(splits), checksums, sizes))
     with written_aside(path) as file:

@@ -23,7 +23,9 @@ def no_key(monkeypatch, tmp_path):
 
 @pytest.fixture
 def source(tmp_path):
-    return write_files(tmp_path / "in", {"cat/1.jpg": photo(1), "dog/2.jpg": photo(2), "dog/2.txt": b"woof" * 99})
+    return write_files(
+        tmp_path / "in", {"cat/1.jpg": photo(1), "dog/2.jpg": photo(2), "dog/2.txt": str(list(range(999))).encode()}
+    )
 
 
 def stored_blocks(path):
@@ -34,7 +36,7 @@ def stored_blocks(path):
 def test_two_archives_share_a_nonce_only_where_the_whole_block_is_the_same(source, tmp_path, monkeypatch):
     pack(source, tmp_path / "a.nra")
     # The same content through another compressor, beside other content.
-    monkeypatch.setattr(blocks, "LEVEL_FOR_TEXT", -50)
+    monkeypatch.setattr(blocks, "LEVEL_FOR_TEXT", -1)
     pack(write_files(source, {"cat/3.jpg": photo(3)}), tmp_path / "b.nra")
     first, second = ({block[:12]: block for block in stored_blocks(tmp_path / name)} for name in ("a.nra", "b.nra"))
     shared = first.keys() & second.keys()

@@ -108,12 +108,12 @@ def test_a_newer_format_is_refused_by_name(source, tmp_path):
 
 
 FAULTY_WRITERS = {
-    "disagree on 'a.jpg'": ("add_file", lambda file: replace(file, id="other")),
-    "disagree on the size": ("add_file", lambda file: replace(file, original_size=1)),
-    "lacks a chunk": ("add_chunk", lambda chunk: replace(chunk, hash="0" * 64)),
-    "fails its CRC": ("add_chunk", lambda chunk: replace(chunk, crc32=1)),
-    "described in two ways": ("add_chunk", lambda chunk: replace(chunk, compressed_size=9)),
-    "fewer bytes": ("add_chunk", lambda chunk: replace(chunk, inner_offset=1)),
+    "disagree on 'a.jpg'": ("files", lambda file: replace(file, id="other")),
+    "disagree on the size": ("files", lambda file: replace(file, original_size=1)),
+    "lacks a chunk": ("chunks", lambda chunk: replace(chunk, hash="0" * 64)),
+    "fails its CRC": ("chunks", lambda chunk: replace(chunk, crc32=1)),
+    "described in two ways": ("chunks", lambda chunk: replace(chunk, compressed_size=9)),
+    "fewer bytes": ("chunks", lambda chunk: replace(chunk, inner_offset=1)),
 }
 
 
@@ -121,9 +121,14 @@ FAULTY_WRITERS = {
 def test_a_stock_manifest_that_a_faulty_writer_got_wrong_is_never_given_the_name(
     source, tmp_path, monkeypatch, problem
 ):
-    method, spoil = FAULTY_WRITERS[problem]
-    add = getattr(stock_manifest.ManifestWriter, method)
-    monkeypatch.setattr(stock_manifest.ManifestWriter, method, lambda self, record: add(self, spoil(record)))
+    records, spoil = FAULTY_WRITERS[problem]
+    add = stock_manifest.ManifestWriter.add
+
+    def add_spoilt(self, chunks, files):
+        lists = {"chunks": chunks, "files": files}
+        add(self, **lists | {records: list(map(spoil, lists[records]))})
+
+    monkeypatch.setattr(stock_manifest.ManifestWriter, "add", add_spoilt)
     with pytest.raises(nra_writer.DamagedArchiveError, match=problem):
         pack(source, tmp_path / "a.nra", verify=True)
     assert not (tmp_path / "a.nra").exists()

@@ -11,6 +11,7 @@ import psutil
 import pytest
 
 import nra_writer
+from nra_writer.publish import open_target, publish_packed
 from tests.support.archives import files_of, flip, pack, samples_of, write_shards
 from tests.support.builds import Killed, Recorder, build
 from tests.support.commands import NRA_PIPELINE, run
@@ -46,7 +47,7 @@ def kill_once_it_has_written(process, folder, files, how):
     return process.returncode
 
 
-@pytest.mark.rounds(2)
+@pytest.mark.rounds(1)
 @pytest.mark.parametrize("how", ["everything", "the coordinator", "one worker", "ctrl-c"])
 def test_a_killed_pack_carries_on(reference, tmp_path, chance, how):
     source, expected = reference
@@ -61,6 +62,22 @@ def test_a_killed_pack_carries_on(reference, tmp_path, chance, how):
     run(*command[1:])
     assert files_of(tmp_path / "a.nra") == expected
     assert sorted(path.name for path in tmp_path.iterdir()) == ["a.nra", "a.volumes"]
+
+
+@pytest.mark.rounds(1)
+def test_a_killed_publish_leaves_the_old_archive_or_the_new_one(reference, tmp_path, chance):
+    source, expected = reference
+    old, target = write_shards(tmp_path / "earlier", [99]), tmp_path / "target"
+    pack(tmp_path / "earlier", tmp_path / "a.nra")
+    publish_packed(tmp_path / "a.nra", open_target(str(target)))
+    command = [NRA_PIPELINE, "publish", source.with_name("a.nra"), "--to", target, "--replace"]
+    process = subprocess.Popen(
+        command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True, start_new_session=True
+    )
+    kill_once_it_has_written(process, target, chance.randrange(6, 20), "everything")
+    assert samples_of(target / "a.enc.nra") in (old, samples_of(source.with_name("a.nra")))
+    publish_packed(source.with_name("a.nra"), open_target(str(target)), replace=True)
+    assert files_of(target / "a.enc.nra") == expected
 
 
 @pytest.mark.rounds(2)

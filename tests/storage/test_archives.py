@@ -1,4 +1,4 @@
-"""Whole archives behind servers that misbehave. SERVER_FAULT_ROUNDS=2000 makes the seeded run a long one."""
+"""Whole archives behind servers that misbehave."""
 
 import os
 import random
@@ -14,7 +14,6 @@ from tests.support.commands import run, run_json
 from tests.support.noise_photos import pack_noise
 from tests.support.servers import FAULTS, serve_folder
 
-ROUNDS = int(os.environ.get("SERVER_FAULT_ROUNDS", "60"))
 KINDS = {"plain.nra": {"encrypt": False}, "secret.nra": {}, "volumes.nra": {"volume_size": "20kB"}}
 
 
@@ -123,10 +122,10 @@ def test_verify_does_not_call_an_outage_damage(server):
         nra_writer.verify(f"{server.url}/secret.nra")
 
 
-def test_random_faults_end_in_the_right_bytes_or_a_clear_error(server, packed, tmp_path, monkeypatch):
+def test_random_faults_end_in_the_right_bytes_or_a_clear_error(server, packed, tmp_path, monkeypatch, pytestconfig):
     monkeypatch.setenv("NRA_RETRIES", "2")
     faults, outcomes = [*FAULTS, 204, 301, 400, 401, 403, 404, 408, 416, 429, 500, 502, 503], Counter()
-    for seed in range(ROUNDS):
+    for seed in range(600 if pytestconfig.getoption("--long") else 60):
         rng, fault, wrong = random.Random(seed), faults[seed % len(faults)], []
         monkeypatch.setenv("NRA_TIMEOUT", "0.2" if "stall" in str(fault) else "30")
         server.heal()

@@ -1,0 +1,156 @@
+"""The parsers that this project wrote, each as a function of bytes. Only an NraError may come out of one."""
+
+import struct
+import tempfile
+import warnings
+import zlib
+from contextlib import closing, suppress
+from functools import cache
+from itertools import islice
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+from blake3 import blake3
+from safetensors.numpy import save
+
+import nra_writer
+from nra_writer.archive import head, pages
+from nra_writer.archive import stock_manifest as manifests
+from nra_writer.manifest import Manifest, document
+from nra_writer.manifest.load import shipped_folder
+from nra_writer.publish import catalogue
+from nra_writer.sources import list_source, read_shard
+from tests.support.archives import manifest_for, stock_archive_of, write_tar
+from tests.support.archives import stock_archive as raw_stock_archive
+
+FIXTURES = Path(__file__).parents[1] / "fixtures"
+TABLES = ["descriptor", "entries", "facts", "names", "rejects", "volumes"]
+# Plain ones, so that a changed page can be given a valid seal.
+INDEXED = [FIXTURES / "format-1/plain.nra", FIXTURES / "format-1/plain-volumes.nra"]
+
+
+@cache
+def scratch():
+    return tempfile.TemporaryDirectory()
+
+
+def written(name, content):
+    (path := Path(scratch().name, name)).write_bytes(content)
+    return path
+
+
+def use(path):
+    """Everything that a reader can do, each to its own end."""
+    with suppress(nra_writer.NraError):
+        nra_writer.verify(path)
+    with (
+        suppress(nra_writer.NraError),
+        warnings.catch_warnings(action="ignore"),
+        closing(nra_writer.open(path)) as data,
+    ):
+        for attempt in (
+            lambda: data.info,
+            lambda: list(islice(data, 200)),
+            lambda: data.get_batch(range(min(len(data), 200))),
+            lambda: [data.read_file(name) for name in data.file_ids()[:3]],
+            lambda: data["s000/001"],
+            lambda: list(islice(data.describe(), 200)),
+            lambda: list(data.rejects()),
+            lambda: dict(data.tensors),
+        ):
+            # A name that is not there is a KeyError, as in any mapping.
+            try:
+                attempt()
+            except nra_writer.NraError:
+                pass
+            except KeyError as error:
+                if " has no " not in str(error):
+                    raise
+
+
+def header(data):
+    """With a valid CRC and tag, so that the fields behind them are reached."""
+    content = INDEXED[0].read_bytes()
+    start = bytearray(data[: head.HEAD_BYTES].ljust(head.HEAD_BYTES, b"\0"))
+    start[-20:-4] = blake3(start[:-20]).digest(16)
+    struct.pack_into("<I", start, head.HEAD_BYTES - 4, zlib.crc32(start[32:-4]))
+    use(written("header.nra", start + content[head.HEAD_BYTES :]))
+
+
+def stock_archive(data):
+    use(written("stock.nra", data))
+
+
+def stock_manifest(data):
+    """In a file of ours, where it is compared with the index."""
+    with mock.patch.object(manifests, "parse_manifest", lambda _, parse=manifests.parse_manifest: parse(data)):
+        use(INDEXED[0])
+
+
+def index(data):
+    """The first byte picks an archive and a table, and the rest is what that table's first page unpacks to."""
+    path, table = INDEXED[data[0] % 2 if data else 0], TABLES[data[0] // 2 % len(TABLES) if data else 0]
+
+    def open_page(sealed, crypto, identity, name, number, real=pages.open_page):
+        return data[1:] if (name, number) == (table, 0) else real(sealed, crypto, identity, name, number)
+
+    with mock.patch.object(pages, "open_page", open_page):
+        use(path)
+
+
+def weights(data):
+    use(written("weights.nra", stock_archive_of([("model.safetensors", data)])))
+
+
+def manifest(data):
+    with suppress(nra_writer.NraError):
+        document.convert(document.parse_document(data, "fuzz"), Manifest, "fuzz")
+
+
+def published_catalogue(data):
+    with suppress(nra_writer.NraError):
+        catalogue.parse(data)
+
+
+def tar(data):
+    settings = manifest_for(written("shard.tar", data)).source
+    with suppress(nra_writer.NraError):
+        for shard in list_source(settings).shards:
+            list(read_shard(shard, settings, {}))
+
+
+def real_pages():
+    found = {}
+
+    def open_page(sealed, crypto, identity, name, number, real=pages.open_page):
+        page = real(sealed, crypto, identity, name, number)
+        found.setdefault(2 * TABLES.index(name) + which, page)
+        return page
+
+    for which, path in enumerate(INDEXED):  # noqa: B007
+        with mock.patch.object(pages, "open_page", open_page):
+            use(path)
+    return [bytes([choice]) + page for choice, page in found.items()]
+
+
+def real_manifest():
+    content = INDEXED[0].read_bytes()
+    return content[struct.unpack_from("<Q", content, 8)[0] :]
+
+
+SEEDS = {
+    header: lambda: [path.read_bytes()[: head.HEAD_BYTES] for path in INDEXED],
+    stock_archive: lambda: [
+        stock_archive_of([("train/a.txt", b"one"), ("b.jpg", b"two")]),
+        raw_stock_archive(b"one", ["2.0.0", ["x", 1], [], [["a", 32, 0, 3, 3, zlib.crc32(b"one"), "None", []]]]),
+        raw_stock_archive(b"", b'{"version":"1","summary":{"name":"x","total_files":0},"spaces":[],"files":[]}'),
+    ],
+    stock_manifest: lambda: [real_manifest()],
+    index: real_pages,
+    weights: lambda: [save({"a": np.ones((2, 3), "float32"), "b": np.zeros(2, "int8")})],
+    manifest: lambda: [path.read_bytes() for path in shipped_folder().glob("*.yaml")],
+    published_catalogue: lambda: [(FIXTURES / "catalogue/version-1.json").read_bytes()],
+    tar: lambda: [write_tar(Path(scratch().name, "seed.tar"), {"a.txt": b"x", "a.cls": b"1"}).read_bytes()[:3072]],
+}
+TARGETS = {target.__name__: target for target in SEEDS}

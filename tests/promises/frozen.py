@@ -1,0 +1,84 @@
+"""What the frozen files in tests/fixtures hold, and how they were made.
+
+`python -m tests.promises.frozen` adds the files of a new format version. It never replaces any: once released,
+they stand for what users have stored.
+"""
+
+import io
+import os
+import shutil
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+from safetensors.numpy import save
+
+from nra_writer.archive.head import FORMAT_VERSION
+from tests.conftest import TEST_KEY
+from tests.support.archives import pack, write_files, write_tar
+from tests.support.builds import build
+from tests.support.hub import HubStandIn
+
+FIXTURES = Path(__file__).parents[1] / "fixtures"
+ARCHIVES = {
+    "plain": {"encrypt": False},
+    "encrypted": {},
+    "plain-volumes": {"encrypt": False, "volume_size": 1000},
+    "encrypted-volumes": {"volume_size": 1000, "opaque_names": True},
+}
+
+
+def picture(number):
+    """A BMP, whose bytes no library version changes."""
+    pixels = np.arange(12 * 12 * 3).reshape(12, 12, 3) * (number + 3) ** 2 % 251
+    Image.fromarray(pixels.astype("uint8")).save(file := io.BytesIO(), "BMP")
+    return file.getvalue()
+
+
+def members(shard):
+    """The second shard's first picture repeats the first's, and each shard has one that is cut short."""
+    files = {}
+    for row in range(3):
+        files[f"{row:03}.bmp"] = picture(row * (shard + 1) + 10 * bool(row))
+        files[f"{row:03}.txt"] = f"caption é {shard} {row}".encode()
+    return files | {"003.json": b'{"n": %d}' % shard, "004.bmp": picture(0)[:100]}
+
+
+def weights():
+    return save({"w": np.arange(6, dtype="float32").reshape(2, 3)})
+
+
+def write_source(folder):
+    for shard in range(2):
+        write_tar(folder / f"s{shard:03}.tar", members(shard))
+    return folder
+
+
+def build_from_the_hub(folder, scheduler=None):
+    """A file there is known by its content, so receipts for it hold on any machine."""
+    with HubStandIn(folder / "hub") as hub, pytest.MonkeyPatch.context() as monkeypatch:
+        hub.patch(monkeypatch)
+        hub.add_repo("me/frozen", {path.name: path for path in write_source(folder / "source").iterdir()})
+        build("hf://datasets/me/frozen", folder, scheduler, normalize={}, archive=ARCHIVES["encrypted-volumes"])
+
+
+def main():
+    os.environ["NRA_ENCRYPTION_KEY"] = TEST_KEY
+    folder = FIXTURES / f"format-{FORMAT_VERSION}"
+    folder.mkdir()
+    (folder / "test.key").write_text(TEST_KEY + "\n")
+    with tempfile.TemporaryDirectory() as name:
+        source = write_source(Path(name, "in"))
+        for archive, settings in ARCHIVES.items():
+            pack(source, folder / f"{archive}.nra", normalize={}, archive=settings)
+            shutil.rmtree(folder / f".{archive}.nra.work")
+        pack(write_files(Path(name, "model"), {"model.safetensors": weights()}), folder / "weights.nra")
+        build_from_the_hub(Path(name))
+        shutil.copytree(Path(name, "a.volumes"), folder / "receipts.volumes")
+        shutil.copytree(Path(name, "work/volumes"), folder / "receipts", ignore=shutil.ignore_patterns("*.nra"))
+
+
+if __name__ == "__main__":
+    main()
