@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -61,17 +62,20 @@ class ArrowTable:
         return [name for name, kind in kinds if pa.types.is_integer(kind) or "string" in str(kind)[:12]]
 
     def rows(self, span: Span, columns: list[str] | None) -> Iterator[Row]:
-        """Those of the row groups that start within `span`."""
+        """Those of the row groups that would start within `span` if all rows were of one size."""
         if self._parquet is None:
             return self._from_batches(self._arrow, columns)
-        groups, offset = [], 0
-        for number in range(self._parquet.num_row_groups):
-            group = self._parquet.metadata.row_group(number)
+        # Not by the sizes of their columns: asking for those aborts the process when the footer is damaged.
+        counts = [self._parquet.metadata.row_group(number).num_rows for number in range(self._parquet.num_row_groups)]
+        if sum(counts) != self._parquet.metadata.num_rows or min(counts, default=0) < 0:
+            raise damaged(self._file.name, "in its footer", "its counts of rows disagree")
+        groups, total = [], sum(counts) or 1
+        for number, before in enumerate(accumulate(counts[:-1], initial=0) if counts else ()):
+            offset = self._file.size * before // total
             if offset < span[0]:
-                self.first_row += group.num_rows
+                self.first_row += counts[number]
             elif span[1] is None or offset < span[1]:
                 groups.append(number)
-            offset += sum(group.column(column).total_compressed_size for column in range(group.num_columns))
         return self._from_batches(self._batches(groups, columns), None)
 
     def _batches(self, groups: list[int], columns: list[str] | None) -> Iterator[Any]:
@@ -79,10 +83,14 @@ class ArrowTable:
         # A footer counts a repeated value once, so only what has been read tells how large rows are.
         size = 1
         for group in groups:
+            left = self._parquet.metadata.row_group(group).num_rows
             for batch in self._parquet.iter_batches(size, [group], columns, use_threads=False):
+                left -= len(batch)
                 yield batch
                 size = max(1, min(4 * size, _MOST_ROWS, _BATCH_BYTES * len(batch) // (batch.nbytes or 1)))
                 self._parquet.reader.set_batch_size(size)
+            if left:
+                raise pa.ArrowInvalid("a row group does not hold the rows that the footer counts")
 
     def _from_batches(self, batches: Any, columns: list[str] | None) -> Iterator[Row]:
         row, batches = self.first_row, iter(batches)

@@ -75,7 +75,14 @@ def _start_of(response: "httpx2.Response", download: Download, asked: int) -> in
 
     if download.validator and web.validator(response) not in ("", download.validator):
         raise _replaced(download)
+    packed = response.headers.get("Content-Encoding", "identity") != "identity"
     if response.status_code != 206:
+        # Some servers say this of any .gz file, and send it as it is.
+        if packed and not download.checksum and not public_address(download.address).endswith("gz"):
+            raise SourceError(
+                f"{public_address(download.address)} comes compressed, though its own bytes were asked for. "
+                "Turn that off in the server, or download the file and name the copy."
+            )
         length = response.headers.get("Content-Length")
         if download.size and length and length != str(download.size):
             if download.checksum:
@@ -83,7 +90,7 @@ def _start_of(response: "httpx2.Response", download: Download, asked: int) -> in
             raise _replaced(download)
         return 0
     given = re.match(r"bytes (\d+)-", response.headers.get("Content-Range", ""))
-    if not given or int(given[1]) != asked or response.headers.get("Content-Encoding", "identity") != "identity":
+    if not given or int(given[1]) != asked or packed:
         raise web.Interrupted("the server answered with other bytes than the range that was asked for")
     return asked
 

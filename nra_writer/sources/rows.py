@@ -162,9 +162,10 @@ class Sampler:
                     row.setdefault(f"{column}_path", path)
             else:
                 continue
-            if content is None and not path:
-                continue
-            content = self._follow(path) if content is None else content
+            if content is None:
+                if not path:
+                    continue
+                content = self._follow(path)
             named = split_extension(path or "")[1]
             extension = (isinstance(content, bytes) and media_extension(content)) or (
                 named if named in BY_EXTENSION else "bin"

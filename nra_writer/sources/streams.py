@@ -11,7 +11,7 @@ from zlib_ng import gzip_ng, zlib_ng
 if TYPE_CHECKING:
     from _typeshed import WriteableBuffer
 
-UNPACKING_ERRORS: tuple[type[Exception], ...] = (
+UNPACKING_ERRORS: tuple[Any, ...] = (
     EOFError,
     gzip_ng.BadGzipFile,
     zlib_ng.error,

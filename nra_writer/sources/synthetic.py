@@ -16,7 +16,7 @@ from PIL import Image
 
 from nra_writer.archive.values import encode_array
 from nra_writer.manifest.source import SourceSettings, SyntheticSettings
-from nra_writer.sample import Blob, Kind, Record, Sample
+from nra_writer.sample import MEDIA_KINDS, Blob, Kind, Record, Sample
 from nra_writer.sources.base import Listing, Shard
 from nra_writer.sources.files import Found, version_of
 
@@ -48,16 +48,27 @@ def list_shards(found: Found, settings: SourceSettings) -> Listing:
 def read(shard: Shard, settings: SourceSettings, local: Mapping[str, Path]) -> Iterator[Record]:
     wanted = settings.synthetic or SyntheticSettings()
     in_a_million = round(wanted.duplicates * 1_000_000)
-    for number in range(*shard.spec):
+    first, end = shard.spec
+    for number in range(first, end):
         # The duplicates are spread evenly, so that any first N files hold their share.
         duplicates = number * in_a_million // 1_000_000
         original = number - duplicates
         if (number + 1) * in_a_million // 1_000_000 > duplicates:
-            original = int.from_bytes(_draw(wanted.seed, f"copy {number}", 8), "little") % original
+            draw = int.from_bytes(_draw(wanted.seed, f"copy {number}", 8), "little")
+            original = _one_to_copy(draw, first - first * in_a_million // 1_000_000, original)
         kind, extension, make = _MAKERS[original % len(_MAKERS)]
         noise = np.frombuffer(_draw(wanted.seed, f"file {original}", 8192), np.uint8).astype(np.int64)
         key = f"{kind}/{number:06d}"
         yield Sample(key, shard.split, {kind: Blob(kind, f"{key}.{extension}", make(noise))})
+
+
+def _one_to_copy(draw: int, first_of_shard: int, made: int) -> int:
+    """Media comes from any shard. Archives find other small copies only within a shard, so those stay there."""
+    original = draw % made
+    if _MAKERS[original % len(_MAKERS)][0] in MEDIA_KINDS:
+        return original
+    near = range(first_of_shard + (original - first_of_shard) % len(_MAKERS), made, len(_MAKERS))
+    return near[draw // made % len(near)] if near else original - original % len(_MAKERS)
 
 
 def _draw(seed: int, purpose: str, size: int) -> bytes:

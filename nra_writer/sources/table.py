@@ -108,7 +108,13 @@ def glance(found: Found, files: list[File], settings: SourceSettings) -> Glance:
         if names:
             stated = names if table.label_columns is None else table.label_columns
             simple = [name for name in stated if all(_is_label(row.get(name)) for row in rows)]
-            return Glance(file.name, names, table.columns is not None, found.features or table.features, simple, rows)
+            # A CSV's header is read in lower case, and its card's names must follow.
+            spelling = {name.lower(): name for name in names}
+            features = {
+                name if name in names else spelling.get(name.lower(), name): feature
+                for name, feature in (found.features or table.features).items()
+            }
+            return Glance(file.name, names, table.columns is not None, features, simple, rows)
     return Glance()
 
 

@@ -122,6 +122,12 @@ def test_a_file_replaced_since_the_listing_is_not_mixed_with_the_old_one(server,
     assert (tmp_path / "work" / "file").read_bytes() == CONTENT[::-1]
 
 
+def test_a_server_that_compresses_unasked_is_named(server, on_server, tmp_path):
+    server.fail("compress")
+    with pytest.raises(SourceError, match="comes compressed"):
+        fetch(on_server, tmp_path / "work" / "file")
+
+
 def test_a_range_is_exact(server, on_server, waits):
     for fault in ("ignore-range", "other-range", "short", "compress"):
         server.fail(fault)

@@ -84,8 +84,8 @@ def test_files_can_be_named_directly(hub, repo):
         ({"train.csv": b"a,b\n007,x\n"}, {"train/00000-000000": {"a": "007", "b": "x"}}),
         (
             {
-                "README.md": card({"default": {"test": "t.csv"}}, {"a": "int64", "b": ["x", "y"]}),
-                "t.csv": b"a,b\n7,y\n",
+                "README.md": card({"default": {"test": "t.csv"}}, {"A": "int64", "b": ["x", "y"]}),
+                "t.csv": b"A,b\n7,y\n",
             },
             {"test/y/00000-000000": {"a": 7, "b": 1}},
         ),

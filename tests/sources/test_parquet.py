@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from nra_writer.errors import DamagedShardError, UsageError
+from nra_writer.errors import DamagedShardError, SourceError, UsageError
 from nra_writer.sources import arrow_rows, list_source, read_shard, table, table_links
 from tests.support.hub_datasets import parquet
 from tests.support.sources import build, listed, manifest_for, picture, read, write
@@ -190,3 +190,17 @@ def test_damage_names_the_file_and_does_not_stop_the_listing(tmp_path):
     assert len(result.rows) == 50
     assert "b.parquet is damaged at row 50" in result.rejected["b.parquet"]
     assert str(tmp_path) not in str(result.rejected)
+
+
+def test_random_damage_gives_rows_or_a_clear_error(tmp_path):
+    content, noise = plain({"a": [[[1.5]], [[2.0, 3.0]]], "label": ["x", "y"]}, store_schema=False), random.Random(0)
+    outcomes = set()
+    for _ in range(400):
+        spoilt = bytearray(content)
+        spoilt[noise.randrange(len(content))] = noise.choice([0, 1, 2, 4, 255, noise.randrange(256)])
+        try:
+            result = read(write(tmp_path, {"a.parquet": bytes(spoilt)}))
+            outcomes.add(len(result.samples) + len(result.rejected))
+        except SourceError:
+            outcomes.add("damaged")
+    assert outcomes == {2, "damaged"}

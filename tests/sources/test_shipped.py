@@ -127,18 +127,20 @@ def test_synthetic(built):
             assert sample[kind] == json.loads(contents[sample["__key__"] + ".json"])
 
 
-def test_synthetic_files_depend_on_the_seed_alone_and_duplicates_cross_shards(monkeypatch):
+def test_synthetic_files_depend_on_the_seed_alone_and_duplicates_cross_shards(monkeypatch, tmp_path):
     def files(**options):
         return [
             next(iter(row.values())) for row in read("", synthetic={"files": 60, "duplicates": 0.5, **options}).rows
         ]
 
+    monkeypatch.setattr("nra_writer.sources.synthetic._FILES_A_SHARD", 13)
     first = files()
-    monkeypatch.setattr("nra_writer.sources.synthetic._FILES_A_SHARD", 7)
     assert files(files=90)[:60] == first
     assert len(set(first)) == 30
     assert not set(first) & set(files(seed=1))
     assert len(set(files(duplicates=0))) == 60
+    assert set(first[:13]) & set(first[13:])
+    assert build(tmp_path / "a.nra", "", synthetic={"files": 60, "duplicates": 0.5})[1].duplicates == 30
 
 
 def test_pocket_rocket_converts_only_what_is_not_ordinary(built, stand_in):
