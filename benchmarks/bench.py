@@ -131,7 +131,9 @@ class Bench:
     def written(self, write: Callable[[Path], Figures]) -> Figures:
         """`write` gets a path. Its figures are returned with the size of what it wrote there, which is deleted."""
         with self.folder() as folder:
-            return write(folder / "output.nra") | {"bytes": size_of(folder)}
+            figures = write(folder / "output.nra")
+            # Not the hidden folder where `pack` leaves its remarks.
+            return figures | {"bytes": sum(map(size_of, folder.glob("output*")))}
 
     def pack(self, source: Path, *options: Any) -> Figures:
         return self.written(lambda output: self.ours("pack", source, "-o", output, *options))
@@ -171,11 +173,13 @@ class Bench:
             self._contenders.popitem()[1].close()
 
 
-def size_of(folder: Path) -> int:
-    return sum(os.path.getsize(f"{parent}/{name}") for parent, _, names in os.walk(folder) for name in names)
+def size_of(path: Path) -> int:
+    if path.is_file():
+        return path.stat().st_size
+    return sum(os.path.getsize(f"{parent}/{name}") for parent, _, names in os.walk(path) for name in names)
 
 
-def once(action: Callable[[], object]) -> Callable[[], None]:
+def attempt(action: Callable[[], object]) -> Callable[[], None]:
     """Does `action` now, and gives a function that raises its failure: each figure that needs it then shows why."""
     try:
         action()

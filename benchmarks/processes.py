@@ -37,7 +37,6 @@ def isolate(scratch: Path) -> None:
         AWS_EC2_METADATA_DISABLED="true",
         AWS_CONFIG_FILE=os.devnull,
         AWS_SHARED_CREDENTIALS_FILE=os.devnull,
-        AWS_ALLOW_HTTP="true",
         AWS_REGION=S3_REGION,
         PYTHONPATH=str(ROOT),
     )

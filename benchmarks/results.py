@@ -13,6 +13,7 @@ class Column(Struct, frozen=True):
     better: Literal["less", "more"] = "less"
     # What a recorded figure, which is in seconds, bytes or a count, is multiplied by to be shown.
     scale: float = 1
+    digits: int = 3
 
 
 class Cell(Struct, omit_defaults=True):

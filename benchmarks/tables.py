@@ -69,9 +69,8 @@ def _cell(cell: Cell, column: Column, repetitions: int) -> str:
     if cell.median is None:
         skipped = cell.cannot.startswith("not measured")
         return "failed" if cell.failed else "not measured" if skipped else "cannot" if cell.cannot else ""
-    digits = 4 if repetitions == 1 and column.scale == 1e-6 else 3
     median, least, most = (
-        number(value * column.scale, digits) for value in (cell.median, min(cell.runs), max(cell.runs))
+        number(value * column.scale, column.digits) for value in (cell.median, min(cell.runs), max(cell.runs))
     )
     remarks = [f"{least} to {most}"] if least != most else []
     if len(cell.runs) < repetitions:

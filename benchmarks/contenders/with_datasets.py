@@ -14,6 +14,8 @@ READERS = ("torch", "fsspec.implementations.http", "datasets.packaged_modules.pa
 # What its docs advise for images, so that streaming need not wait for a large group.
 _ROWS_A_GROUP = 100
 datasets.disable_progress_bars()
+# It pauses for 5 s at the end of a streamed epoch, which would swamp an epoch as short as these.
+datasets.config.SLEEP_TIME_ON_THREADS_SHUTDOWN = 0
 
 
 def write_photos(photos: list[tuple[str, int]], folder: Path, shard: int, typed: bool) -> None:

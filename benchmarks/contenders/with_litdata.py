@@ -17,6 +17,8 @@ READERS = ("boto3", "obstore")
 _CORES = len(os.sched_getaffinity(0))
 # Spawned workers would import PyTorch again, and no peer's imports are timed.
 _optimize = partial(litdata.optimize, num_workers=_CORES, start_method="fork", verbose=False)
+# Its fast downloader has no public setting for an endpoint without TLS.
+litdata.streaming.downloader._OBSTORE_CLIENT_OPTIONS["allow_http"] = True
 
 
 def write_photos(photos: list[tuple[str, int]], folder: Path, shard: int, typed: bool) -> None:

@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from benchmarks.bench import CORES, PEERS, Bench, once
+from benchmarks.bench import CORES, PEERS, Bench, attempt
 from benchmarks.contenders import BATCH
 from benchmarks.contenders.writing import labelled_photos
 from benchmarks.results import Column, Figures, ratio
@@ -41,12 +41,14 @@ def decoded_images(bench: Bench) -> None:
 
     with bench.folder() as folder:
         archive = folder / "photos.nra"
-        packed = once(partial(bench.ours, "pack", source, "-o", archive, "--check", "none"))
+        packed = attempt(partial(bench.ours, "pack", source, "-o", archive, "--check", "none"))
         loaders = {name: partial(load, "ours", archive, packed, own=name == OWN) for name in (OWN, TORCH)}
         for name, module in PEERS.items():
             # The name becomes a bucket's.
             path = folder / module.replace("_", "-")
-            loaders[name] = partial(load, module, path, once(partial(write, bench, module, source, path, typed=True)))
+            loaders[name] = partial(
+                load, module, path, attempt(partial(write, bench, module, source, path, typed=True))
+            )
         for where in _MEGABITS:
             measures = {name: partial(loader, where) for name, loader in loaders.items()}
             bench.repeat(table, [where, f"{where}_classes"], measures, seconds=20)

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import streaming
-from benchmarks.bench import OURS, OURS_PLAIN, PEERS, Bench, Measure, once, size_of
+from benchmarks.bench import OURS, OURS_PLAIN, PEERS, Bench, Measure, attempt, size_of
 from benchmarks.results import Column, Figures, Table, ratio
 from benchmarks.sections.packing import described
 
@@ -38,11 +38,13 @@ def shuffled(bench: Bench) -> None:
                 reading.other("Stock client, our plain archive", "stock", archive, lambda: None)
     with bench.folder() as folder:
         archive = folder / "photos.nra"
-        reading.other("Stock client, stock archive", "stock", archive, once(partial(bench.stock_pack, source, archive)))
+        reading.other(
+            "Stock client, stock archive", "stock", archive, attempt(partial(bench.stock_pack, source, archive))
+        )
     for name, module in PEERS.items():
         with bench.folder() as folder:
             reading.other(
-                name, module, folder / "photos", once(partial(write, bench, module, source, folder / "photos"))
+                name, module, folder / "photos", attempt(partial(write, bench, module, source, folder / "photos"))
             )
     loose = partial(bench.job, "loose", "reading.by_position", path=source, seconds=bench.sizes.local_seconds)
     bench.repeat(reading.local, ["samples_per_second"], {"Loose files": loose}, seconds=10)

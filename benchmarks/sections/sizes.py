@@ -18,7 +18,7 @@ def archives(bench: Bench) -> None:
     table = bench.table("sizes", "Size, in MB", {})
 
     def measure(column: str, title: str, source: Path, plain: bool = True, **others: Measure) -> None:
-        table.columns[column] = Column(title, scale=1e-6)
+        table.columns[column] = Column(title, scale=1e-6, digits=4)
         measures = {SOURCE: lambda: {"bytes": size_of(source)}, OURS: partial(bench.pack, source)}
         if plain:
             measures[OURS_PLAIN] = partial(bench.pack, source, "--no-encrypt")
