@@ -22,7 +22,7 @@ def usable_threads() -> int:
 
 
 def collect_rarely() -> None:
-    """For a process of our own. Its millions of small records hold no cycles, and looking costs a quarter of the time."""
+    """For a process of our own. Its many small records hold no cycles, and looking for some is slow."""
     gc.set_threshold(200_000, 20, 20)
 
 

@@ -4,12 +4,11 @@ import io
 import os
 import sys
 import warnings
-from importlib import import_module
-from importlib.util import find_spec
 from pathlib import Path
 
 import typer
 
+from flows.cli import archives, init, packing, report, running
 from flows.cli.common import note, show
 from nra_writer import telemetry
 from nra_writer.errors import NraError, UsageError, explain_os_error
@@ -23,9 +22,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for module in ("running", "init", "packing", "archives", "report"):
-    if find_spec(f"flows.cli.{module}"):
-        app.add_typer(import_module(f"flows.cli.{module}").app)
+for module in (running, init, packing, archives, report):
+    app.add_typer(module.app)
 
 
 def main() -> None:

@@ -90,7 +90,7 @@ class StockContent(Content):
 
     def read(self, extents: Sequence[Extent]) -> list[bytes]:
         # A shuffled batch has a block for each sample, so they are not all held at once.
-        chunks = {}
+        chunks: dict[Extent, bytes] = {}
         in_block_order = sorted(set(extents), key=lambda extent: extent.offset)
         for window in _windows(in_block_order, 8 * _WINDOW_BYTES):
             chunks.update(zip(window, super().read(window), strict=True))

@@ -1,6 +1,7 @@
 """Every hash and cipher of the format. With no key, the hashes are plain BLAKE3 and nothing is encrypted."""
 
 import hmac
+from typing import Any
 
 from blake3 import blake3
 
@@ -19,12 +20,10 @@ class Crypto:
     def __init__(self, key: Key | None, *, keyed_chunks: bool = True) -> None:
         """The stock writer does not key its chunk hashes, even when it encrypts."""
         self.key = key
-        self._chunk_key, self._nonce_key, self._name_key, self._id_key, self._identity_key, self._head_key = (
-            key.derive(purpose) if key else None
-            for purpose in ("chunk hash", "block nonce", "name hash", "opaque id", "identity", "head")
-        )
-        if not keyed_chunks:
-            self._chunk_key = None
+        self._chunk_key = _derived(key if keyed_chunks else None, "chunk hash")
+        self._nonce_key, self._head_key = _derived(key, "block nonce"), _derived(key, "head")
+        self._name_key, self._id_key = _derived(key, "name hash"), _derived(key, "opaque id")
+        self._identity_key = _derived(key, "identity")
         if key:
             from cryptography.exceptions import InvalidTag
             from cryptography.hazmat.primitives.ciphers.aead import AESGCM, AESSIV
@@ -80,3 +79,8 @@ class Crypto:
             return self._pages.decrypt(sealed, [place])
         except (self._invalid_tag, ValueError):
             raise FailedCheck("fails authentication") from None
+
+
+def _derived(key: Key | None, purpose: str) -> Any:
+    """BLAKE3 takes None for no key, though its type hints do not say so."""
+    return key.derive(purpose) if key else None

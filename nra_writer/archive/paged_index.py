@@ -140,7 +140,8 @@ class PagedIndex:
                 for file, known in zip(entry.files, chain(facts, repeat(None)), strict=False):
                     try:
                         digest = known.pop("digest", None) if known else None
-                        digest = digest or self.crypto.file_digest(list(map(bytes.fromhex, next(listed).chunks)))
+                        if not isinstance(digest, bytes):
+                            digest = self.crypto.file_digest(list(map(bytes.fromhex, next(listed).chunks)))
                     except (StopIteration, ValueError):
                         raise damaged(self.storage.address, "its index and its stock manifest disagree") from None
                     files.append(DescribedFile(file.field, file.kind, file.size, digest[:DIGEST_BYTES], known or None))

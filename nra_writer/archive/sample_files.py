@@ -30,7 +30,7 @@ def files_of(sample: Sample, naming: Naming) -> tuple[Label, list[tuple[str, Blo
     files: list[tuple[str, Blob]] = []
     plain: dict[str, Any] = {}
     arrays = []
-    shape = []
+    shape: list[tuple[str, str]] = []
     if not (key.isascii() and 0 < len(key) <= MAX_NAME_BYTES):
         _require_storable(key, "key")
     if len(sample.fields) > MAX_FIELDS:

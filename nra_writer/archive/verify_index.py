@@ -33,7 +33,7 @@ def compare(index: PagedIndex, manifest: Chunked, blocks: Blocks) -> list[Borrow
                 name_rows.append(crypto.name_hash("\0" + file_id) + position)
             if file.extents and file.extents[0].volume != number:
                 known = facts[at] if at < len(facts) else None
-                if not (known and known.get("digest") and file.extents[0].volume < number):
+                if not (known and isinstance(known.get("digest"), bytes) and file.extents[0].volume < number):
                     raise FailedCheck(f"its index does not say what {file_id!r} holds")
                 borrowed.append((entry.key, file.extents, known["digest"]))
                 continue

@@ -82,7 +82,8 @@ class VolumeWriter:
         for row, sample in enumerate(rows, totals.samples):
             key, position = sample.key, row.to_bytes(4)
             self.name_rows.append(name_hash(key) + position)
-            files, facts, described = [], [], []
+            files, described = [], []
+            facts: list[Facts] = []
             for file in sample.files:
                 if placement.elsewhere and (file_extents := placement.elsewhere.get(file.digest)):
                     size = sum(extent.size for extent in file_extents)

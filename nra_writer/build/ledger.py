@@ -50,7 +50,7 @@ class Ledger:
         prefixes = np.frombuffer(b"".join([digest[:8] for digest in digests]), "<u8")
         starts, ends = np.searchsorted(self._prefixes, prefixes), np.searchsorted(self._prefixes, prefixes, "right")
         found = {}
-        for which in np.flatnonzero(ends > starts):
+        for which in np.flatnonzero(ends > starts).tolist():
             for place in self._places[starts[which] : ends[which]].tolist():
                 if extents := self._read(place >> _ROW_BITS, place & (1 << _ROW_BITS) - 1, digests[which]):
                     found[digests[which]] = extents

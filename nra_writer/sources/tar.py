@@ -1,6 +1,6 @@
 """Lists a tar's members.
 
-`tarfile` takes some 20 times as long for each, and takes a damaged or missing header for the end of the file.
+`tarfile` is several times slower, and takes a damaged or missing header for the end of the file.
 """
 
 import io

@@ -1,4 +1,4 @@
-"""Fuzz the parsers with atheris: `make fuzz ARGS='--seconds 600 index'`. A failing input is left in the current folder."""
+"""Fuzz the parsers: `make fuzz ARGS='--seconds 600 index'`. A failing input is left in the current folder."""
 
 import argparse
 import subprocess

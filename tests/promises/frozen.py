@@ -38,7 +38,7 @@ def picture(number):
 
 
 def members(shard):
-    """The second shard's first picture repeats the first's, and each shard has one that is cut short."""
+    """Two of the second shard's pictures repeat the first's, and each shard has one that is cut short."""
     files = {}
     for row in range(3):
         files[f"{row:03}.bmp"] = picture(row * (shard + 1) + 10 * bool(row))

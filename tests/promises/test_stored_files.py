@@ -32,7 +32,7 @@ def test_a_frozen_archive(version, name):
     assert archive["s001/003"]["json"] == {"n": 1}
     assert [reject[0] for reject in archive.rejects()] == ["s000/004", "s001/004"]
     assert next(archive.describe()).files[0].facts["width"] == 12
-    assert (archive.info.duplicates, len(archive.info.volumes)) == (1, 2 if "volumes" in name else 0)
+    assert (archive.info.duplicates, len(archive.info.volumes)) == (2, 2 if "volumes" in name else 0)
 
 
 @pytest.mark.parametrize("version", VERSIONS, ids=lambda path: path.name)

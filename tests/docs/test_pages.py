@@ -1,0 +1,82 @@
+"""The snippets of the README and of the pages on the format, security and scale. Other pages are run beside their code."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import nra_writer
+from tests.conftest import TEST_KEY
+from tests.promises.frozen import ARCHIVES, FIXTURES
+from tests.support.docs import PROJECT, snippets
+
+PAGES = [PROJECT / "README.md", *sorted(PROJECT.glob("docs/*.md"))]
+
+
+@pytest.fixture
+def as_a_new_user(data, tmp_path):
+    for path in sorted(data.glob("food101/*/b*/*"))[::20]:
+        (folder := tmp_path / "photos" / path.parent.relative_to(data / "food101")).mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(path, folder / path.name)
+    (tmp_path / ".venv").symlink_to(sys.prefix)
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith(("NRA_", "XDG_", "PREFECT_"))}
+    environment = inherited | {"HOME": str(tmp_path), "PATH": f"{Path(sys.executable).parent}:{os.defpath}"}
+
+    def run(*command):
+        done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
+        assert done.returncode == 0, done.stdout + done.stderr
+        return done.stdout
+
+    return run
+
+
+def test_the_readme_from_a_folder_of_photos_to_a_loop(as_a_new_user, tmp_path):
+    assert snippets("README.md", "sh")[0].split("#")[0].split() == ["make", "run"]
+    as_a_new_user("bash", "-ec", snippets("README.md", "sh")[1])
+    ending = "print(len(data), images[0].mode, type(labels[0]).__name__, data.info.encrypted)"
+    count = len(list(tmp_path.glob("photos/train/*/*")))
+    assert as_a_new_user("python", "-c", snippets("README.md", "python")[0] + ending) == f"{count} RGB int True\n"
+    (report,) = re.findall(r"`(nra-pipeline report .*?)`", (PROJECT / "README.md").read_text())
+    as_a_new_user("bash", "-ec", report)
+    assert (tmp_path / "report.html").stat().st_size
+
+
+def test_backing_up_and_sharing_a_key(as_a_new_user, tmp_path):
+    for lines in snippets("security.md", "sh"):
+        as_a_new_user("bash", "-ec", lines)
+    assert (
+        as_a_new_user("python", "-c", snippets("security.md", "python")[0] + "print(data.info.opaque_names)")
+        == "True\n"
+    )
+    with pytest.raises(nra_writer.EncryptionKeyError):
+        nra_writer.open(tmp_path / "photos.nra", key=tmp_path / "partner.key")
+
+
+def test_packing_in_volumes(as_a_new_user, tmp_path):
+    as_a_new_user("bash", "-ec", snippets("scale.md", "sh")[0])
+    assert len(list(tmp_path.glob("photos.volumes/*.nra"))) == 2
+
+
+@pytest.mark.parametrize("name", ARCHIVES)
+def test_the_format_pages_reader_agrees_with_ours(name):
+    exec(snippets("format.md", "python")[0], page := {})
+    path = FIXTURES / f"format-1/{name}.nra"
+    theirs, ours = page["Reader"](path, bytes.fromhex(TEST_KEY)), nra_writer.open(path)
+    files = {file_id: content for sample in ours for file_id, content in theirs.files(sample["__key__"]).items()}
+    assert files == {file_id: ours.read_file(file_id) for file_id in ours.file_ids()} != {}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda path: path.name)
+def test_every_link_leads_somewhere(page):
+    prose = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text(), flags=re.DOTALL)
+    for link in re.findall(r"\]\((?!https?:)([^)]+)\)", prose):
+        file, _, anchor = link.partition("#")
+        target = page.parent / file if file else page
+        assert target.exists(), link
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings], link

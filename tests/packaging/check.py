@@ -1,0 +1,92 @@
+"""Installs the project away from its checkout, from a wheel and from a git URL, and uses each as a user would.
+
+It needs a package index and the Hub, so `.ci/run` calls it and `make test` does not.
+"""
+
+import hashlib
+import json
+import subprocess
+import sys
+import tempfile
+import zipfile
+from pathlib import Path
+
+from nra_writer import telemetry
+from tests.support.docs import PROJECT
+from tests.support.running import Project, free_port
+
+UV = Path(sys.executable).with_name("uv")
+
+
+def call(*command, **options):
+    return subprocess.run(list(map(str, command)), check=True, stdout=subprocess.PIPE, text=True, **options).stdout
+
+
+def installed_files(venv):
+    (packages,) = venv.glob("lib/*/site-packages")
+    files = [path for name in ("nra_writer", "flows") for path in (packages / name).rglob("*") if path.is_file()]
+    return {
+        path.relative_to(packages): hashlib.sha256(path.read_bytes()).digest()
+        for path in files
+        if path.suffix != ".pyc"
+    }
+
+
+def check_contents(wheel):
+    names = set(zipfile.ZipFile(wheel).namelist())
+    shipped = {
+        f"nra_writer/manifest/shipped/{path.relative_to(PROJECT / 'manifests')}"
+        for path in PROJECT.glob("manifests/**/*.*")
+    }
+    missing = (shipped | {"nra_writer/py.typed", "flows/py.typed"}) - names
+    assert not missing, missing
+    assert any(name.endswith("licenses/LICENSE") for name in names)
+    assert {name.partition("/")[0] for name in names if ".dist-info/" not in name} == {"nra_writer", "flows"}
+
+
+def check_use(venv, folder):
+    user = Project(folder, NRA_KEY_DIR=folder / "keys", NRA_ENCRYPTION_KEY=None, PYTHONPATH=None)
+    program, options = venv / "bin/nra-pipeline", {"cwd": folder, "env": user.environment()}
+    call(program, "keygen", **options)
+    with user.start("serve", "--port", free_port(), program=program) as serve:
+        api = serve.api()
+        expected = {f"build-{path.stem}" for path in PROJECT.glob("manifests/*.yaml")} | {"release-benchmarks", "audit"}
+        assert api.deployments().keys() == expected, serve.output
+        served = api.queue("build-synthetic", limit=50)
+        assert json.loads(call(program, "build", "gpt2-weights", "--json", **options))["status"] == "published"
+        assert api.ended(served)["type"] == "COMPLETED", serve.output
+    call(program, "report", "published/synthetic-first50.enc.nra", "-o", "report.html", **options)
+    assert (folder / "published/gpt2-weights.enc.nra").stat().st_size > 400_000_000
+
+
+def main():
+    telemetry.turn_off()
+    with tempfile.TemporaryDirectory() as name:
+        top = Path(name)
+        # By way of a source archive, so that one is checked too.
+        call(UV, "build", "--quiet", "--out-dir", top / "dist", PROJECT)
+        (wheel,) = top.glob("dist/*.whl")
+        check_contents(wheel)
+        call(UV, "venv", "--quiet", "--python", sys.executable, top / "venv")
+        install = [UV, "pip", "install", "--quiet", "--python", top / "venv/bin/python"]
+        # The wheel's own list of dependencies must be enough, with no compiler.
+        call(
+            *install, "--compile-bytecode", "--only-binary", ":all:", "-c", PROJECT / "requirements/runtime.txt", wheel
+        )
+        from_wheel = installed_files(top / "venv")
+        check_use(top / "venv", top / "user")
+        call(*install, "--no-deps", "--reinstall", f"git+{PROJECT.as_uri()}")
+        assert installed_files(top / "venv") == from_wheel, "The last commit installs other files than this tree does."
+        call(
+            top / "venv/bin/nra-pipeline",
+            "verify",
+            "published/gpt2-weights.enc.nra",
+            "--key",
+            "keys/default.key",
+            cwd=top / "user",
+        )
+    print("The wheel works, and a git URL installs the same files.")
+
+
+if __name__ == "__main__":
+    main()

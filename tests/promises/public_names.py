@@ -1,0 +1,108 @@
+"""Everything that a user's program may depend on, one fact a line.
+
+`python -m tests.promises.public_names` adds what is new to public-names.txt. Nothing is ever taken out of that file.
+"""
+
+import inspect
+from pathlib import Path
+from typing import get_args
+
+import msgspec.inspect
+import typer.main
+
+import nra_writer
+from flows import audit, build, release
+from flows.cli import app
+from nra_writer import publish, training
+from nra_writer.archive.described import Described, DescribedFile, Info
+from nra_writer.archive.verify import Verification
+from nra_writer.build.interfaces import Summary
+from nra_writer.manifest import Manifest
+from nra_writer.manifest.load import shipped_folder
+from nra_writer.manifest.release import Release
+
+PINNED = Path(__file__).with_name("public-names.txt")
+# They serve the library's other stages, and no page tells a user of them.
+_INTERNAL = {"Archive.__init__", "Archive.entries", "Archive.fetch_entries"}
+
+
+def _arguments(name, function):
+    for place, parameter in enumerate(inspect.signature(function).parameters.values()):
+        where = "keyword" if parameter.kind is parameter.KEYWORD_ONLY else f"position {place}"
+        default = parameter.default
+        is_plain = isinstance(default, str | int | float | tuple | None)
+        shown = "" if default is parameter.empty else f" = {default!r}" if is_plain else " = ..."
+        if parameter.name != "self":
+            yield f"{name}({parameter.name}{shown}): {where}"
+
+
+def _python():
+    public = {nra_writer: nra_writer.__all__, training: training.__all__, publish: ["audit", "open_target"]}
+    for module, names in public.items():
+        for name in names:
+            value, path = getattr(module, name), f"{module.__name__}.{name}"
+            yield path
+            if not inspect.isclass(value):
+                yield from _arguments(path, value)
+            elif issubclass(value, Exception):
+                yield from (f"{path} is a {base.__name__}" for base in value.__mro__[1:-2])
+            else:
+                for member, item in vars(value).items():
+                    is_method = inspect.isfunction(item)
+                    if f"{name}.{member}" not in _INTERNAL and (
+                        member[0] != "_" or (is_method and member[-2:] == "__")
+                    ):
+                        yield f"{path}.{member}"
+                        if is_method and (member[0] != "_" or member == "__init__"):
+                            yield from _arguments(f"{path}.{member}", item)
+    for result in (Info, Described, DescribedFile, Summary, Verification, publish.Audit):
+        yield from (f"result {result.__name__}.{field}" for field in result.__struct_fields__)
+
+
+def _commands():
+    for name, command in typer.main.get_command(app).commands.items():
+        yield f"command {name}"
+        for parameter in command.params:
+            choices = [one for one in _nested(parameter.type_descriptor.annotation) if isinstance(one, str)]
+            for flag in (*parameter.opts, *parameter.secondary_opts):
+                yield from (f"command {name} {flag} {choice}".strip() for choice in ("", *choices))
+
+
+def _nested(annotation):
+    return [annotation, *(inner for argument in get_args(annotation) for inner in _nested(argument))]
+
+
+def _keys(kind, prefix):
+    if isinstance(kind, msgspec.inspect.StructType):
+        for field in kind.fields:
+            yield prefix + field.encode_name
+            yield from _keys(field.type, f"{prefix}{field.encode_name}.")
+    elif isinstance(kind, msgspec.inspect.LiteralType):
+        yield from (f"{prefix[:-1]}: {value}" for value in kind.values)
+    else:
+        inner = [getattr(kind, name) for name in ("type", "item_type", "value_type") if hasattr(kind, name)]
+        for member in (*inner, *getattr(kind, "types", ())):
+            yield from _keys(member, prefix)
+
+
+def _deployments():
+    yield from (f"deployment build-{path.stem}" for path in shipped_folder().glob("*.yaml"))
+    yield from (f"deployment release-{path.stem}" for path in shipped_folder().glob("releases/*.yaml"))
+    for flow in (build.build, release.release, audit.audit):
+        yield from (f"flow {flow.name} {name}" for name in inspect.signature(flow.fn).parameters)
+
+
+def current():
+    manifests = (
+        *_keys(msgspec.inspect.type_info(Manifest), "manifest "),
+        *_keys(msgspec.inspect.type_info(Release), "release file "),
+    )
+    return {*_python(), *_commands(), *manifests, *_deployments()}
+
+
+def pinned():
+    return set(PINNED.read_text().splitlines()) if PINNED.exists() else set()
+
+
+if __name__ == "__main__":
+    PINNED.write_text("".join(f"{line}\n" for line in sorted(pinned() | current())))
