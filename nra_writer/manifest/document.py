@@ -40,6 +40,8 @@ def parse_document(content: bytes, where: str) -> dict[str, Any]:
         raise UsageError(f"{where}: byte {error.start} is not valid {error.encoding}. Save it as UTF-8.") from None
     # YAML forbids a tab at the end of a line, where nobody can see one.
     text = re.sub(r"(?m)(?<![ \t])[ \t]+(?=\r?$)", "", text)
+    # Text that was copied from a web page has these in its indents and after its colons.
+    text = re.sub(r"(?m)^[ \xa0]*(?:-[ \xa0]+)?(?:\w+:[ \xa0]+)?", lambda start: start[0].replace("\xa0", " "), text)
     try:
         root = yaml.compose(text, yaml.BaseLoader)
     except RecursionError:
@@ -102,7 +104,9 @@ class _Builder:
 
 def _fit(value: Any, kind: inspect.Type, key: str) -> Any:
     options = _options(kind)
-    if isinstance(value, _Bare):
+    # Quotes round a number or a truth value do no harm where text is not wanted.
+    wants_text = any(isinstance(option, inspect.StrType) for option in options)
+    if isinstance(value, _Bare) or (isinstance(value, str) and not wants_text):
         return _fit_scalar(str(value), options, key.removesuffix("."))
     for option in options:
         if isinstance(value, dict) and isinstance(option, inspect.StructType):

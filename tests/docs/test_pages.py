@@ -1,4 +1,4 @@
-"""The snippets of the README and of the pages on the format, security and scale. Other pages are run beside their code."""
+"""The snippets of the README and of three pages. The other pages are run beside their code."""
 
 import os
 import re

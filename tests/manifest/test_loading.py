@@ -30,9 +30,11 @@ def test_a_value_is_what_its_key_wants_and_never_a_guess(tmp_path):
         CLEAN.replace("\n", "\r\n").encode("utf-16"),
         CLEAN.replace("\n", " \t\n").encode("utf-8-sig"),
         CLEAN.replace("false", "No").replace("1000", "1,000"),
+        CLEAN.replace(" ", "\xa0"),
+        CLEAN.replace("1000", '"1000"').replace("false", "'false'"),
         "---\n" + CLEAN + "normalize:\n  # check: none\n",
     ],
-    ids=["windows", "trailing blanks", "as spoken", "empty section"],
+    ids=["windows", "trailing blanks", "as spoken", "from a web page", "quoted", "empty section"],
 )
 def test_a_manifest_as_people_save_it(tmp_path, saved):
     assert load(tmp_path, saved) == load(tmp_path, CLEAN)
