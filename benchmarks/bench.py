@@ -149,7 +149,7 @@ class Bench:
                 os.link(path, Path(flat, "_".join(Path(path).relative_to(source).parts)))
             return self.stock_pack(Path(flat), output, *options)
 
-    def job(self, module: str, job: str, **arguments: Any) -> Figures:
+    def job(self, module: str, job: str, limit: int = _JOB_SECONDS, **arguments: Any) -> Figures:
         """Run a function of benchmarks.contenders, such as `writing.photos`, for the contender `module`."""
         python = self.peers if module in PEERS.values() else Path(sys.executable)
         if not python:
@@ -161,7 +161,7 @@ class Bench:
         if module not in self._contenders:
             self._contenders[module] = Contender(python, module, temporary, self.logs / f"{module}.log")
         try:
-            return self._contenders[module].run(job, _JOB_SECONDS, arguments)
+            return self._contenders[module].run(job, limit, arguments)
         finally:
             shutil.rmtree(temporary, ignore_errors=True)
 

@@ -6,6 +6,7 @@ by_position(folder)                          the length, and a function from pos
 shuffled(place, samples)                     opens, and gives an epoch of about `samples` photos' bytes, in batches
 loader(place, workers, collate)              a shuffled DataLoader whose `collate` gets (decoded image, label) pairs
 READERS                                      modules that reading would import on first use
+QUICK_START                                  variables that bring its first batch sooner
 """
 
 from pathlib import Path

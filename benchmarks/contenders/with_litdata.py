@@ -14,6 +14,8 @@ from benchmarks.contenders import BATCH, S3_LOGIN, S3_REGION, Place
 from benchmarks.contenders.loose import read
 
 READERS = ("boto3", "obstore")
+# By default it fetches 16 chunks at once, and on a slow link none of them arrives for over a minute.
+QUICK_START = {"LITDATA_ASYNC_CHUNK_PREFETCH": "0"}
 _CORES = len(os.sched_getaffinity(0))
 # Spawned workers would import PyTorch again, and no peer's imports are timed.
 _optimize = partial(litdata.optimize, num_workers=_CORES, start_method="fork", verbose=False)

@@ -12,6 +12,8 @@ from benchmarks.sections.packing import described
 
 LINK = "The link's limit"
 _SPEEDS = (100, 1000)
+# Seconds, after which a reader that has given no batch is ended.
+_PATIENCE = 70
 _REMOTE = {
     "first": Column("First 32 at 100 Mbit/s, seconds"),
     "100": Column("Samples a second, 100 Mbit/s", "more"),
@@ -83,7 +85,7 @@ class _Reading:
     def other(self, name: str, module: str, path: Path, require_written: Callable[[], None]) -> None:
         def job(function: str, **arguments: Any) -> Figures:
             require_written()
-            return self._bench.job(module, f"reading.{function}", **arguments)
+            return self._bench.job(module, f"reading.{function}", _PATIENCE, **arguments)
 
         def stream(speed: int) -> Figures:
             seconds = self._sizes.link_seconds
