@@ -35,7 +35,7 @@ Measure = Callable[[], Figures]
 class Sizes:
     photos: int
     many_photos: int
-    # Photos in each of a peer's files. 1,500 come to litdata's default of 64 MB.
+    # Photos in each of a peer's files. 1,500 come near litdata's default of 64 MB.
     shard: int
     lines: int
     # For webdataset, which writes two tar headers a row.

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from PIL import Image
 
-# Gives about 41 KB a photo from Food-101's.
+# Gives about 40 KB a photo from Food-101's.
 QUALITY = 79
 _MARGINS = 8
 
