@@ -11,19 +11,21 @@ from nra_writer.archive.values import decode_values
 from nra_writer.errors import SourceError, UsageError
 from nra_writer.manifest.source import SourceSettings
 from nra_writer.marks import marked_encoding
-from nra_writer.sample import Blob, Kind, Record, Reject, Sample
+from nra_writer.sample import Blob, Kind, Notice, Record, Reject, Sample
 from nra_writer.sources.base import Listing, Shard
+from nra_writer.sources.detect import TABLE_EXTENSIONS
 from nra_writer.sources.files import IN_MEMORY_BYTES, SHARD_BYTES, SHARD_SAMPLES, Found, version_of
 from nra_writer.sources.folder_groups import Group, group_files
-from nra_writer.sources.formats import kind_by_content
+from nra_writer.sources.formats import inner_extension, kind_by_content
 from nra_writer.sources.layout import Layout, split_named, split_order
 
 _METADATA_NAMES = ("metadata.csv", "metadata.tsv", "metadata.jsonl", "metadata.parquet")
+_UNOPENED = ("zip", "7z", "rar", "tar")
 
 
 def list_shards(found: Found, settings: SourceSettings) -> Listing:
     listing = Listing([], found.origin, found.commit, remarks=found.remarks)
-    tables = [file for file in found.files if file.name[file.name.rfind("/") + 1 :].lower() in _METADATA_NAMES]
+    tables = [file for file in found.files if _is_metadata(file.name)]
     rows: dict[str, dict[str, Any]] = {}
     if tables:
         from nra_writer.sources import folder_metadata
@@ -39,6 +41,10 @@ def list_shards(found: Found, settings: SourceSettings) -> Listing:
     folders = {group.folder for group in groups if group.media} or {group.folder for group in groups}
     layout = Layout(folders, prefixed=found.prefixed)
     labels = _choose_labels(listing, layout, {column for row in rows.values() for column in row}, found, settings)
+
+    listing.remarks += layout.lookalike_classes() if labels else []
+    listing.remarks += [] if settings.split or found.splits else layout.merged_splits()
+    listing.remarks += _left_unopened(groups)
 
     splits = set(map(layout.split, folders))
     by_split: dict[str | None, list[Group]] = {}
@@ -57,6 +63,23 @@ def list_shards(found: Found, settings: SourceSettings) -> Listing:
         for number, run in enumerate(_runs(by_split[split])):
             listing.shards.append(_shard(split, number, run, labelled=bool(labels)))
     return listing
+
+
+def _left_unopened(groups: list[Group]) -> Iterator[Notice]:
+    """Files whose contents a user may expect to find as samples or as labels."""
+    others = [group for group in groups if not group.media]
+    for group in others:
+        name = group.files[0][2]
+        if (extension := inner_extension(name)) in _UNOPENED:
+            yield Notice(group.key, "a zip, tar or the like, stored as one file: unpack it to pack what it holds")
+        elif extension in TABLE_EXTENSIONS and len(others) < len(groups) and not _is_metadata(name):
+            yield Notice(
+                group.key, "a table beside media, stored as one file: only metadata.csv and the like are joined"
+            )
+
+
+def _is_metadata(name: str) -> bool:
+    return name[name.rfind("/") + 1 :].lower() in _METADATA_NAMES
 
 
 def _choose_labels(

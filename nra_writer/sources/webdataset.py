@@ -14,14 +14,14 @@ from nra_writer.errors import SourceError
 from nra_writer.files import decode_text
 from nra_writer.limits import MiB
 from nra_writer.manifest.source import SourceSettings
-from nra_writer.sample import Blob, Kind, Record, Reject, Sample, Skip
+from nra_writer.sample import Blob, Kind, Notice, Record, Reject, Sample, Skip
 from nra_writer.sources import tar
 from nra_writer.sources.base import Listing, Shard
 from nra_writer.sources.column_types import label_converter
 from nra_writer.sources.files import IN_MEMORY_BYTES, File, Found, version_of
 from nra_writer.sources.folder import as_utf8
 from nra_writer.sources.formats import BY_EXTENSION, inner_extension, kind_by_content
-from nra_writer.sources.layout import files_by_split
+from nra_writer.sources.layout import files_by_split, split_named
 from nra_writer.sources.streams import unpacked
 from nra_writer.sources.tar_samples import Samples
 
@@ -54,6 +54,7 @@ def read(shard: Shard, settings: SourceSettings, local: Mapping[str, Path]) -> I
     if damage and not settings.salvage:
         raise damage
     yield from index.remarks
+    yield from _missing_labels_and_splits(shard, index, settings)
 
     with ExitStack() as stack:
         raw = stack.enter_context(file.open(path))
@@ -87,6 +88,18 @@ def read(shard: Shard, settings: SourceSettings, local: Mapping[str, Path]) -> I
             yield Sample(key, shard.split, fields)
     if damage:
         raise damage
+
+
+def _missing_labels_and_splits(shard: Shard, index: Samples, settings: SourceSettings) -> Iterator[Notice]:
+    """Says why a shard has no labels or no splits, where its user would expect some."""
+    if settings.label or settings.label_names:
+        member = settings.label or "cls"
+        if index.samples and not any(member in members for members in index.samples.values()):
+            yield Notice(shard.name, f'a shard with no field "{member}", so its labels are None: check source.label')
+    folders = {stem.rpartition("/")[0] for stem in index.samples}
+    splits = {split_named(name) for name in {name for folder in folders for name in folder.split("/")}}
+    if not settings.split and splits - {None, shard.split}:
+        yield Notice(shard.name, "a tar whose folders are not read as splits or classes: unpack it and pack the folder")
 
 
 def _stem(name: str) -> str:
