@@ -42,11 +42,15 @@ class Collate:
             raise UsageError("mean and std each take three values for RGB or one for grey, and std must be above 0.")
         self._device = torch.device(device)
         self._size = (size, size) if isinstance(size, int) else size
+        if self._size is not None and (len(self._size) != 2 or min(self._size) < 1):
+            raise UsageError(f"size is {size!r}. It must be a side, or (height, width), of at least 1 pixel.")
         self._mean, self._std = tuple(mean), tuple(std)
         self._images = (images,) if isinstance(images, str) else tuple(images)
 
     def __call__(self, samples: Sequence[Any]) -> Any:
         stacked = self._stack(samples, "the sample")
+        if self._size and not _holds(stacked, _Pixels) and _holds(stacked, bytes):
+            raise UsageError("Collate has a size, and gets bytes but no images. Open the archive with decode=True.")
         if self._device.type != "cpu" and get_worker_info() is not None:
             return _FinishedOnArrival(self._finish, stacked)
         return self._finish(stacked)
@@ -122,6 +126,12 @@ class _FinishedOnArrival:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return self._finish, (self._stacked,)
+
+
+def _holds(value: Any, kind: type) -> bool:
+    if isinstance(value, dict | list | tuple):
+        return any(_holds(item, kind) for item in (value.values() if isinstance(value, dict) else value))
+    return isinstance(value, kind)
 
 
 def _eight_bit(image: Image.Image, mode: str) -> Image.Image:

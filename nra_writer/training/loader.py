@@ -91,7 +91,13 @@ class Loader:
             for step, batch in enumerate(batches, 1):
                 # A batch counts once the loop has it. Those read ahead do not.
                 self._consumed = schedule.consumed(step)
-                yield batch
+                try:
+                    yield batch
+                except GeneratorExit:
+                    # `islice(loader, len(loader))` never asks past the last batch, and its next loop would be empty.
+                    if step == len(schedule) and self._turn is turn:
+                        self._move(self._epoch + 1, 0)
+                    raise
                 if self._turn is not turn:
                     raise UsageError("The loader was moved or iterated again during this loop. Start a new loop.")
         self._move(self._epoch + 1, 0)

@@ -107,3 +107,12 @@ def test_other_fields():
 def test_what_cannot_be_stacked_says_what_to_do(other, message):
     with pytest.raises(UsageError, match=message):
         Collate()([{"image": Image.new("RGB", (2, 2))}, {"image": other}])
+
+
+def test_a_size_that_cannot_be_met_is_refused(train):
+    with pytest.raises(UsageError, match="decode=True"):
+        Collate(size=8)(train[:2])
+    assert Collate(size=8)([{"image": Image.new("RGB", (9, 9)), "raw": b"x"}])["raw"] == [b"x"]
+    for size in (0, (8, -1), (3, 8, 8)):
+        with pytest.raises(UsageError, match="at least 1 pixel"):
+            Collate(size=size)

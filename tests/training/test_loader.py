@@ -190,3 +190,11 @@ input()
             time.sleep(0.01)
         assert process.communicate("\n", timeout=60) == ("", "")
     assert process.returncode == 0
+
+
+@pytest.mark.parametrize("drop_last", [False, True])
+def test_a_loop_that_stops_at_its_last_batch_finishes_the_epoch(train, drop_last):
+    counted, whole = (Loader(train, 40, drop_last=drop_last) for _ in range(2))
+    for _ in range(3):
+        assert keys(islice(counted, len(counted))) == keys(whole)
+    assert counted.epoch == 3
