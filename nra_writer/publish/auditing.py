@@ -29,6 +29,8 @@ class Audit(Struct):
 
     def __str__(self) -> str:
         verdict = "all is well" if self.ok else counted(len(self.problems), "problem")
+        if self.ok and not self.archives:
+            return f"Nothing is published in {self.target}, so nothing was audited. Check the address, or its mount."
         lines = [f"Audited {counted(len(self.archives), 'archive')} in {self.target} at level {self.level}: {verdict}."]
         lines += [f"  {problem}" for problem in self.problems] + [f"  Not checked: {note}" for note in self.unchecked]
         advice = "Delete any damaged volume, then build its archive again. Restore a tag's files from a backup."

@@ -86,6 +86,8 @@ class LocalStorage:
             return os.open(path, os.O_RDONLY)
         except OSError as error:
             advice = "Check the path." if name == ROOT else "Keep the folder of volumes beside its root file."
+            if name == ROOT and os.path.exists(encrypted := str(path).removesuffix(".nra") + ".enc.nra"):
+                advice = f"The encrypted archive of that name is {os.path.basename(encrypted)}."
             raise StorageError(f"{path}: {error.strerror}. {advice}") from None
 
     def _locate(self, name: str) -> Path:

@@ -214,7 +214,9 @@ def test_a_model_is_measured_by_its_tensors(project, in_folder):
 
 
 def test_the_audit_names_each_kind_of_damage(project, place):
-    assert publish.audit(place.target).ok
+    empty = publish.audit(place.target)
+    assert empty.ok
+    assert str(empty).startswith("Nothing is published")
     project.source("many", shards=2)
     project.manifest("many", archive={"volume_size": 1000})
     project.release(project.release_file("flipped", "cut", "many", "fine"), "v1", place)

@@ -132,3 +132,9 @@ def test_an_address_that_cannot_work_is_refused_at_once(address):
     with pytest.raises(UsageError, match="http") as caught:
         open_storage(address)
     assert "secret" not in str(caught.value)
+
+
+def test_a_missing_file_points_to_its_encrypted_namesake(tmp_path):
+    (tmp_path / "photos.enc.nra").touch()
+    with pytest.raises(StorageError, match=r"of that name is photos\.enc\.nra"):
+        open_storage(str(tmp_path / "photos.nra")).head(1)
