@@ -16,7 +16,7 @@ from flows.runtime.steps import run_step
 from flows.runtime.workers import task_scheduler
 from nra_writer import publish
 from nra_writer.build.engine import run_build
-from nra_writer.build.interfaces import Summary
+from nra_writer.build.interfaces import Built
 from nra_writer.build.plan import Plan, plan_build
 from nra_writer.build.work import clean_up, locked
 from nra_writer.files import write_whole
@@ -62,21 +62,20 @@ def build(
         run_step("check the target", partial(publish.check_target, plan, target, replace=replace), first_contact=True)
         if not force and (held := run_step("compare recipes", partial(publish.already_published, plan, target))):
             clean_up(plan)
-            return _result(plan, target, held, held.summary, None)
+            return _result(plan, target, held, None)
         with task_scheduler(plan) as scheduler, shown_progress(f"build {settings.name}") as on_progress:
             built = run_build(plan, scheduler, publish.volume_store(plan, target), on_progress=on_progress)
             _report_path(plan).unlink(missing_ok=True)
             upload = partial(publish.publish_built, replace=replace)
             published = scheduler.transfer(f"publish {plan.file_name}", upload, plan, built, target).result()
         clean_up(plan)
-        return _result(plan, target, published, built.summary, built.remarks)
+        return _result(plan, target, published, built)
 
 
-def _result(
-    plan: Plan, target: publish.Target, published: publish.Published, summary: Summary, remarks: Path | None
-) -> Result:
+def _result(plan: Plan, target: publish.Target, published: publish.Published, built: Built | None) -> Result:
+    summary, remarks = (built.summary, built.remarks) if built else (published.summary, None)
     report = _write_report(plan, published.address)
-    lines = [describe_summary(summary)] if summary is not published.summary else []
+    lines = [describe_summary(summary)] if built else []
     lines.append(str(published))
     if remarks:
         lines.append(f"What was left out or found odd is listed in {remarks}")

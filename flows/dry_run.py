@@ -9,7 +9,7 @@ from flows.runtime.listener import Result
 from nra_writer import publish
 from nra_writer.archive.keys import DEFAULT_NAME, Key, key_path
 from nra_writer.build.estimate import estimate
-from nra_writer.build.plan import plan_build
+from nra_writer.build.plan import hold_key, plan_build
 from nra_writer.errors import EncryptionKeyError
 from nra_writer.manifest.schema import Manifest
 
@@ -23,7 +23,7 @@ def preview_build(manifest: Manifest, to: str | None, work: str | None, limit: i
         named = manifest.archive.key or os.environ.get("NRA_ENCRYPTION_KEY") or os.environ.get("NRA_KEY_FILE")
         if named or key_path(DEFAULT_NAME).exists():
             raise
-        key = Key(os.urandom(32))
+        hold_key(key := Key(os.urandom(32)))
         lines.append(f"There is no key yet: {'run `nra-pipeline keygen`' if target.remote else 'the build makes one'}.")
     folder = work_folder(work, manifest.name, limit)
     plan = plan_build(manifest, folder, key, limit=limit, exclude=own_paths(folder, target))

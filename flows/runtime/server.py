@@ -30,7 +30,7 @@ _STOP_SECONDS = 10
 
 
 class LocalServer:
-    """The port is held by this process, so its address is known at once and outlasts a restart of the server."""
+    """It is given its port, so its address is known at once and can outlast a restart."""
 
     def __init__(self, listener: socket.socket, environment: Mapping[str, str], scratch: Path | None = None) -> None:
         self.url = _url_of(listener)
@@ -51,10 +51,14 @@ class LocalServer:
             start_new_session=True,
         )
 
+    @property
+    def is_running(self) -> bool:
+        return self._process.poll() is None
+
     def wait_until_ready(self) -> None:
         deadline = time.monotonic() + _START_SECONDS
         with httpx.Client(trust_env=False, verify=False, timeout=2) as client:
-            while self._process.poll() is None and time.monotonic() < deadline:
+            while self.is_running and time.monotonic() < deadline:
                 with suppress(httpx.TransportError):
                     if client.get(f"{self.url}/health").is_success:
                         return
@@ -66,7 +70,7 @@ class LocalServer:
 
     def revive(self) -> bool:
         """Start it again if it has died, and say whether it had."""
-        if self._process.poll() is None:
+        if self.is_running:
             return False
         self.stop()
         self._process = self._start()
@@ -102,7 +106,9 @@ def any_server(note: Callable[[str], None]) -> Iterator[Callable[[], None]]:
     with ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="nra-prefect-")))
         password = f"nra:{secrets.token_hex(16)}"
-        server = LocalServer(stack.enter_context(_listen(0)), _temporary_settings(scratch, password), scratch)
+        # Only the server keeps the port, so that a call fails at once if it has died.
+        with _listen(0) as listener:
+            server = LocalServer(listener, _temporary_settings(scratch, password), scratch)
         stack.callback(server.kill)
         client_settings = {
             "PREFECT_API_URL": server.url,
@@ -112,7 +118,7 @@ def any_server(note: Callable[[str], None]) -> Iterator[Callable[[], None]]:
             "PREFECT_RESULTS_LOCAL_STORAGE_PATH": str(scratch),
         }
         stack.enter_context(_using(client_settings))
-        stack.callback(_flush_events)
+        stack.callback(_flush_events, server)
         yield server.wait_until_ready
 
 
@@ -137,6 +143,8 @@ def lasting_server(port: int | None) -> Iterator[LocalServer | None]:
             "PREFECT_API_URL": url,
             # Prefect's default lets any web page in the user's browser call the API.
             "PREFECT_SERVER_CORS_ALLOWED_ORIGINS": f"{origin},{origin.replace(LOOPBACK, 'localhost')}",
+            # One transaction for each of a task's states would cost more than the task.
+            "PREFECT_SERVER_SERVICES_TASK_RUN_RECORDER_BATCH_SIZE": "100",
             # Its default is inside the installed package, which may be read-only.
             "PREFECT_SERVER_UI_STATIC_DIRECTORY": str(settings.home / "ui"),
         }
@@ -224,11 +232,12 @@ def _using(variables: Mapping[str, str]) -> Iterator[None]:
                 os.environ[name] = value
 
 
-def _flush_events() -> None:
+def _flush_events(server: LocalServer) -> None:
     """Prefect would do it at exit, and then keep calling a server that has gone."""
     from prefect.events.worker import EventsWorker
 
-    EventsWorker.drain_all(timeout=_STOP_SECONDS)
+    if server.is_running:
+        EventsWorker.drain_all(timeout=_STOP_SECONDS)
 
 
 def _temporary_settings(scratch: Path, password: str) -> dict[str, str]:

@@ -7,10 +7,13 @@ import socket
 import sys
 import threading
 
-import uvicorn
-from prefect.server.api.server import create_app
-from prefect.server.database import provide_database_interface
-from sqlalchemy.schema import CreateIndex, CreateTable
+from flows.runtime.loading import quick_loading
+
+with quick_loading():
+    import uvicorn
+    from prefect.server.api.server import create_app
+    from prefect.server.database import provide_database_interface
+    from sqlalchemy.schema import CreateIndex, CreateTable
 
 
 async def _create_tables() -> None:

@@ -18,7 +18,7 @@ from prefect.settings import get_current_settings
 
 from flows.offers import audit_offer, find_offers
 from flows.runtime.notify import notify
-from flows.runtime.server import LocalServer
+from flows.runtime.server import LocalServer, check_server
 from flows.runtime.steps import retry_delays
 from flows.serving.banner import banner
 from flows.serving.deployments import deployment_of, retire_others, set_schedule
@@ -46,6 +46,23 @@ class _ResumingRunner(Runner):
 
 def serve(
     server: LocalServer | None, *, max_runs: int, requeues: int, audit: Schedule | None, show: Callable[[str], None]
+) -> None:
+    """`server` is the one that `serve` started, if it did."""
+    try:
+        _serve(server, max_runs, requeues, audit, show)
+    except (ExceptionGroup, RuntimeError, httpx.HTTPError):
+        # Prefect has several ways to say that its server has gone. Any other cause keeps its traceback.
+        try:
+            check_server(get_current_settings().api.url or "")
+        except NraError as error:
+            lost = f"{error} Then start `serve` again: it resumes its runs."
+            notify("not-served", "serve", lost, None, warn=logger.warning)
+            raise NraError(lost) from None
+        raise
+
+
+def _serve(
+    server: LocalServer | None, max_runs: int, requeues: int, audit: Schedule | None, show: Callable[[str], None]
 ) -> None:
     retry_delays()
     started = datetime.now(UTC)
@@ -80,10 +97,6 @@ def serve(
         signal.signal(signal.SIGINT, runner.handle_sigterm)
         try:
             asyncio.run(runner.start())
-        except* (RuntimeError, httpx.HTTPError) as errors:
-            lost = f"The Prefect server at {address} was lost. Start it, then `serve` again: its runs will resume."
-            notify("not-served", "serve", lost, None, warn=logger.warning)
-            raise NraError(lost) from errors
         finally:
             runner.ended.set()
 

@@ -173,6 +173,20 @@ def test_a_second_build_is_skipped_and_an_interrupted_one_resumes(project, serve
     assert "/00.tar" not in downloads(shards)
 
 
+def test_a_build_outlives_its_server(project, shards):
+    project.manifest("noise", source=shards.source)
+    gate = Gate(shards, "05.tar")
+    with project.start("build", "noise", PREFECT_API_URL=None, PREFECT_CLIENT_MAX_RETRIES=0) as build:
+        build.until(lambda: gate.arrivals, "the middle of the build")
+        (temporary,) = [one for one in build.family() if "flows.runtime.server_process" in one.cmdline()]
+        temporary.kill()
+        gate.opened.set()
+        assert build.process.wait() == 0, build.output
+    assert "may not show how this run ended" in build.output
+    assert "240 samples" in build.output
+    assert "Traceback" not in build.output
+
+
 def test_a_packed_archive_is_published_and_audited(project, server, shards, hub, tmp_path):
     target = f"hf://datasets/{USER}/packed"
     nra_writer.pack([shards.folder / "00.tar"], tmp_path / "mine.nra")

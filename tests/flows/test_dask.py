@@ -1,4 +1,4 @@
-"""A real Dask scheduler and two worker processes, against the bytes of one process."""
+"""A real Dask scheduler and two worker processes, against the bytes of one process. The tests run in order."""
 
 import os
 import random
@@ -54,11 +54,11 @@ def cluster(tmp_path_factory):
             options = ("--nthreads", "1", "--no-nanny", "--memory-limit", "0", "--local-directory", home.folder)
             return stack.enter_context(home.start("worker", address, *local, *options, program=DASK))
 
-        stack.enter_context(home.start("scheduler", "--port", port, *local, program=DASK))
+        scheduler = stack.enter_context(home.start("scheduler", "--port", port, *local, program=DASK))
         workers = [add_worker(), add_worker()]
         client = stack.enter_context(distributed.Client(address, timeout=300, set_as_default=False))
         client.wait_for_workers(2)
-        yield SimpleNamespace(address=address, client=client, workers=workers)
+        yield SimpleNamespace(address=address, client=client, scheduler=scheduler, workers=workers)
 
 
 @pytest.fixture(autouse=True)
@@ -142,6 +142,16 @@ def test_a_killed_worker_costs_only_its_steps(project, cluster, source, expected
         gate.opened.set()
         assert flow.process.wait() == 0, flow.output
     assert published(project) == expected
+
+
+def test_a_lost_scheduler_ends_the_build_with_a_message(project, cluster, source):
+    gate = Gate(source, "00.tar")
+    with project.start("build", "noise", "--dask", cluster.address) as flow:
+        flow.until(lambda: gate.arrivals, "its first download")
+        cluster.scheduler.kill()
+        assert flow.process.wait() == 1
+    assert "the Dask scheduler was lost" in flow.output
+    assert "Traceback" not in flow.output
 
 
 def test_a_local_cluster_stays_on_loopback_and_ends_with_the_flow(project, source, expected):

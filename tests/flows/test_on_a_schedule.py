@@ -85,6 +85,7 @@ def test_the_literal_command_builds_and_publishes_food101(world, data, monkeypat
     assert f"hf://datasets/{REPO}" in world.serve.output
     assert f"Hub account: {USER}" in world.serve.output
     assert "Missing" not in world.serve.output
+    assert "<html" in world.api.client.get(world.api.url.removesuffix("api"), follow_redirects=True).text
     schedules = {name: [one["active"] for one in found["schedules"]] for name, found in world.api.deployments().items()}
     assert (schedules["build-wikitext"], schedules["build-pocket-rocket"]) == ([True], [False])
 

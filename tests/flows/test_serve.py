@@ -119,6 +119,12 @@ def test_the_full_name_works_from_any_folder(serving, tmp_path):
     assert "Traceback" not in serving.process.output
 
 
+def test_its_server_is_started_again_if_it_dies(serving):
+    kill_at_once(serving.members("flows.runtime.server_process"))
+    serving.process.says("was started again")
+    assert "build-killed" in serving.api.deployments()
+
+
 def test_cancelling_stops_the_work_and_keeps_the_receipts(serving, shards):
     serving.hook.calls.clear()
     gate, run_id = serving.hold(shards, "cancelled")
