@@ -2,6 +2,7 @@
 
 import gc
 import os
+import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -21,9 +22,12 @@ def usable_threads() -> int:
     return min(usable_cores(), MAX_THREADS)
 
 
-def collect_rarely() -> None:
-    """For a process of our own. Its many small records hold no cycles, and looking for some is slow."""
+def tune_interpreter() -> None:
+    """Only for a process of our own."""
+    # Our many small records hold no cycles, and looking for some is slow.
     gc.set_threshold(200_000, 20, 20)
+    # A thread that returns from native code would wait 5 ms for one that runs Python.
+    sys.setswitchinterval(0.0002)
 
 
 def map_ahead(work: Callable[[T], R], items: Iterable[T], threads: int, ahead: int = 0) -> Iterator[R]:

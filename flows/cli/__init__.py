@@ -13,7 +13,7 @@ from flows.cli.common import note, show
 from nra_writer import telemetry
 from nra_writer.errors import NraError, UsageError, explain_os_error
 from nra_writer.files import decode_text
-from nra_writer.threads import collect_rarely
+from nra_writer.threads import tune_interpreter
 
 app = typer.Typer(
     help="Turn a dataset into verified, encrypted NRA archives that train straight from a URL.",
@@ -36,7 +36,7 @@ def main() -> None:
         # The work is spread over processes already, and starting NumPy's own threads only costs time.
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
         warnings.showwarning = lambda message, *where, **more: note(f"Warning: {message}")
-        collect_rarely()
+        tune_interpreter()
         app()
     except (NraError, OSError) as error:
         failure = explain_os_error(error) if isinstance(error, OSError) else error

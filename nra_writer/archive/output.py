@@ -36,7 +36,8 @@ class Output:
         self._index_offset = self._end = self._starts[-1]
         self._unwritten = bytearray()
         self._buffers = local()
-        self._pool = ThreadPoolExecutor(threads)
+        # One more than the cores, since writes to one file take turns.
+        self._pool = ThreadPoolExecutor(threads + 1)
         self._copies: list[Future[bytes]] = [
             self._pool.submit(self._copy, start, min(SEGMENT_BYTES, self._end - start))
             for start in range(HEAD_BYTES, self._end, SEGMENT_BYTES)

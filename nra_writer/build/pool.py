@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 from nra_writer.archive.keys import Key
 from nra_writer.build.plan import hold_key
 from nra_writer.errors import BuildError, TransientError
-from nra_writer.threads import collect_rarely, usable_cores
+from nra_writer.threads import tune_interpreter, usable_cores
 
 T = TypeVar("T")
 _TRANSFERS_AT_ONCE = 6
@@ -156,6 +156,6 @@ def _start_worker(parent: int, key: Key | None) -> None:
         os._exit(1)
 
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    collect_rarely()
+    tune_interpreter()
     hold_key(key)
     threading.Thread(target=end_with_the_parent, daemon=True).start()

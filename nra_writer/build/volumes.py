@@ -182,8 +182,7 @@ class VolumePass:
             self._shipping.send(receipt)
 
     def _discard_parts(self, receipt: VolumeReceipt) -> None:
-        for number in range(receipt.first, receipt.end):
-            self._window.discard_part(number)
+        self._window.discard_parts(range(receipt.first, receipt.end))
 
     def _count_against_budget(self, receipt: VolumeReceipt) -> None:
         for kind in ("nra", *receipt.kept):

@@ -97,12 +97,15 @@ class Window:
             else:
                 self._fetch(number)
 
-    def discard_part(self, number: int) -> None:
-        signature = self._orders[number].signature
-        for kind in ("receipt", "blocks"):
-            self._job.work.part_file(signature, kind).unlink(missing_ok=True)
-        self._disk.release(signature)
-        self.done.pop(number, None)
+    def discard_parts(self, numbers: Iterable[int]) -> None:
+        paths = []
+        for number in numbers:
+            signature = self._orders[number].signature
+            paths += [self._job.work.part_file(signature, kind) for kind in ("receipt", "blocks")]
+            self._disk.release(signature)
+            self.done.pop(number, None)
+        # Freeing gigabytes takes the kernel a while.
+        deque(map_ahead(partial(Path.unlink, missing_ok=True), paths, self._job.threads, len(paths)), maxlen=0)
 
     def require_no_damage(self) -> None:
         if self.damaged:
@@ -170,6 +173,6 @@ class Window:
     def _discard_a_part_past_damage(self) -> bool:
         """No volume can take these until the damage is mended, and the other shards must still be checked."""
         if self._pass.makes_parts and self.damaged and max(self.done, default=-1) > min(self.damaged):
-            self.discard_part(max(self.done))
+            self.discard_parts([max(self.done)])
             return True
         return False
