@@ -53,6 +53,15 @@ def pinned(settings: NormalizeSettings) -> NormalizeSettings:
     return replace(settings, tensors=replace(settings.tensors, revision=commit_of(settings.tensors)))
 
 
+def _notice_unconverted(settings: NormalizeSettings, blob: Blob, sample: Sample) -> str | None:
+    from nra_writer.sources.formats import BY_EXTENSION, split_extension
+
+    field = BY_EXTENSION.get(split_extension(blob.id)[1], ("", ""))[1]
+    if (field == "image" and settings.images) or (field == "audio" and settings.audio):
+        return f"{field} in a format that is not decoded, stored unconverted"
+    return None
+
+
 class _Steps(dict[str, Step | None]):
     """What is done to each kind of file. A modality's libraries load when its first file comes."""
 
@@ -71,5 +80,7 @@ class _Steps(dict[str, Step | None]):
             from nra_writer.normalize.audio import normalize_audio
 
             step = partial(normalize_audio, settings.check, settings.audio)
+        elif kind == "binary" and (settings.images or settings.audio):
+            step = partial(_notice_unconverted, settings)
         self[kind] = step
         return step

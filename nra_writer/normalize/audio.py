@@ -109,6 +109,8 @@ def _conforms(clip: Any, settings: AudioSettings) -> bool:
 def _converted(blob: Blob, clip: Any, settings: AudioSettings) -> tuple[bytes, tuple[str, ...]]:
     import soxr
 
+    if not clip.frames:
+        raise BadSample("the clip holds no sound")
     rate, channels = settings.rate or clip.samplerate, settings.channels or clip.channels
     container = settings.format or ("flac" if clip.format == "FLAC" else "wav")
     # The source's depth is kept where the format has it. Mu-law and lossy codecs fit in 16 bits.

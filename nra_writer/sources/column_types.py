@@ -21,9 +21,13 @@ def converters_for(types: dict[str, str]) -> dict[str, Converter]:
     }
 
 
-def label_converter(names: list[str], own_names: list[str] | None = None) -> Converter:
-    """To a class's number. `own_names` are what this file's numbers mean, where they differ."""
+def label_converter(names: list[str], own_names: list[str] | None = None, *, numbered: bool = False) -> Converter:
+    """To a class's number. `own_names` are what this file's numbers mean. `numbered` says that they mean `names`."""
     numbers = {name: number for number, name in enumerate(names)}
+    # With classes such as 1 to 5, a number is a class's name. It cannot be its place in the list too.
+    named_by_numbers = not (numbered or own_names) and any(
+        re.fullmatch(r"-?[0-9]+", name) and int(name) != number for name, number in numbers.items()
+    )
 
     def convert(value: Any) -> int | None:
         if type(value) is int and own_names and value >= 0:
@@ -36,6 +40,8 @@ def label_converter(names: list[str], own_names: list[str] | None = None) -> Con
                 return None
             if value not in numbers and re.fullmatch(r"-1|[0-9]+", value):
                 value = int(value)
+        if named_by_numbers and type(value) is int and (value != -1 or "-1" in numbers):
+            value = str(value)
         if type(value) is str and value in numbers:
             return numbers[value]
         if type(value) is int and -1 <= value < len(names):

@@ -71,7 +71,7 @@ def _left_unopened(groups: list[Group]) -> Iterator[Notice]:
     for group in others:
         name = group.files[0][2]
         if (extension := inner_extension(name)) in _UNOPENED:
-            yield Notice(group.key, "a zip, tar or the like, stored as one file: unpack it to pack what it holds")
+            yield Notice(group.key, "a zip or a tar, stored as one file: unpack it, or name WebDataset shards alone")
         elif extension in TABLE_EXTENSIONS and len(others) < len(groups) and not _is_metadata(name):
             yield Notice(
                 group.key, "a table beside media, stored as one file: only metadata.csv and the like are joined"

@@ -10,18 +10,18 @@ import msgspec
 
 from nra_writer.errors import DamagedShardError, UsageError
 from nra_writer.manifest.source import SourceSettings
-from nra_writer.sample import Record
+from nra_writer.sample import Notice, Record
 from nra_writer.sources import csv_rows, table_links
 from nra_writer.sources.base import Listing, Shard
 from nra_writer.sources.column_types import Converter, converters_for, label_converter
 from nra_writer.sources.detect import TABLE_EXTENSIONS, is_paper
 from nra_writer.sources.files import SHARD_BYTES, File, Found
 from nra_writer.sources.formats import inner_extension
-from nra_writer.sources.layout import files_by_split
+from nra_writer.sources.layout import Layout, files_by_split
 from nra_writer.sources.lines import WHOLE, Span, pieces_of
 from nra_writer.sources.pieces import Piece, data_files, first_rows, shards_of
 from nra_writer.sources.rows import Columns, Sampler
-from nra_writer.sources.table_files import format_of, open_table
+from nra_writer.sources.table_files import format_of, open_table, partitions_of
 
 _PARQUET_PIECE_BYTES = 2 * SHARD_BYTES
 _LONGEST_LABEL = 100
@@ -57,6 +57,8 @@ def list_shards(found: Found, settings: SourceSettings) -> Listing:
     for name, feature in seen.features.items():
         if names := _class_names(feature[0] if isinstance(feature, list) else feature.get("feature")):
             listing.features[name] = {"type": "tensor", "names": names}
+    listing.remarks += _classes_in_folders(found, files, columns)
+    listing.remarks += table_links.not_followed(seen.name, seen.rows, columns)
     if linked:
         table_links.add_shards(listing, found, files, columns, settings)
         return listing
@@ -74,6 +76,14 @@ def list_shards(found: Found, settings: SourceSettings) -> Listing:
         "table", found, files, settings, cut, more, counts_from_file_start=lambda file: format_of(file) == "parquet"
     )
     return listing
+
+
+def _classes_in_folders(found: Found, files: list[File], columns: Columns) -> list[Notice]:
+    """As in walk/1.csv and run/1.csv, where a file is more likely the sample than a row is."""
+    folders = {file.name.rpartition("/")[0] for file in files if not partitions_of(file.name)}
+    if columns.label or found.splits or len(Layout(folders, prefixed=found.prefixed).classes) < 2:
+        return []
+    return [Notice(found.origin, "rows do not keep their tables' folders: `unit: file` makes those the classes")]
 
 
 def read(shard: Shard, settings: SourceSettings, local: Mapping[str, Path]) -> Iterator[Record]:
@@ -197,5 +207,5 @@ def _converters(name: str, columns: Columns, features: dict[str, Any]) -> dict[s
                 f'{name} has the class "{unknown[0]}" in column "{column}", and the first file does not. '
                 "List every class in source.label_names."
             )
-        converters[column] = label_converter(names, own if own != names else None)
+        converters[column] = label_converter(names, own, numbered=columns.from_card)
     return converters

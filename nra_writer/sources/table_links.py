@@ -14,7 +14,7 @@ import msgspec
 
 from nra_writer.archive.values import decode_values, encode_values
 from nra_writer.manifest.source import SourceSettings
-from nra_writer.sample import Record, Skip
+from nra_writer.sample import Notice, Record, Skip
 from nra_writer.sources.base import Listing, Shard
 from nra_writer.sources.column_types import Converter
 from nra_writer.sources.files import SHARD_BYTES, SHARD_SAMPLES, File, Found, stamp_of, version_of
@@ -45,6 +45,19 @@ def find_links(rows: list[dict[str, Any]], table: File, columns: Columns) -> boo
                 columns.links[name] = field if is_named_as_path else name
                 taken.add(field)
     return bool(columns.links)
+
+
+def not_followed(table: str, rows: list[dict[str, Any]], columns: Columns) -> list[Notice]:
+    """For a table whose paths all lead nowhere, and which would become an archive with no media."""
+    cells = [(name, value) for row in rows for name, value in row.items()]
+    if columns.links or any(type(value) is bytes or is_media_cell(value) for _, value in cells):
+        return []
+    paths = [path for name, value in cells if name not in columns.types and (path := _path_in(value))]
+    if any(
+        "://" not in path and BY_EXTENSION.get(split_extension(path)[1], ("", ""))[1] in MEDIA_FIELDS for path in paths
+    ):
+        return [Notice(table, "a table that names media which is not found from its folder: only the names are stored")]
+    return []
 
 
 def follower(table: File) -> Callable[[str], bytes | Path]:

@@ -111,3 +111,8 @@ def test_every_encoding_converts(data):
     assert {(blob.facts["format"], blob.facts["rate"], blob.facts["channels"]) for blob in found.values()} == {
         ("FLAC", 16_000, 1)
     }
+
+
+def test_an_empty_clip_is_rejected_as_such_when_converting(tmp_path):
+    soundfile.write(tmp_path / "1.wav", np.zeros(0), 8000)
+    assert clips(tmp_path, format="flac") == ({}, {"1": "1.wav: the clip holds no sound"})

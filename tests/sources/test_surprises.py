@@ -1,5 +1,7 @@
-"""Sources that are packed by the rules, but not as their owner would expect, say so."""
+"""Sources that could lose something in silence either keep it or say so."""
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 from tests.support.hub_datasets import tar
@@ -18,6 +20,7 @@ ROWS = "text\nhello\n"
         ({"train/caf\xe9/1.jpg": PHOTO, "val/cafe\u0301/1.jpg": PHOTO}, {}, "caf\xe9", "Unicode form"),
         ({"photos.zip": b"PK\3\4"}, {}, "photos", "unpack it"),
         ({"1.jpg": PHOTO, "labels.csv": "file_name,label\n1.jpg,cat\n"}, {}, "labels", "metadata.csv"),
+        ({"a.csv": "file_name,label\n1.jpg,cat\n"}, {}, "a.csv", "only the names are stored"),
         ({"all.tar": tar([("train/cat/1.jpg", PHOTO)])}, {}, "all.tar", "not read as splits"),
         ({"a.tar": tar([("1.cls", b"3")])}, {"label": "class"}, "a.tar", 'no field "class"'),
     ],
@@ -34,9 +37,44 @@ def test_a_surprise_is_noticed(tmp_path, files, settings, key, words):
         ({"train_1/1.jpg": PHOTO, "Train_2/1.jpg": PHOTO, "test/1.jpg": PHOTO}, {}),
         ({"eval/1.jpg": PHOTO, "test/1.jpg": PHOTO}, {"split": "all"}),
         ({"test-0.csv": ROWS, "test-1.csv": ROWS}, {}),
+        ({"train/a.csv": ROWS, "test/a.csv": ROWS}, {}),
+        ({"a.csv": "url,label\nhttps://example.com/1.jpg,cat\n"}, {}),
         ({"notes.txt": "Hello", "rows.csv": ROWS}, {}),
         ({"train.tar": tar([("train/1.cls", b"3"), ("train/2.txt", b"x")])}, {"label": "cls"}),
     ],
 )
 def test_an_ordinary_source_is_not(tmp_path, files, settings):
     assert read(write(tmp_path, files), **settings).noticed == {}
+
+
+def test_tables_in_class_folders_are_noticed_and_can_be_kept_whole(tmp_path):
+    write(tmp_path, {"run/1.csv": ROWS, "walk/1.csv": ROWS})
+    assert "`unit: file`" in read(tmp_path).noticed[tmp_path.name]
+    assert [row["label"] for row in read(tmp_path, unit="file").rows] == [0, 1]
+
+
+def test_partition_folders_give_their_columns_back(tmp_path):
+    rows = [
+        {"text": "a", "label": "cat/kitten", "code": "007"},
+        {"text": "b", "label": "dog", "code": "8"},
+        {"text": "c", "label": "dog", "code": None},
+    ]
+    pq.write_to_dataset(pa.Table.from_pylist(rows), tmp_path, partition_cols=["label", "code"])
+    result = read(tmp_path)
+    assert (result.rows, result.listing.label_field, result.noticed) == (rows, "label", {})
+    assert [row["code"] for row in read(tmp_path, fields=["code"]).rows] == ["007", "8", None]
+
+
+@pytest.mark.parametrize(
+    "files", [{"a.csv": "label\n1\n2\n3\n0\n"}, {"a.jsonl": "".join(f'{{"label": {n}}}\n' for n in (1, 2, 3, 0))}]
+)
+def test_classes_named_by_numbers_are_never_taken_for_places(tmp_path, files):
+    result = read(write(tmp_path, files), label_names=["1", "2", "3"], header_line=1)
+    assert [row["label"] for row in result.rows] == [0, 1, 2]
+    assert "none of the 3 classes" in result.rejected["00000-000003"]
+
+
+def test_media_that_cannot_be_converted_is_noticed(tmp_path):
+    write(tmp_path, {"1.heic": b"x", "2.m4a": b"y", "3.bin": b"z"})
+    assert list(read(tmp_path, {"images": {"format": "jpeg"}}).noticed) == ["1"]
+    assert list(read(tmp_path, {"audio": {"rate": 16000}}).noticed) == ["2"]
