@@ -72,6 +72,8 @@ def _left_unopened(groups: list[Group]) -> Iterator[Notice]:
         name = group.files[0][2]
         if (extension := inner_extension(name)) in _UNOPENED:
             yield Notice(group.key, "a zip or a tar, stored as one file: unpack it, or name WebDataset shards alone")
+        elif extension == "nra":
+            yield Notice(group.key, "an archive inside the source, stored as one file: move it out to leave it out")
         elif extension in TABLE_EXTENSIONS and len(others) < len(groups) and not _is_metadata(name):
             yield Notice(
                 group.key, "a table beside media, stored as one file: only metadata.csv and the like are joined"

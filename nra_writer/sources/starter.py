@@ -8,7 +8,7 @@ from itertools import islice
 from typing import Any
 
 from nra_writer.archive.values import type_name
-from nra_writer.errors import NraError
+from nra_writer.errors import NraError, SourceError
 from nra_writer.manifest.source import SourceSettings
 from nra_writer.sample import Blob, Sample
 from nra_writer.sources import find_source, list_found, read_shard
@@ -26,7 +26,13 @@ _NORMALIZING = {
 
 def starter_manifest(settings: SourceSettings, name: str | None = None) -> str:
     kind, found = find_source(settings)
-    listing = list_found(kind, found, settings)
+    try:
+        listing = list_found(kind, found, settings)
+    except SourceError as error:
+        # Only a manifest can settle how such a CSV is read, so its user needs one all the more.
+        if not re.search(r"source\.(header_line|delimiter|columns)", str(error)):
+            raise
+        return _unsettled_manifest(settings, name or _name_for(found.origin), found.private, str(error))
     samples = _first_samples(listing, settings)
     fields = _fields(samples) or _remote_columns(kind, found, settings)
     splits = list(dict.fromkeys(shard.split for shard in listing.shards if shard.split))
@@ -86,6 +92,23 @@ def starter_manifest(settings: SourceSettings, name: str | None = None) -> str:
         "#   to: hf://datasets/ORG/REPO",
         "# schedule:",
         '#   cron: "0 3 * * 0"',
+    ]
+    return "\n".join(lines)
+
+
+def _unsettled_manifest(settings: SourceSettings, name: str, private: bool, question: str) -> str:
+    paths = settings.paths
+    given = {"path": paths[0] if len(paths) == 1 else paths, "config": settings.config, "encoding": settings.encoding}
+    lines = [
+        f"# This does not build until you settle one thing: {_quoted(question)}",
+        f"name: {_quoted(name)}",
+        "source:",
+        *(f"  {key}: {_quoted(value)}" for key, value in given.items() if value),
+        "  # header_line: 1",
+        '  # delimiter: ","',
+        '  # columns: ["first", "second"]',
+        "archive:",
+        f"  opaque_names: {_quoted(private)}",
     ]
     return "\n".join(lines)
 

@@ -2,6 +2,7 @@
 
 import errno
 import os
+import re
 import stat
 from collections.abc import Callable, Collection
 
@@ -15,6 +16,8 @@ _TOOL_FOLDERS = frozenset(
     {".git", ".hg", ".svn", ".cache", ".ipynb_checkpoints", ".Trashes", ".Spotlight-V100", ".fseventsd"}
     | {"lost+found", "$RECYCLE.BIN", "System Volume Information", "@eaDir"}
 )
+# What `pack` leaves beside an archive.
+_PACK_WORK = re.compile(r"\..+\.nra\.work")
 
 
 def is_litter(name: str) -> bool:
@@ -80,7 +83,7 @@ class Walk:
                         continue
                     if not stat.S_ISDIR(status.st_mode):
                         self.add_file(name, status)
-                    elif entry.name in _TOOL_FOLDERS:
+                    elif entry.name in _TOOL_FOLDERS or _PACK_WORK.fullmatch(entry.name):
                         self.remarks.append(Skip(printable(name), LITTER))
                     else:
                         inner.append(name)

@@ -4,8 +4,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from nra_writer.manifest import load_manifest
+from nra_writer.sources import list_source
+from nra_writer.sources.starter import starter_manifest
 from tests.support.hub_datasets import tar
-from tests.support.sources import picture, read, write
+from tests.support.sources import manifest_for, picture, read, write
 
 PHOTO = picture()
 ROWS = "text\nhello\n"
@@ -21,6 +24,7 @@ ROWS = "text\nhello\n"
         ({"photos.zip": b"PK\3\4"}, {}, "photos", "unpack it"),
         ({"1.jpg": PHOTO, "labels.csv": "file_name,label\n1.jpg,cat\n"}, {}, "labels", "metadata.csv"),
         ({"a.csv": "file_name,label\n1.jpg,cat\n"}, {}, "a.csv", "only the names are stored"),
+        ({"1.jpg": PHOTO, "old.nra": b"NRA", ".old.nra.work/remarks.jsonl": "{}"}, {}, "old", "an archive inside"),
         ({"all.tar": tar([("train/cat/1.jpg", PHOTO)])}, {}, "all.tar", "not read as splits"),
         ({"a.tar": tar([("1.cls", b"3")])}, {"label": "class"}, "a.tar", 'no field "class"'),
     ],
@@ -78,3 +82,12 @@ def test_media_that_cannot_be_converted_is_noticed(tmp_path):
     write(tmp_path, {"1.heic": b"x", "2.m4a": b"y", "3.bin": b"z"})
     assert list(read(tmp_path, {"images": {"format": "jpeg"}}).noticed) == ["1"]
     assert list(read(tmp_path, {"audio": {"rate": 16000}}).noticed) == ["2"]
+
+
+def test_init_gives_a_manifest_to_settle_an_unclear_csv_in(tmp_path):
+    write(tmp_path, {"a.csv": "1,2\n3,4\n"})
+    text = starter_manifest(manifest_for(tmp_path / "a.csv").source)
+    assert "seems to have no header" in text.splitlines()[0]
+    write(tmp_path, {"a.yaml": text.replace("# columns", "columns")})
+    source = load_manifest(str(tmp_path / "a.yaml")).source
+    assert (source.columns, len(list_source(source).shards)) == (["first", "second"], 1)
