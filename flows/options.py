@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 from nra_writer.archive.keys import Key, writing_key
+from nra_writer.files import user_path
 from nra_writer.manifest import load_manifest
 from nra_writer.manifest.load import parse_manifest
 from nra_writer.manifest.schema import Manifest
@@ -45,7 +46,7 @@ def with_options(manifest: Manifest, **options: Any) -> Manifest:
 
 def work_folder(work: str | None, name: str, limit: int | None = None) -> Path:
     """A trial has a folder of its own, so that it cannot disturb a long build's receipts."""
-    root = Path(work or os.environ.get("NRA_WORK", "").strip() or "work").expanduser().absolute()
+    root = user_path(work or os.environ.get("NRA_WORK", "").strip() or "work").absolute()
     return root / (f"{name}-first{limit}" if limit else name)
 
 

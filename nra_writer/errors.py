@@ -47,7 +47,11 @@ class EncryptionKeyError(ArchiveError):
 
 
 class BuildError(NraError):
-    """A build broke one of its manifest's rules, or ran out of room."""
+    """A build cannot go on."""
+
+
+class BrokenRuleError(BuildError):
+    """The source, as it is, can never make this archive. A rerun looks at the source afresh."""
 
 
 class AlreadyRunningError(NraError):

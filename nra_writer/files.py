@@ -11,6 +11,11 @@ from nra_writer.marks import marked_encoding
 PARTIAL_SUFFIX = ".partial"
 
 
+def user_path(text: str | os.PathLike[str]) -> Path:
+    """With `~` expanded. Unlike `Path.expanduser`, it takes `~draft.nra` for a file's name."""
+    return Path(os.path.expanduser(text))
+
+
 @contextmanager
 def written_aside(path: Path) -> Iterator[BinaryIO]:
     """A file that takes the place of `path` once it is whole and synced, and vanishes on an error."""

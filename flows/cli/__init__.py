@@ -2,6 +2,7 @@
 
 import io
 import os
+import re
 import sys
 import warnings
 from pathlib import Path
@@ -14,6 +15,9 @@ from nra_writer import telemetry
 from nra_writer.errors import NraError, UsageError, explain_os_error
 from nra_writer.files import decode_text
 from nra_writer.threads import tune_interpreter
+
+# Only these, since the folder may be a dataset from someone else, and others could change what a worker runs.
+_SETTINGS = re.compile(r"(NRA|HF|PREFECT)_\w+|(?i:(https?|all|no)_proxy)|SSL_CERT_(FILE|DIR)|(REQUESTS|CURL)_CA_BUNDLE")
 
 app = typer.Typer(
     help="Turn a dataset into verified, encrypted NRA archives that train straight from a URL.",
@@ -42,7 +46,7 @@ def main() -> None:
         failure = explain_os_error(error) if isinstance(error, OSError) else error
         note(f"Error: {failure}")
         if "--json" in sys.argv:
-            show({"error": str(failure).encode(errors="backslashreplace").decode()}, "", as_json=True)
+            show({"error": str(failure)}, "", as_json=True)
         sys.exit(failure.exit_status)
 
 
@@ -57,5 +61,5 @@ def _load_settings(path: Path) -> None:
     except UnicodeDecodeError:
         raise UsageError(f"{path.absolute()} is not UTF-8. Save it as UTF-8.") from None
     for name, value in dotenv_values(stream=io.StringIO(text, newline=None), interpolate=False).items():
-        if value:
+        if value and _SETTINGS.fullmatch(name):
             os.environ.setdefault(name, value)

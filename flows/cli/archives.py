@@ -1,12 +1,14 @@
 """The commands that read an archive."""
 
-from pathlib import Path
+import json
 from typing import TYPE_CHECKING, Annotated, Literal
 
 import msgspec
 import typer
 
 from flows.cli.common import AllowUnauthenticated, ArchiveAddress, Json, KeyOption, note, one_line, progress_bar, show
+from nra_writer.errors import UsageError
+from nra_writer.files import user_path
 from nra_writer.units import counted, format_size
 
 if TYPE_CHECKING:
@@ -86,14 +88,14 @@ def ls(
         print('{"files":[', end="")
         for number, (entry, file) in enumerate(files):
             row = {"id": file.id(entry.key), "key": entry.key, "field": file.field, "size": file.size}
-            print("," * bool(number) + msgspec.json.encode(row).decode(), end="")
+            print("," * bool(number) + json.dumps(row), end="")
         print("]}")
 
 
 @app.command()
 def extract(
     archive: ArchiveAddress,
-    output: Annotated[Path, typer.Option("--output", "-o", metavar="DIR", help="The folder to write into.")],
+    folder: Annotated[str, typer.Option("--output", "-o", metavar="DIR", help="The folder to write into.")],
     form: Annotated[
         Literal["files", "webdataset"], typer.Option("--format", help="Each file under its id, or tar shards.")
     ] = "files",
@@ -103,6 +105,9 @@ def extract(
     as_json: Json = False,
 ) -> None:
     """Write an archive's files into a folder, byte for byte. Nothing is written outside it."""
+    if "://" in folder:
+        raise UsageError(f"{folder} is an address. Name a local folder to write into.")
+    output = user_path(folder)
     with _open(archive, split, key, allow_unauthenticated) as data, progress_bar() as on_progress:
         if form == "webdataset":
             from nra_writer.archive.extract_webdataset import extract_webdataset

@@ -1,5 +1,6 @@
 """What the commands share: options, output and the progress bar."""
 
+import json
 import sys
 import time
 from collections.abc import Iterator
@@ -39,7 +40,11 @@ def one_line(text: str) -> str:
 
 def show(value: Any, text: str, as_json: bool) -> None:
     """A command's result, on standard output."""
-    print(msgspec.json.encode(value, enc_hook=str).decode() if as_json else text.translate(_CONTROLS_BUT_LAYOUT))
+    if not as_json:
+        print(text.translate(_CONTROLS_BUT_LAYOUT))
+        return
+    # Unlike msgspec, this takes a path that is not UTF-8, and its output is ASCII in any locale.
+    print(json.dumps(msgspec.to_builtins(value, enc_hook=str), separators=(",", ":")))
 
 
 def note(text: str) -> None:

@@ -13,7 +13,8 @@ if TYPE_CHECKING:
     from nra_writer.manifest import Manifest
 
 app = typer.Typer()
-Output = Annotated[Path, typer.Option("--output", "-o", metavar="FILE.nra", help="The archive to write.")]
+# Text, since a Path would turn an address into a folder named `hf:`.
+Output = Annotated[str, typer.Option("--output", "-o", metavar="FILE.nra", help="The archive to write.")]
 Workers = Annotated[int | None, typer.Option(min=1, metavar="N", help="Worker processes. Default: one a core.")]
 VolumeSize = Annotated[str, typer.Option(metavar="SIZE", help="Past this, the archive becomes several volumes.")]
 
@@ -81,9 +82,10 @@ def rekey(
     as_json: Json = False,
 ) -> None:
     """Write an archive again under a new key, and verify it. Copies of the old one still open with the old key."""
+    from nra_writer.build.pack import output_path
     from nra_writer.build.rekey import plan_rekey
 
-    manifest, new = plan_rekey(archive, output, key, new_key, allow_unauthenticated, announce=note)
+    manifest, new = plan_rekey(archive, output_path(output), key, new_key, allow_unauthenticated, announce=note)
     settings = msgspec.structs.replace(
         manifest.archive, volume_size=volume_size, opaque_names=opaque_names or manifest.archive.opaque_names
     )
@@ -112,13 +114,13 @@ def keygen(
     show({"path": path, "fingerprint": key.fingerprint}, text, as_json)
 
 
-def _write(manifest: "Manifest", output: Path, key: str | None, verify: bool, as_json: bool) -> None:
-    from nra_writer.build.pack import pack_manifest, work_folder_of
+def _write(manifest: "Manifest", output: str, key: str | None, verify: bool, as_json: bool) -> None:
+    from nra_writer.build.pack import output_path, pack_manifest, work_folder_of
 
     with progress_bar() as on_progress:
         summary = pack_manifest(manifest, output, key=key, verify=verify, on_progress=on_progress, announce=note)
-    remarks = work_folder_of(output.expanduser().absolute()).remarks
+    remarks = work_folder_of(output_path(output)).remarks
     listed = remarks if remarks.exists() else None
     lines = [f"Wrote {output}{', verified' if verify else ''}", describe_summary(summary)]
     lines += [f"What was set aside or noticed is listed in {listed}"] if listed else []
-    show({"archive": output, "remarks": listed} | msgspec.structs.asdict(summary), "\n".join(lines), as_json)
+    show({"archive": Path(output), "remarks": listed} | msgspec.structs.asdict(summary), "\n".join(lines), as_json)

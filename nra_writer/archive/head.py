@@ -9,6 +9,7 @@ from msgspec import Struct, structs
 from zlib_ng.zlib_ng import crc32
 
 from nra_writer.archive.crypto import Crypto
+from nra_writer.archive.records import Descriptor, Volume
 from nra_writer.errors import ArchiveError, DamagedArchiveError
 from nra_writer.limits import MAX_STOCK_MANIFEST_BYTES, MAX_VOLUMES, MiB
 from nra_writer.units import format_size
@@ -64,6 +65,10 @@ class Head(Struct, frozen=True):
     def segments(self) -> list[tuple[int, int]]:
         """The offset and size of each stretch that is hashed alone, so that many threads can share the digest."""
         return [(start, min(SEGMENT_BYTES, self.size - start)) for start in range(HEAD_BYTES, self.size, SEGMENT_BYTES)]
+
+    def as_volume(self, descriptor: Descriptor) -> Volume:
+        samples, manifest = descriptor.contents.totals.samples, (self.manifest_offset, descriptor.manifest_hash)
+        return Volume(self.digest, self.size, self.identity, samples, *manifest, descriptor.tables)
 
     def encode(self) -> bytes:
         covered = self._fields() + self.digest + self.tag

@@ -9,8 +9,8 @@ from typing import Any
 
 from blake3 import blake3
 
-from nra_writer.errors import EncryptionKeyError
-from nra_writer.files import PARTIAL_SUFFIX, decode_text, sync_folder
+from nra_writer.errors import EncryptionKeyError, UsageError
+from nra_writer.files import PARTIAL_SUFFIX, decode_text, sync_folder, user_path
 
 DEFAULT_NAME = "default"
 _VARIABLE = "NRA_ENCRYPTION_KEY"
@@ -47,7 +47,7 @@ KeyLike = Key | bytes | str | os.PathLike[str]
 
 def key_folder() -> Path:
     if folder := os.environ.get("NRA_KEY_DIR"):
-        return Path(folder).expanduser()
+        return user_path(folder)
     return Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config") / "nra-pipeline" / "keys"
 
 
@@ -55,8 +55,13 @@ def key_path(name: str | os.PathLike[str]) -> Path:
     """A bare name is a file in the key folder, unless the current folder has a `.key` file of that name."""
     text = os.fspath(name)
     if not isinstance(name, str) or os.sep in text or ("." in text and os.path.isfile(text)):
-        return Path(text).expanduser()
+        return user_path(text)
     return key_folder() / f"{text.removesuffix('.key')}.key"
+
+
+def _holds_digits(text: str) -> bool:
+    """Whether a name is really a key, perhaps mistyped. It must then never be repeated in a message."""
+    return bool(re.search(r"[0-9a-fA-F]{40}", text)) and not os.path.exists(text)
 
 
 def load_key(given: KeyLike) -> Key:
@@ -64,14 +69,16 @@ def load_key(given: KeyLike) -> Key:
         return given
     if isinstance(given, bytes):
         return Key(given)
-    if isinstance(given, str) and re.fullmatch(r"[0-9a-fA-F]{40,}", given.strip()):
+    if isinstance(given, str) and _holds_digits(given):
         return _parse(given, "The key that was given")
+    if not os.fspath(given).strip():
+        raise UsageError("The key's name is empty. Name a key, or leave the option out.")
     return _read(key_path(given))
 
 
 def writing_key(named: KeyLike | None, *, may_create: bool, announce: Callable[[str], object] = print) -> Key:
     """The named key, else NRA_ENCRYPTION_KEY, else NRA_KEY_FILE, else the default in the key folder."""
-    if named:
+    if named is not None:
         return load_key(named)
     for key in _from_environment():
         return key
@@ -145,7 +152,7 @@ def _from_environment() -> Iterator[Key]:
     if (text := os.environ.get(_VARIABLE, "")).strip():
         yield _parse(text, _VARIABLE)
     if path := os.environ.get("NRA_KEY_FILE", "").strip():
-        yield _read(Path(path).expanduser())
+        yield _parse(path, "NRA_KEY_FILE") if _holds_digits(path) else _read(user_path(path))
 
 
 def _read(path: Path) -> Key:
@@ -164,7 +171,7 @@ def _read(path: Path) -> Key:
 
 def _parse(text: str, where: str) -> Key:
     lines = [line for line in map(str.strip, text.splitlines()) if line and not line.startswith("#")]
-    digits = re.sub(rf"^(export\s+)?{_VARIABLE}\s*=\s*", "", "".join(lines)).strip("\"'")
+    digits = re.sub(rf"^(export\s+)?{_VARIABLE}\s*=\s*", "", "".join(lines)).strip("\"'").removeprefix("0x")
     if not _HEX_KEY.fullmatch(digits):
         raise EncryptionKeyError(f"{where} does not hold 64 hex digits. Copy the whole key into it again.")
     return Key(bytes.fromhex(digits))

@@ -71,9 +71,13 @@ class Output:
 
     def finish(self, descriptor: Descriptor, manifest: ManifestWriter, opaque_names: bool, volumes: int = 0) -> Head:
         key = self.crypto.key
+        pieces, hasher = manifest.pieces(descriptor.contents.totals, encrypted=bool(key)), blake3()
+        for piece in pieces:
+            hasher.update(piece)
+        descriptor.manifest_hash = hasher.digest()
         descriptor_offset = self.append(self.seal(pages.DESCRIPTOR, 0, descriptor))
         manifest_offset = self._end
-        for piece in manifest.pieces(descriptor.contents.totals, encrypted=bool(key)):
+        for piece in pieces:
             self.append(piece)
         self._flush()
         offsets = self._index_offset, descriptor_offset, manifest_offset, self._end

@@ -66,7 +66,17 @@ class PageReader:
     def scan(self, table: PagedTable, parse: Callable[[bytes], T], first: int = 0) -> Iterator[T]:
         for start in range(first, table.place.pages, _PAGES_A_READ):
             numbers = range(start, min(start + _PAGES_A_READ, table.place.pages))
-            yield from self.read([(table, number) for number in numbers], parse)
+            wanted = [(table, number) for number in numbers]
+            try:
+                sealed = self._storage.read(self._places(wanted, last_try=False))
+            except _Retry:
+                self._windows, sealed = Kept(16 * MiB), [b""] * len(wanted)
+            # One at a time, since each may unpack to far more than it takes.
+            for number, page in zip(numbers, sealed, strict=True):
+                try:
+                    yield parse(pages.open_page(bytes(page), self._crypto, table.identity, table.name, number))
+                except FailedCheck:
+                    yield from self.read([(table, number)], parse)
 
     def read_at(
         self, place: Range, identity: bytes, name: str, parse: Callable[[bytes], T], last_try: bool = False
@@ -84,11 +94,7 @@ class PageReader:
     def _read(
         self, wanted: Sequence[tuple[PagedTable, int]], parse: Callable[[bytes], T], last_try: bool = False
     ) -> list[T]:
-        places = self._locate(wanted)
-        for (table, number), (_, offset, size) in zip(wanted, places, strict=True):
-            if not 0 < size <= min(MAX_INDEX_PAGE_BYTES, table.end - offset):
-                window = [_window_range(table, number)]
-                self._fail(window, f"the directory of its {table.name}", FailedCheck("is out of order"), last_try)
+        places = self._places(wanted, last_try)
         parsed = []
         for (table, number), place, sealed in zip(wanted, places, self._storage.read(places), strict=True):
             try:
@@ -98,6 +104,14 @@ class PageReader:
                     [place, _window_range(table, number)], f"page {number} of its {table.name}", failure, last_try
                 )
         return parsed
+
+    def _places(self, wanted: Sequence[tuple[PagedTable, int]], last_try: bool) -> list[Range]:
+        places = self._locate(wanted)
+        for (table, number), (_, offset, size) in zip(wanted, places, strict=True):
+            if not 0 < size <= min(MAX_INDEX_PAGE_BYTES, table.end - offset):
+                window = [_window_range(table, number)]
+                self._fail(window, f"the directory of its {table.name}", FailedCheck("is out of order"), last_try)
+        return places
 
     def _locate(self, wanted: Sequence[tuple[PagedTable, int]]) -> list[Range]:
         # Directories need no seal: a wrong offset leads to bytes that fail the page's own.

@@ -48,13 +48,12 @@ class PagedIndex:
         self.pages = PageReader(storage, crypto)
         place = file, head.descriptor_offset, head.manifest_offset - head.descriptor_offset
         self.descriptor = self.pages.read_at(place, head.identity, pages.DESCRIPTOR, _parser(Decoder(Descriptor)))
-        self.contents, self.label_field = self.descriptor.contents, self.descriptor.label_field
+        self.contents, self.label_field = self.descriptor.contents, self.descriptor.naming.label_field
         self.features, self.identity = self.descriptor.features, head.identity.hex()
         samples = self.contents.totals.samples
         if sum(length for _, length in self.contents.runs) != samples:
             raise damaged(storage.address, "its splits do not add up to its samples")
-        volume = Volume(head.digest, head.size, head.identity, samples, head.manifest_offset, self.descriptor.tables)
-        self.itself = Member(file, self.descriptor.number, 0, volume)
+        self.itself = Member(file, self.descriptor.number, 0, head.as_volume(self.descriptor))
         # Pages stay encoded, with the offset of each entry: they take far less memory, and one entry decodes quickly.
         self._kept: Kept[tuple[memoryview, array[int]]] = Kept(_KEPT_BYTES)
         self._buckets: Kept[names.Bucket] = Kept(16 * MiB)
@@ -123,9 +122,8 @@ class PagedIndex:
 
     def manifest(self, member: Member) -> Chunked:
         volume = member.volume
-        manifest = read_manifest(
-            self.storage, member.file, volume.manifest_offset, volume.size - volume.manifest_offset
-        )
+        place = member.file, volume.manifest_offset, volume.size - volume.manifest_offset
+        manifest = read_manifest(self.storage, *place, expected_hash=volume.manifest_hash)
         if not isinstance(manifest, Chunked):
             raise damaged(self.storage.address, "its stock manifest has the wrong layout")
         return manifest

@@ -11,9 +11,9 @@ from msgspec import Struct, field
 
 from nra_writer.archive import blocks, chunking
 from nra_writer.archive.crypto import Crypto
-from nra_writer.archive.records import Facts, Label, Rejected
+from nra_writer.archive.records import Facts, Label, Naming, Rejected
 from nra_writer.archive.safetensors_header import read_tensors
-from nra_writer.archive.sample_files import Naming, Shape, files_of
+from nra_writer.archive.sample_files import Shape, files_of
 from nra_writer.errors import SourceError
 from nra_writer.limits import MiB
 from nra_writer.sample import MEDIA_KINDS, Blob, Sample

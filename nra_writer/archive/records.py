@@ -122,15 +122,25 @@ class Contents(Struct):
         return {name: samples - count for name, (_, count) in self.fields.items() if count < samples}
 
 
+class Naming(Struct, frozen=True):
+    """What a source's file ids tell. The stock client has nothing else to find a split or a label by."""
+
+    label_field: str | None
+    label_in_ids: bool
+    split_in_ids: bool
+
+
 class Descriptor(Struct):
     """The top of a file's index. A root has the tables `volumes`, `names` and `rejects`; a volume has the rest too."""
 
     contents: Contents
     tables: dict[str, Table]
-    label_field: str | None = None
+    naming: Naming
     # What the source said of its fields beyond their values' types, such as label names.
     features: dict[str, dict[str, Any]] = field(default_factory=dict)
     number: VolumeNumber = 0
+    # The stock manifest has no seal of its own.
+    manifest_hash: bytes = b""
     # In a root, the sums over its volumes.
     volume_bytes: Count = 0
     volume_manifest_bytes: Count = 0
@@ -144,4 +154,5 @@ class Volume(Struct, array_like=True):
     identity: Identity
     samples: Count
     manifest_offset: Count
+    manifest_hash: bytes
     tables: dict[str, Table]

@@ -2,25 +2,16 @@
 
 from typing import Any
 
-from msgspec import Struct
 from msgspec.structs import replace
 
 from nra_writer.archive import values
-from nra_writer.archive.records import VALUES, Label
+from nra_writer.archive.records import VALUES, Label, Naming
 from nra_writer.limits import MAX_FIELDS, MAX_NAME_BYTES
 from nra_writer.sample import Blob, Sample
 
 KEY_FIELD = "__key__"
 # Each field's name and type.
 Shape = tuple[tuple[str, str], ...]
-
-
-class Naming(Struct, frozen=True):
-    """What a source's file ids tell. The stock client has nothing else to find a split or a label by."""
-
-    label_field: str | None
-    label_in_ids: bool
-    split_in_ids: bool
 
 
 def files_of(sample: Sample, naming: Naming) -> tuple[Label, list[tuple[str, Blob]], Shape]:
@@ -57,18 +48,20 @@ def files_of(sample: Sample, naming: Naming) -> tuple[Label, list[tuple[str, Blo
             arrays.append((name, value))
         else:
             plain[name] = value
+    stem = key
+    if sample.split and not naming.split_in_ids:
+        folder = f"{sample.split}/"
+        stem = folder + key.removeprefix(folder)
+        files = [(name, replace(blob, id=folder + blob.id.removeprefix(folder))) for name, blob in files]
     for name, array in arrays:
-        files.append((name, Blob("tensor", _free_id(key, f".{name}.npy", files), values.encode_array(array))))
+        files.append((name, Blob("tensor", _free_id(stem, f".{name}.npy", files), values.encode_array(array))))
     if not files and not plain and label_field in sample.fields:
         # The stock client sees a sample only through its files.
         plain[label_field] = label
     if plain:
-        files.append(_file_of_values(key, plain, files))
+        files.append(_file_of_values(stem, plain, files))
     if len(files) > 1 and len({blob.id for _, blob in files}) < len(files):
         raise ValueError("two of its files have the same name")
-    if sample.split and not naming.split_in_ids:
-        folder = f"{sample.split}/"
-        files = [(name, replace(blob, id=folder + blob.id.removeprefix(folder))) for name, blob in files]
     return label, files, tuple(shape)
 
 
@@ -90,8 +83,8 @@ def _fits_the_index(label: Any) -> bool:
 def _file_of_values(key: str, plain: dict[str, Any], others: list[tuple[str, Blob]]) -> tuple[str, Blob]:
     if len(plain) == 1:
         ((name, text),) = plain.items()
-        # A reader would take a leading U+FEFF for a byte order mark, and a leading NUL for part of one.
-        if type(text) is str and name != VALUES and text[:1] not in ("\ufeff", "\0"):
+        # A reader would take a leading U+FEFF for a byte order mark, and an early NUL for a sign of UTF-16.
+        if type(text) is str and name != VALUES and text[:1] != "\ufeff" and "\0" not in text[:2]:
             try:
                 return name, Blob("text", _free_id(key, ".txt", others), text.encode())
             except UnicodeEncodeError:

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from blake3 import blake3
+from msgspec import msgpack
 
 from nra_writer.archive.blocks import Framing
 from nra_writer.archive.content import StockContent
@@ -45,9 +46,7 @@ class StockIndex:
         except FailedCheck as failure:
             raise damaged(storage.address, f"the stock manifest {failure}") from None
         self.contents.totals.block_bytes = sum(block.stored_size for block in self.blocks.values())
-        self.identity = blake3(
-            repr([(block.offset, block.check) for block in self.blocks.values()]).encode()
-        ).hexdigest(16)
+        self.identity = blake3(msgpack.encode(manifest)).hexdigest(16)
 
     def entries(self, positions: Sequence[int]) -> list[Entry]:
         return [self._entries[position] for position in positions]

@@ -5,6 +5,7 @@ import struct
 from typing import Annotated, Any, Literal
 
 import msgspec
+from blake3 import blake3
 from msgspec import Meta, Struct
 
 from nra_writer.archive.crypto import FailedCheck
@@ -113,12 +114,17 @@ class ManifestWriter:
         return pieces
 
 
-def read_manifest(storage: Storage, file: str, offset: int, size: int) -> Chunked | Classic:
+def read_manifest(
+    storage: Storage, file: str, offset: int, size: int, expected_hash: bytes | None = None
+) -> Chunked | Classic:
     place = file, offset, size
     try:
         if not 0 < size <= MAX_STOCK_MANIFEST_BYTES:
             raise FailedCheck("has an impossible size")
-        return parse_manifest(storage.read([place])[0])
+        (content,) = storage.read([place])
+        if expected_hash is not None and blake3(content).digest() != expected_hash:
+            raise FailedCheck("is not the one that the index was written with")
+        return parse_manifest(content)
     except FailedCheck as failure:
         storage.forget([place])
         raise damaged(storage.address, f"the stock manifest{f' of volume {file}' if file else ''} {failure}") from None

@@ -3,6 +3,7 @@
 import os
 import random
 import time
+from collections import deque
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
@@ -138,18 +139,18 @@ class _Verifier:
     def _check_file(self, file: str, head: Head) -> PagedIndex | None:
         index = manifest = None
         blocks, borrowed, is_indexed = Blocks(), [], False
-        with self._noting(file):
-            listed = read_manifest(self._storage, file, head.manifest_offset, head.size - head.manifest_offset)
-            if not isinstance(listed, Chunked):
-                raise FailedCheck("its stock manifest has the wrong layout")
-            manifest = listed
         if self._crypto:
             with self._noting(file):
                 index = PagedIndex(self._storage, head, self._crypto, file)
-                for _ in index.own_rejects():
-                    pass
-                if manifest:
-                    borrowed, is_indexed = verify_index.compare(index, manifest, blocks), True
+                manifest = index.manifest(index.itself)
+                deque(index.own_rejects(), maxlen=0)
+                borrowed, is_indexed = verify_index.compare(index, manifest, blocks), True
+        if manifest is None:
+            with self._noting(file):
+                listed = read_manifest(self._storage, file, head.manifest_offset, head.size - head.manifest_offset)
+                if not isinstance(listed, Chunked):
+                    raise FailedCheck("its stock manifest has the wrong layout")
+                manifest = listed
         if manifest and not is_indexed:
             blocks = Blocks()
             with self._noting(file):

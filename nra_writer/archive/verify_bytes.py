@@ -107,11 +107,12 @@ class Checker:
 
 
 def has_digest(path: Path, digest: bytes, threads: int) -> bool:
+    """Whether a file is whole, and its digest starts so."""
     storage = open_storage(path)
     try:
         head, _ = read_head(storage)
         checker = Checker(storage, ROOT, None, threads, lambda size: None)
-        return isinstance(head, Head) and head.digest == digest and checker.check_all(head, Blocks())
+        return isinstance(head, Head) and head.digest.startswith(digest) and checker.check_all(head, Blocks())
     except ArchiveError:
         return False
     finally:

@@ -20,12 +20,13 @@ from nra_writer.archive.records import (
     Extent,
     Facts,
     File,
+    Naming,
     Rejected,
     Table,
     Volume,
 )
 from nra_writer.archive.stock_manifest import Chunk, ManifestWriter, StockFile
-from nra_writer.errors import BuildError
+from nra_writer.errors import BrokenRuleError
 from nra_writer.limits import MAX_FIELDS
 
 _REJECTS_PER_PAGE = 1024
@@ -49,14 +50,15 @@ class Overview(Struct):
 
     features: dict[str, dict[str, Any]] = field(default_factory=dict)
     rejects: list[Rejected] = field(default_factory=list)
+    dropped: int = 0
 
 
 class VolumeWriter:
-    def __init__(self, output: Output, number: int, label_field: str | None, opaque_names: bool) -> None:
+    def __init__(self, output: Output, number: int, naming: Naming, opaque_names: bool) -> None:
         self.contents = Contents()
         # For the table of names, here and in the root.
         self.name_rows: list[bytes] = []
-        self._output, self._number, self._label_field, self._opaque_names = output, number, label_field, opaque_names
+        self._output, self._number, self._naming, self._opaque_names = output, number, naming, opaque_names
         self._manifest = ManifestWriter()
         self._listed_chunks: set[bytes] = set()
         self._keys: set[str] = set()
@@ -75,6 +77,8 @@ class VolumeWriter:
         totals, name_hash = self.contents.totals, self._output.crypto.name_hash
         extents = dict(placement.moved)
         rows = table.rows()
+        # A small file may equal a photo of an earlier volume. It is in a shared block here all the same.
+        shareable = {chunks[0] for _, digest, chunks in table.large_files if digest in placement.elsewhere}
         if placement.dropped_rows:
             rows = [sample for row, sample in enumerate(rows) if row not in placement.dropped_rows]
         _require_new(self._keys, [sample.key for sample in rows], "samples have the key")
@@ -85,7 +89,8 @@ class VolumeWriter:
             files, described = [], []
             facts: list[Facts] = []
             for file in sample.files:
-                if placement.elsewhere and (file_extents := placement.elsewhere.get(file.digest)):
+                if file.digest in placement.elsewhere and file.chunks[0] in shareable:
+                    file_extents = placement.elsewhere[file.digest]
                     size = sum(extent.size for extent in file_extents)
                     totals.duplicates += 1
                     totals.shared_between_volumes += 1
@@ -118,6 +123,7 @@ class VolumeWriter:
         self.name_rows.sort()
         rejects = (overview.rejects if overview else []) + self._rejects
         self.contents.totals.rejected = len(rejects)
+        self.contents.totals.dropped += overview.dropped if overview else 0
         tables = {
             "entries": pages.write_table(self._pages["entries"], output.append),
             "facts": pages.write_table(self._pages["facts"] if self._has_facts else [], output.append),
@@ -125,10 +131,9 @@ class VolumeWriter:
             "rejects": _add_rejects(output, rejects),
         }
         features = overview.features if overview else {}
-        descriptor = Descriptor(self.contents, tables, self._label_field, features, self._number)
+        descriptor = Descriptor(self.contents, tables, self._naming, features, self._number)
         head = output.finish(descriptor, self._manifest, self._opaque_names)
-        samples = self.contents.totals.samples
-        return head, Volume(head.digest, head.size, head.identity, samples, head.manifest_offset, tables)
+        return head, head.as_volume(descriptor)
 
     def _add_file(
         self, file: PartFile, table: PartTable, offsets: list[int], known: dict[int, Extent]
@@ -167,7 +172,7 @@ class VolumeWriter:
             for name, kind in table.shapes[shape]:
                 self.contents.add_field(name, kind, 0 if kind == "null" else count)
         if len(self.contents.fields) > MAX_FIELDS:
-            raise BuildError(
+            raise BrokenRuleError(
                 f"The samples have more than {MAX_FIELDS:,} different fields, such as {name!r}. "
                 "Choose the ones to keep with `source.fields` in a manifest."
             )
@@ -185,7 +190,7 @@ def write_root(
     output: Output,
     volumes: Sequence[tuple[Volume, Contents, Path]],
     overview: Overview,
-    label_field: str | None,
+    naming: Naming,
     opaque_names: bool,
 ) -> tuple[Head, Contents]:
     """Each volume comes with its contents and its file of name rows. Raises RepeatedName."""
@@ -194,6 +199,7 @@ def write_root(
         name_files.append((name_file, contents.totals.samples))
         contents.add(volume_contents)
     contents.totals.rejected += len(overview.rejects)
+    contents.totals.dropped += overview.dropped
     records = [volume for volume, _, _ in volumes]
     output.list_volumes(b"".join(VOLUME_LINK.pack(volume.digest, volume.size) for volume in records))
     tables = {
@@ -201,7 +207,7 @@ def write_root(
         "names": output.add_table("names", names.buckets_of_volumes(name_files)),
         "rejects": _add_rejects(output, overview.rejects),
     }
-    descriptor = Descriptor(contents, tables, label_field, overview.features)
+    descriptor = Descriptor(contents, tables, naming, overview.features)
     descriptor.volume_bytes = sum(volume.size for volume in records)
     descriptor.volume_manifest_bytes = sum(volume.size - volume.manifest_offset for volume in records)
     return output.finish(descriptor, ManifestWriter(), opaque_names, len(records)), contents
@@ -210,7 +216,7 @@ def write_root(
 def _require_new(known: set[str], new: list[str], what: str) -> None:
     """Names within one part are different already."""
     if not known.isdisjoint(new):
-        raise BuildError(f"Two {what} {next(filter(known.__contains__, new))!r}. {UNIQUE_KEYS_ADVICE}")
+        raise BrokenRuleError(f"Two {what} {next(filter(known.__contains__, new))!r}. {UNIQUE_KEYS_ADVICE}")
     known.update(new)
 
 

@@ -15,7 +15,7 @@ from nra_writer.build.assign import VolumePlan
 from nra_writer.build.convert import table_of
 from nra_writer.build.plan import Job
 from nra_writer.build.receipts import PartReceipt, VolumeReceipt
-from nra_writer.errors import BuildError, DamagedArchiveError
+from nra_writer.errors import BrokenRuleError, DamagedArchiveError
 from nra_writer.files import write_whole, written_aside
 
 
@@ -40,7 +40,7 @@ def assemble(job: Job, number: int, inputs: str) -> VolumeReceipt:
     ):
         from nra_writer.quality.survey import write_survey
 
-        writer = VolumeWriter(output, number, job.naming.label_field, job.archive.opaque_names)
+        writer = VolumeWriter(output, number, job.naming, job.archive.opaque_names)
         samples = indexed_samples()
         write_survey(work.volume_file(number, "survey"), samples)
         deque(samples, maxlen=0)
@@ -69,11 +69,11 @@ def assemble_root(job: Job, count: int, overview: Overview) -> Contents:
     identity = crypto.identity(b"".join(one.volume.digest for one in done) + ascii(overview).encode())
     try:
         with written_aside(work.root) as file, Output(file, [], crypto, identity, job.threads) as output:
-            return write_root(output, volumes, overview, job.naming.label_field, job.archive.opaque_names)[1]
+            return write_root(output, volumes, overview, job.naming, job.archive.opaque_names)[1]
     except RepeatedName as repeated:
         first, second = repeated.args
         key = _key_at(job, done, first)
-        raise BuildError(
+        raise BrokenRuleError(
             f"The samples at {first:,} and {second:,} both have the key {key!r}. {UNIQUE_KEYS_ADVICE}"
         ) from None
 

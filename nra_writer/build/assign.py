@@ -103,7 +103,7 @@ class Assigner:
         plan, archive = self.plan, self._job.archive
         if plan.number >= MAX_VOLUMES:
             raise BuildError(f"The archive needs more than {MAX_VOLUMES:,} volumes. Raise --volume-size.")
-        settings = ascii((archive.opaque_names, archive.drop_duplicates, self._job.naming.label_field, overview))
+        settings = ascii((archive.opaque_names, archive.drop_duplicates, self._job.naming, overview))
         plan.identity = self._crypto.identity(self._inputs.digest() + settings.encode())
         plan.full, plan.overview = self.is_full, overview
         if plan.full and overview is None:

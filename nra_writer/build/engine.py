@@ -17,7 +17,7 @@ from nra_writer.build.plan import Order, Plan, pin_commit
 from nra_writer.build.steps import Steps
 from nra_writer.build.volumes import VolumePass
 from nra_writer.build.window import CONVERT, SURVEY, Pass, Window
-from nra_writer.errors import BuildError, SourceError, explain_os_error
+from nra_writer.errors import BrokenRuleError, BuildError, SourceError, explain_os_error
 from nra_writer.progress import OnProgress, ignore_progress
 from nra_writer.quality import policy
 
@@ -39,7 +39,7 @@ def run_build(
         return _Build(plan, steps, on_progress).run(store, verify)
     except OSError as error:
         raise explain_os_error(error) from None
-    except (SourceError, rules.BrokenRuleError):
+    except (SourceError, BrokenRuleError):
         # This commit will never build. The next run looks at the branch again, where it may have been mended.
         plan.job.work.pinned_commit.unlink(missing_ok=True)
         raise
@@ -122,7 +122,7 @@ class _Build:
         try:
             policy.enforce(quality, plan.manifest.quality)
         except BuildError as error:
-            raise rules.BrokenRuleError(f"{plan.manifest.name}: {error}") from None
+            raise BrokenRuleError(f"{plan.manifest.name}: {error}") from None
         totals = contents.totals
         summary = Summary(
             samples=totals.samples,

@@ -1,34 +1,31 @@
 """One archive from a source, on this machine, with no Prefect."""
 
 import os
-import re
 import shutil
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from msgspec import Struct
 from msgspec.structs import replace
 
 from nra_writer import telemetry
 from nra_writer.archive.keys import KeyLike, writing_key
+from nra_writer.build.beside import VolumesBeside
 from nra_writer.build.engine import run_build
-from nra_writer.build.interfaces import Built, Summary
+from nra_writer.build.interfaces import Summary
 from nra_writer.build.plan import Plan, plan_build
 from nra_writer.build.pool import RetryingScheduler
 from nra_writer.build.work import WorkFolder, bytes_in, locked
 from nra_writer.errors import NraError, UsageError, explain_os_error
-from nra_writer.files import move_into_place, sync_folder
+from nra_writer.files import move_into_place, user_path
 from nra_writer.manifest import Manifest
 from nra_writer.manifest.normalize import Check, NormalizeSettings
 from nra_writer.manifest.schema import ArchiveSettings, RunSettings
 from nra_writer.manifest.source import SourceSettings
 from nra_writer.progress import OnProgress, ignore_progress
-from nra_writer.storage import volume_folder
 
 PathLike = str | os.PathLike[str]
 # Below this, starting processes takes longer than the work, and so does reading about kept work.
 _SMALL_BYTES = 8_000_000
-_VOLUME_NAME = re.compile(r"[0-9a-f]{32}\.nra")
 
 
 def pack(
@@ -72,28 +69,28 @@ def pack_manifest(
 ) -> Summary:
     """`announce` hears of a key that had to be made."""
     telemetry.turn_off()
-    target = Path(output).expanduser().absolute()
-    if target.is_dir() or "://" in os.fspath(output):
-        raise UsageError(f"{output} is a folder or an address. Name the local file to write, such as data.nra.")
+    target = output_path(output)
     if key is not None and not manifest.archive.encrypt:
         raise UsageError("A key was named for an archive that is not to be encrypted. Leave one of the two out.")
     if manifest.name == "pack":
         manifest = replace(manifest, name=target.name)
     secret = None
     if manifest.archive.encrypt:
-        secret = writing_key(key or manifest.archive.key, may_create=True, announce=announce)
-    work, store = work_folder_of(target), _Beside(target.with_name(volume_folder(target.name)))
+        secret = writing_key(manifest.archive.key if key is None else key, may_create=True, announce=announce)
+    work = work_folder_of(target)
+    store = VolumesBeside(target, work.path / "volumes-of-this-output", verify)
     try:
         with locked(work.path):
             try:
                 plan = plan_build(manifest, work.path, secret, limit=limit, exclude=[target, store.folder])
                 with RetryingScheduler(manifest.run.workers, secret, in_process=_is_small(plan)) as scheduler:
                     built = run_build(plan, scheduler, store, verify=verify, on_progress=on_progress)
+                store.note_those_of_the_old_root()
                 move_into_place(built.root, target)
             except BaseException as error:
                 _tidy_after_failure(work, error)
                 raise
-            store.keep_only(built)
+            store.keep_only({volume.name for volume in built.volumes})
             summary = built.summary
             _remove_work(work, keep_remarks=bool(summary.rejected or summary.dropped or summary.notices))
     except OSError as error:
@@ -101,36 +98,18 @@ def pack_manifest(
     return summary
 
 
+def output_path(output: PathLike) -> Path:
+    target = user_path(output).absolute()
+    if "://" in os.fspath(output) or (target.exists() and not target.is_file()):
+        raise UsageError(f"{output} is no place for a file. Name a local one, such as data.nra; `publish` sends it on.")
+    if target.exists() and target.suffix != ".nra":
+        raise UsageError(f"{output} exists, and is not an .nra file. Choose another name, such as data.nra.")
+    return target
+
+
 def work_folder_of(output: Path) -> WorkFolder:
     """Beside the output, so that the finished file only has to be renamed."""
     return WorkFolder(output.with_name(f".{output.name[:200]}.work"))
-
-
-class _Beside(Struct):
-    """The folder of volumes beside the output."""
-
-    folder: Path
-    commit_interval: float = 0
-
-    def held(self) -> dict[str, int]:
-        return {path.name: path.stat().st_size for path in self.folder.glob("*.nra")}
-
-    def upload(self, name: str, path: Path) -> None:
-        """It is on this disk already."""
-
-    def commit(self, volumes: Mapping[str, Path]) -> None:
-        self.folder.mkdir(exist_ok=True)
-        for name, path in volumes.items():
-            move_into_place(path, self.folder / name)
-        sync_folder(self.folder.parent)
-
-    def keep_only(self, built: Built) -> None:
-        """Delete the volumes of the archive that this one replaced."""
-        for name in self.held().keys() - {volume.name for volume in built.volumes}:
-            if _VOLUME_NAME.fullmatch(name):
-                (self.folder / name).unlink()
-        if self.folder.is_dir() and not any(self.folder.iterdir()):
-            self.folder.rmdir()
 
 
 def _is_small(plan: Plan) -> bool:

@@ -11,12 +11,12 @@ from msgspec.structs import astuple, fields, replace
 from nra_writer.archive.crypto import Crypto
 from nra_writer.archive.head import FORMAT_VERSION
 from nra_writer.archive.keys import Key, key_path, reading_key
-from nra_writer.archive.sample_files import Naming
+from nra_writer.archive.records import Naming
 from nra_writer.archive.volume import Overview
 from nra_writer.build import receipts
 from nra_writer.build.remarks import Remarks, printable
 from nra_writer.build.work import WorkFolder
-from nra_writer.errors import UsageError
+from nra_writer.errors import SourceError, UsageError
 from nra_writer.manifest import Manifest
 from nra_writer.manifest.normalize import NormalizeSettings
 from nra_writer.manifest.schema import ArchiveSettings
@@ -95,10 +95,11 @@ class Plan(Struct, frozen=True):
         remarks = Remarks("")
         for remark in self.listing.remarks:
             remarks.add(remark)
+        remarks.tally.dropped = self.listing.dropped
         return remarks
 
     def overview(self) -> Overview:
-        return Overview(printable(self.listing.features), self.listing_remarks().rejects)
+        return Overview(printable(self.listing.features), self.listing_remarks().rejects, self.listing.dropped)
 
 
 class _Unfinished(Struct):
@@ -118,9 +119,15 @@ def plan_build(
     folder = WorkFolder(work.absolute())
     unfinished = receipts.load(folder.pinned_commit, _Unfinished)
     commit = unfinished.commit if unfinished and unfinished.source == _which_source(manifest) else None
-    listing = list_source(manifest.source, commit=commit, exclude=[folder.path, *exclude])
+    try:
+        listing = list_source(manifest.source, commit=commit, exclude=[folder.path, *exclude])
+    except SourceError:
+        if commit is None:
+            raise
+        # The commit is gone, as it is after a repo's history has been squashed.
+        listing = list_source(manifest.source, exclude=[folder.path, *exclude])
     normalize, fingerprints = pinned(manifest.normalize), manifest.quality.fingerprints
-    naming = Naming(listing.label_field, listing.label_in_ids, split_in_ids=manifest.source.key is None)
+    naming = Naming(listing.label_field, listing.label_in_ids, listing.split_in_ids and manifest.source.key is None)
     threads = min(manifest.run.workers or usable_cores(), MAX_THREADS)
     job = Job(folder, manifest.source, normalize, manifest.archive, fingerprints, fingerprint, naming, threads)
 

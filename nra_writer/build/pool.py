@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import signal
+import sys
 import threading
 import time
 from collections.abc import Callable
@@ -106,7 +107,8 @@ class LocalScheduler:
         if self._in_process:
             return ThreadPoolExecutor(1)
         options: dict[str, Any] = {"initializer": _start_worker, "initargs": (os.getpid(), self._key)}
-        if _has_one_thread():
+        # Before 3.11.5, the standard pool can hang when its workers are killed.
+        if _has_one_thread() and sys.version_info >= (3, 11, 5):
             # A fork starts in a millisecond, with everything imported. All workers are forked at the first call.
             pool = ProcessPoolExecutor(self.workers, multiprocessing.get_context("fork"), **options)
             pool.submit(int)

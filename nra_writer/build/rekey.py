@@ -1,13 +1,14 @@
 """Writing an archive again under another key is a build whose source is that archive."""
 
+import os
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 
 from nra_writer.archive import reader
 from nra_writer.archive.keys import key_path, load_key, make_key
-from nra_writer.build.plan import signature_of
+from nra_writer.build.pack import work_folder_of
 from nra_writer.errors import UsageError
+from nra_writer.files import write_whole
 from nra_writer.manifest import Manifest
 from nra_writer.manifest.normalize import NormalizeSettings
 from nra_writer.manifest.schema import ArchiveSettings
@@ -26,10 +27,7 @@ def plan_rekey(
     with reader.open(address, key=old_key, allow_unauthenticated=allow_unauthenticated) as archive:
         info, old = archive.info, archive.index.content.crypto.key
     if new_key is None:
-        # The same call finds the same key, so that a killed run can carry on.
-        new_key = f"rekeyed-{signature_of(info.identity, str(output.absolute()))[:12]}"
-        with suppress(FileExistsError):
-            make_key(key_path(new_key))
+        new_key = _key_of_this_run(output)
         fingerprint = load_key(new_key).fingerprint
         announce(
             f"The new key is {key_path(new_key)} (fingerprint {fingerprint}). Back it up: no other opens {output}."
@@ -46,3 +44,13 @@ def plan_rekey(
         archive=ArchiveSettings(opaque_names=info.opaque_names),
     )
     return manifest, new_key
+
+
+def _key_of_this_run(output: Path) -> str:
+    """Its name is kept in the work folder, so that only a run that was killed gets the same one again."""
+    record = work_folder_of(output).path / "new-key"
+    if not (record.exists() and key_path(record.read_text()).exists()):
+        name = f"rekeyed-{os.urandom(6).hex()}"
+        make_key(key_path(name))
+        write_whole(record, name.encode())
+    return record.read_text()

@@ -7,16 +7,12 @@ from pathlib import Path
 from nra_writer.archive.records import Contents
 from nra_writer.build.plan import Plan
 from nra_writer.build.receipts import Tally
-from nra_writer.errors import BuildError, SourceError
+from nra_writer.errors import BrokenRuleError, SourceError
 from nra_writer.storage.hub_address import public_address
 from nra_writer.units import counted
 
 # While shards are left, the number of records is an estimate. It must be wrong by this much to fail a good build.
 _BENEFIT_OF_THE_DOUBT = 2
-
-
-class BrokenRuleError(BuildError):
-    """The source, as it is, does not meet the manifest's conditions."""
 
 
 def has_too_many_rejects(plan: Plan, tally: Tally, share_read: float) -> bool:

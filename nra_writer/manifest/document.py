@@ -88,6 +88,9 @@ class _Builder:
         if isinstance(node, yaml.SequenceNode):
             return [self.build(item, depth + 1) for item in node.value]
         if isinstance(node, yaml.ScalarNode):
+            if "\0" in node.value:
+                line = node.start_mark.line + 1
+                raise UsageError(f"{self._where}, line {line}: `\\0` in double quotes is a NUL. Use single quotes.")
             if node.style is not None:
                 return node.value
             return None if node.value in ("", "~", "null", "Null", "NULL") else _Bare(node.value)

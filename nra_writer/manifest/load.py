@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from nra_writer.errors import UsageError
+from nra_writer.files import user_path
 from nra_writer.manifest.document import convert, read_document
 from nra_writer.manifest.schema import Manifest
 
@@ -26,7 +27,7 @@ def available(folder: str = "") -> dict[str, Path]:
 
 
 def find(name_or_path: str | Path, folder: str = "") -> Path:
-    text, path = str(name_or_path), Path(name_or_path).expanduser()
+    text, path = str(name_or_path), user_path(name_or_path)
     if isinstance(name_or_path, Path) or os.sep in text or path.suffix.lower() in _SUFFIXES:
         return path.absolute()
     known = available(folder)
@@ -52,7 +53,7 @@ def read_manifest(path: Path) -> Manifest:
 
 
 def _candidates(folder: str) -> list[Path]:
-    own = [Path(entry).expanduser() for entry in os.environ.get("NRA_MANIFESTS", "").split(os.pathsep) if entry]
+    own = [user_path(entry) for entry in os.environ.get("NRA_MANIFESTS", "").split(os.pathsep) if entry]
     return [
         path.absolute()
         for place in (shipped_folder(), Path("manifests"), *own)
@@ -70,7 +71,7 @@ def _with_its_base(path: Path, below: tuple[Path, ...]) -> dict[str, Any]:
     below = (*below, path.resolve())
     # A user's food101.yaml may extend the shipped one that it hides.
     named = [other for other in _candidates("") if other.stem == base and other.resolve() not in below]
-    base_path = named[-1] if named else path.parent / Path(base).expanduser()
+    base_path = named[-1] if named else path.parent / user_path(base)
     if base_path.resolve() in below or not base_path.is_file():
         raise UsageError(f"{path}: `extends: {base}` names no other manifest. Give a known name, or a file's path.")
     return _merged(_with_its_base(base_path, below), document)
@@ -94,8 +95,9 @@ def _with_absolute_paths(document: dict[str, Any], folder: Path) -> dict[str, An
     source, archive, publish = (document.get(name) for name in ("source", "archive", "publish"))
     if isinstance(source, dict) and (paths := source.get("path")):
         source["path"] = [absolute(path) for path in paths] if isinstance(paths, list) else absolute(paths)
-    if isinstance(archive, dict) and isinstance(key := archive.get("key"), str) and os.sep in key:
-        archive["key"] = absolute(key)
+    for section, name in ((archive, "key"), (source, "archive_key")):
+        if isinstance(section, dict) and isinstance(key := section.get(name), str) and os.sep in key:
+            section[name] = absolute(key)
     if isinstance(publish, dict) and "to" in publish:
         publish["to"] = absolute(publish["to"])
     return document

@@ -18,6 +18,11 @@ Count = Annotated[int, Meta(ge=0)]
 DropDuplicates = Literal["none", "samples", "media"]
 
 
+def _refuse_a_key_itself(name: str | None, where: str) -> None:
+    if name and re.search(r"[0-9a-fA-F]{64}", name) and "/" not in name:
+        raise UsageError(f"`{where}` holds a key itself. Move it to a key file, and give that file's name or path.")
+
+
 class ArchiveSettings(Section, frozen=True):
     """How the archive is written."""
 
@@ -39,8 +44,7 @@ class ArchiveSettings(Section, frozen=True):
         parse_size(self.volume_size)
         if self.opaque_names and not self.encrypt:
             raise UsageError("Opaque names hide nothing in a plain archive. Encrypt it, or leave the names visible.")
-        if self.key and re.fullmatch(r"[0-9a-fA-F]{64}", self.key.strip()):
-            raise UsageError("`key` holds a key itself. Move it to a key file, and give that file's name or path.")
+        _refuse_a_key_itself(self.key, "archive.key")
 
 
 class Expectations(Section, frozen=True):
@@ -95,6 +99,7 @@ class Manifest(Section, frozen=True):
 
     def __post_init__(self) -> None:
         self.rejects_allowed(0)
+        _refuse_a_key_itself(self.source.archive_key, "source.archive_key")
         if self.quality.report == "publish" and self.archive.encrypt:
             raise UsageError(
                 "A report shows what an encrypted archive hides. Use `report: write`, and share it yourself."

@@ -2,9 +2,9 @@
 
 import os
 import re
-from pathlib import Path
 
 from nra_writer.errors import UsageError
+from nra_writer.files import user_path
 from nra_writer.manifest import Manifest
 from nra_writer.manifest.release import Release
 from nra_writer.publish.folder import FolderTarget
@@ -36,7 +36,7 @@ def open_target(to: str | os.PathLike[str]) -> Target:
             return HubTarget(address.repo_id)
     # A mistyped address must not become a folder's name in silence.
     elif text and not re.match(r"[A-Za-z][A-Za-z0-9+.-]+:/|hf:|(www\.)?(huggingface|hf)\.co/", text, re.IGNORECASE):
-        return FolderTarget(Path(text).expanduser())
+        return FolderTarget(user_path(text))
     raise UsageError(
         f"{public_address(text)!r} is not a target. Name a folder, or hf://datasets/ORG/REPO with no revision or path."
     )

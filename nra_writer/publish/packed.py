@@ -11,6 +11,7 @@ from nra_writer.archive.described import Info
 from nra_writer.archive.keys import KeyLike, reading_key
 from nra_writer.archive.verify import verify
 from nra_writer.errors import ArchiveError, StorageError, UsageError
+from nra_writer.files import user_path
 from nra_writer.manifest.base import Name
 from nra_writer.progress import OnProgress, Progress, ignore_progress
 from nra_writer.publish.builds import check_files
@@ -42,7 +43,7 @@ def publish_packed(
     """Verify it in full, and publish it as `<name>.nra` or `<name>.enc.nra`. The files are copied, never linked."""
     if is_remote(str(path)):
         raise UsageError(f"{public_address(str(path))} is not on this machine. Download it, and publish the file.")
-    root = Path(path).expanduser()
+    root = user_path(path)
     with nra_writer.open(root, key=key) as archive:
         info = archive.info
     guards = Guards(_file_name(root, name, info), public=public, replace=replace)

@@ -10,7 +10,7 @@ from typing import Any
 from nra_writer.archive import reader, values
 from nra_writer.archive.paged_index import PagedIndex
 from nra_writer.archive.reader import Archive
-from nra_writer.archive.records import VALUES, Entry, Facts
+from nra_writer.archive.records import VALUES, Entry, Facts, Naming
 from nra_writer.errors import SourceError
 from nra_writer.limits import MiB
 from nra_writer.manifest.source import SourceSettings
@@ -38,16 +38,16 @@ def list_archive(address: str, settings: SourceSettings) -> Listing:
             size = mean * sum(end - start for start, end in spans)
             spec = {"address": address, "identity": info.identity, "spans": spans}
             shards.append(Shard(f"archive-{number:05}", "archive", split, size, f"{info.identity} {length}", spec))
-        # Where the ids do not tell the label, it is in the file of values too.
-        first = archive.fetch([0])[0] if info.label_field and len(archive) else None
-        label_beside = first is not None and info.label_field in _values_of(*first)
+        naming = index.descriptor.naming if isinstance(index, PagedIndex) else Naming(None, True, True)
         name = public_address(address) if is_remote(address) else Path(address).name
         rejects = [Reject(key, reason) for key, _, reason in archive.rejects()]
         return Listing(
             shards,
             origin=name,
             label_field=info.label_field,
-            label_in_ids=not label_beside,
+            label_in_ids=naming.label_in_ids,
+            split_in_ids=naming.split_in_ids,
+            dropped=info.dropped,
             features=index.features,
             remarks=[*rejects],
         )
@@ -75,13 +75,14 @@ def _sample(archive: Archive, shard: Shard, entry: Entry, contents: list[bytes |
     if archive.index.label_field and entry.label is not None:
         fields[archive.index.label_field] = entry.label
     for file, content, known in zip(entry.files, contents, chain(facts, [None] * len(contents)), strict=False):
-        if file.field != VALUES:
+        # A label that is the only plain value has a text file, which the writer makes again.
+        if file.field != VALUES and file.field not in fields:
             kept = {name: fact for name, fact in (known or {}).items() if name != "digest"}
             fields[file.field] = Blob(file.kind, file.id(entry.key), content, kept or None)  # type: ignore[arg-type]
     return Sample(entry.key, shard.split, {name: fields[name] for name in archive.features if name in fields})
 
 
-def _values_of(entry: Entry, contents: list[bytes] | list[bytes | Path]) -> dict[str, Any]:
+def _values_of(entry: Entry, contents: list[bytes | Path]) -> dict[str, Any]:
     for file, content in zip(entry.files, contents, strict=True):
         if file.field == VALUES:
             return values.decode_values(content if isinstance(content, bytes) else content.read_bytes())

@@ -49,7 +49,10 @@ class Listing(Struct):
     label_field: str | None = None
     # False where the ids do not tell the label. It then goes in the file beside the sample too.
     label_in_ids: bool = True
+    split_in_ids: bool = True
     # Types that values alone do not tell, such as {"label": {"type": "label", "names": ["cat", "dog"]}}.
     features: dict[str, dict[str, Any]] = field(default_factory=dict)
+    # For a source that is an archive: the samples that were dropped when it was built.
+    dropped: int = 0
     # What the listing itself left out or found odd.
     remarks: list[Reject | Skip | Notice] = field(default_factory=list)

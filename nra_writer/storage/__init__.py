@@ -2,9 +2,9 @@
 
 import os
 import re
-from pathlib import Path
 
 from nra_writer.errors import UsageError
+from nra_writer.files import user_path
 from nra_writer.storage.base import ROOT, Range, Storage, volume_folder
 from nra_writer.storage.hub_address import is_hub, is_remote, parse_hub_address, public_address
 from nra_writer.storage.local import LocalStorage
@@ -27,7 +27,7 @@ def open_storage(
             # The second form is what pathlib makes of a URL.
             shown = public_address(re.sub(r":/+", "://", text, count=1))
             raise UsageError(f"{shown}: name a file, or give an http://, https:// or hf:// address as a string.")
-        return LocalStorage(Path(text).expanduser())
+        return LocalStorage(user_path(text))
 
     # Imported here, so that reading a file on disk does not wait for aiohttp.
     from nra_writer.storage.cache import CachedStorage
@@ -40,4 +40,4 @@ def open_storage(
     storage = HubStorage(on_hub, token) if on_hub else HttpStorage(text)
     if cache_dir is None:
         return storage
-    return CachedStorage(storage, Path(cache_dir).expanduser().absolute(), parse_size(cache_size))
+    return CachedStorage(storage, user_path(cache_dir).absolute(), parse_size(cache_size))

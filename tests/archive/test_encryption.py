@@ -111,7 +111,7 @@ def test_a_key_file_as_people_save_it(tmp_path, saved):
 def test_no_message_or_text_form_holds_a_key(monkeypatch):
     assert TEST_KEY not in repr(load_key(TEST_KEY))
     monkeypatch.setenv("NRA_ENCRYPTION_KEY", TEST_KEY[:-1])
-    for attempt in (lambda: writing_key(None, may_create=True), lambda: load_key(TEST_KEY[:-1])):
+    for attempt in (lambda: writing_key(None, may_create=True), lambda: load_key(f"'0x{TEST_KEY[:-1]}'")):
         with pytest.raises(nra_writer.EncryptionKeyError, match="64 hex digits") as error:
             attempt()
         assert TEST_KEY[:16] not in str(error.value)
@@ -157,6 +157,48 @@ def test_rekey_keeps_everything_but_the_key(data, tmp_path, monkeypatch):
         "has that key already"
         in run("rekey", tmp_path / "new.nra", "-o", tmp_path / "x.nra", "--new-key", made, status=2).stderr
     )
+
+
+ODD_SOURCES = {
+    "a label that is the only value": ({"1.jpg": photo(1), "metadata.csv": b"file_name,label\n1.jpg,cat\n"}, {}),
+    "keys from a column": ({"train.jsonl": b'{"id": "a", "x": 1, "label": "b"}\n'}, {"key": "id"}),
+    "a NUL in text, and a repeat": ({"rows.jsonl": b'{"text": "a\\u0000b"}\n' * 2}, {}),
+}
+
+
+@pytest.mark.parametrize("name", ODD_SOURCES)
+def test_rekey_changes_no_id_label_value_or_count(tmp_path, name):
+    def facts(path):
+        with nra_writer.open(path) as data:
+            return list(data), data.file_ids(), [entry.label for entry in data.entries()], data.info.dropped
+
+    files, keys = ODD_SOURCES[name]
+    pack(
+        write_files(tmp_path / "in", files),
+        tmp_path / "a.nra",
+        source_keys=keys,
+        archive={"drop_duplicates": "samples"},
+    )
+    run("rekey", tmp_path / "a.nra", "-o", tmp_path / "b.nra")
+    assert facts(tmp_path / "b.nra") == facts(tmp_path / "a.nra")
+
+
+def test_each_rekey_makes_another_key(source, tmp_path):
+    pack(source, tmp_path / "a.nra")
+    fingerprints = set()
+    for _ in range(2):
+        run("rekey", tmp_path / "a.nra", "-o", tmp_path / "b.nra")
+        fingerprints.add(nra_writer.open(tmp_path / "b.nra").info.key_fingerprint)
+    assert len(fingerprints) == 2
+
+
+def test_hashes_in_the_stock_manifest_cannot_be_changed_without_the_key(source, tmp_path):
+    pack(source, tmp_path / "a.nra")
+    content = (tmp_path / "a.nra").read_bytes()
+    first, second = (chunk[0].encode() for chunk in stock_manifest(content)[2][:2])
+    (tmp_path / "a.nra").write_bytes(content.replace(first, second))
+    with pytest.raises(nra_writer.DamagedArchiveError, match="not the one that the index was written with"):
+        list(nra_writer.open(tmp_path / "a.nra").describe())
 
 
 def test_rekey_of_several_volumes_in_place(tmp_path):

@@ -94,6 +94,12 @@ def test_splits_are_found_in_any_order_and_survive_a_rewrite(tmp_path):
         assert [one["data"] for one in nra_writer.open(tmp_path / name, split="validation")] == [b"\0", b"\3", b"\6"]
 
 
+def test_the_identity_follows_the_names_too(tmp_path):
+    for name in ("cat", "dog"):
+        (tmp_path / f"{name}.nra").write_bytes(stock_archive_of([(name, b"same")]))
+    assert nra_writer.open(tmp_path / "cat.nra").info.identity != nra_writer.open(tmp_path / "dog.nra").info.identity
+
+
 def append_as_the_stock_tool_does(path):
     """A block and a new manifest at the end, and a new header that points to it."""
     content, block = path.read_bytes(), b"\x01" + zstandard.compress(b"later")

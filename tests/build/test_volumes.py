@@ -8,6 +8,7 @@ import pytest
 import nra_writer
 from nra_writer.archive import names
 from nra_writer.build import assign
+from nra_writer.errors import BrokenRuleError
 from tests.support.archives import files_of, pack, photo, samples_of, write_files, write_shards, write_tar
 from tests.support.commands import run
 from tests.support.servers import serve_folder
@@ -99,6 +100,21 @@ def test_a_new_archive_removes_only_the_volumes_of_the_old_one(built, tmp_path):
     assert list(files_of(tmp_path / "a.nra")) == ["", "notes.nra"]
 
 
+def test_the_volumes_of_a_root_that_was_moved_aside_stay(built, tmp_path):
+    pack(built[0].with_name("in"), tmp_path / "a.nra", archive=SMALL)
+    (tmp_path / "a.nra").rename(tmp_path / "kept")
+    pack(built[0].with_name("in"), tmp_path / "a.nra")
+    (tmp_path / "kept").rename(tmp_path / "a.nra")
+    assert files_of(tmp_path / "a.nra") == files_of(built[0])
+
+
+def test_a_small_file_that_equals_a_photo_of_an_earlier_volume(tmp_path):
+    write_tar(tmp_path / "in/0.tar", {"a.jpg": b"plain words"})
+    write_tar(tmp_path / "in/1.tar", {"b.txt": b"plain words"})
+    pack(tmp_path / "in", tmp_path / "a.nra", archive={"volume_size": 10}, verify=True)
+    assert nra_writer.open(tmp_path / "a.nra")["1/b"]["txt"] == "plain words"
+
+
 @pytest.mark.parametrize("encrypt", [False, True])
 def test_only_whole_files_are_shared_between_volumes(tmp_path, encrypt):
     body = random.Random(2).randbytes(6_000_000)
@@ -131,6 +147,6 @@ def test_dropped_duplicates_are_listed(tmp_path, mode, dropped, volume_size):
 @pytest.mark.parametrize("volume_size", [10, "1GB"])
 def test_a_key_that_repeats_in_another_shard_fails_the_build_by_name(tmp_path, volume_size):
     write_files(tmp_path / "in", {f"{n}.jsonl": b'{"id": "same", "n": %d}\n' % n for n in range(2)})
-    with pytest.raises(nra_writer.BuildError, match="the key 'same'"):
+    with pytest.raises(BrokenRuleError, match="the key 'same'"):
         pack(tmp_path / "in", tmp_path / "a.nra", source_keys={"key": "id"}, archive={"volume_size": volume_size})
     assert not (tmp_path / "a.nra").exists()

@@ -1,11 +1,13 @@
 """What the commands print, and how they fail."""
 
+import os
 import subprocess
 import sys
 
 import pytest
 
 import nra_writer
+from flows import cli
 from tests.support.archives import pack, photo, write_files
 from tests.support.commands import NRA_PIPELINE, run, run_json
 
@@ -82,6 +84,7 @@ def test_a_file_that_is_no_whole_archive(source, tmp_path, content, said):
         (["in", "--max-rejected", "most"], 2, "no limit on rejected samples"),
         (["in", "--no-encrypt", "--opaque-names"], 2, "hide nothing in a plain archive"),
         (["in", "--key", "absent"], 1, "absent.key cannot be read"),
+        (["in", "--key", ""], 2, "name is empty"),
         (["in", "--max-rejected", "0"], 1, "past the limit of 0"),
         (["in", "--workers", "0"], 2, "--workers"),
     ],
@@ -92,6 +95,19 @@ def test_a_failed_pack_leaves_the_earlier_archive(source, tmp_path, arguments, s
     assert said in run("pack", *arguments, "-o", "a.nra", status=status, cwd=tmp_path).stderr
     assert (tmp_path / "a.nra").read_bytes() == b"earlier"
     assert not list(tmp_path.rglob("*.partial"))
+
+
+@pytest.mark.parametrize("output", ["in/cat/1.jpg", "in", "hf://datasets/me/x/a.nra", "pipe.nra"])
+def test_pack_writes_over_nothing_but_an_archive(source, tmp_path, output):
+    os.mkfifo(tmp_path / "pipe.nra")
+    assert output in run("pack", "in", "-o", output, "--check", "none", status=2, cwd=tmp_path).stderr
+    assert (listing(tmp_path), (source / "cat/1.jpg").read_bytes()) == (["in", "pipe.nra"], photo(1))
+
+
+@pytest.mark.parametrize("name", ["~draft.nra", "caf\udce9.nra"], ids=ascii)
+def test_an_odd_name_for_the_archive(source, tmp_path, name):
+    assert run_json("pack", "in", "-o", name, "--check", "none", cwd=tmp_path)["archive"] == name
+    assert run_json("verify", name, cwd=tmp_path)["ok"]
 
 
 def test_a_failure_is_one_json_object_too(tmp_path):
@@ -110,6 +126,13 @@ def test_settings_come_from_a_dot_env_file_unless_the_environment_has_them(sourc
     (tmp_path / ".env").write_bytes(f"# mine\r\nNRA_ENCRYPTION_KEY={'cd' * 32}\r\n".encode("utf-16"))
     run("ls", "a.nra", cwd=tmp_path, env={"NRA_ENCRYPTION_KEY": None})
     assert "wrong key" in run("ls", "a.nra", cwd=tmp_path, status=1).stderr
+
+
+def test_a_dot_env_file_sets_only_our_own_kinds_of_setting(tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "environ", {})
+    (tmp_path / ".env").write_text("NRA_WORK=w\nhttps_proxy=p\nPYTHONPATH=x\nLD_PRELOAD=x\n")
+    cli._load_settings(tmp_path / ".env")
+    assert os.environ == {"NRA_WORK": "w", "https_proxy": "p"}
 
 
 def test_a_reader_that_stops_early_is_no_error(tmp_path):

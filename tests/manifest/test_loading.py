@@ -64,6 +64,7 @@ def test_a_manifest_as_people_save_it(tmp_path, saved):
             "aliases repeat too much",
         ),
         ("#" * 2_000_000, "is over 1.0 MB"),
+        (CLEAN.replace("/data/pets", '"C:\\0data"'), "is a NUL"),
         ("extends: m.yaml\n", "names no other manifest"),
     ],
     ids=lambda value: "" if len(value) > 60 else None,

@@ -23,7 +23,7 @@ from nra_writer.manifest.release import Release
 
 PINNED = Path(__file__).with_name("public-names.txt")
 # They serve the library's other stages, and no page tells a user of them.
-_INTERNAL = {"Archive.__init__", "Archive.entries", "Archive.fetch_entries"}
+_INTERNAL = {"Archive.__init__", "Archive.entries", "Archive.fetch_entries", "Archive.fetch", "Archive.present"}
 
 
 def _arguments(name, function):
