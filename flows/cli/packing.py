@@ -7,10 +7,10 @@ import msgspec
 import typer
 
 from flows.cli.common import AllowUnauthenticated, Json, KeyOption, describe_summary, note, progress_bar, show
-from nra_writer.errors import EncryptionKeyError, UsageError
+from nra_writer.errors import EncryptionKeyError
 
 if TYPE_CHECKING:
-    from nra_writer.manifest import Manifest
+    from nra_writer.build.interfaces import Summary
 
 app = typer.Typer()
 # Text, since a Path would turn an address into a folder named `hf:`.
@@ -46,22 +46,30 @@ def pack(
     as_json: Json = False,
 ) -> None:
     """Write one archive from a source, with no Prefect. A run that was killed carries on when repeated."""
-    from nra_writer.manifest import Manifest
+    from nra_writer.build import pack as packing
 
-    source = {"path": sources, "unit": unit, "encoding": encoding, "label": label, "split": split}
-    settings = {
-        "name": "pack",
-        "source": source | {"salvage": salvage, "allow_unauthenticated": allow_unauthenticated},
-        "max_rejected": max_rejected,
-        "normalize": {"check": check},
-        "archive": {"encrypt": encrypt, "opaque_names": opaque_names, "volume_size": volume_size},
-        "run": {"workers": workers},
-    }
-    try:
-        manifest = msgspec.convert(settings, Manifest)
-    except msgspec.ValidationError as error:
-        raise UsageError(f"An option has a value that it cannot take: {error}. See `pack --help`.") from None
-    _write(manifest, output, key, verify, as_json)
+    with progress_bar() as on_progress:
+        summary = packing.pack(
+            sources,
+            output,
+            encrypt=encrypt,
+            key=key,
+            opaque_names=opaque_names,
+            check=check,
+            max_rejected=max_rejected,
+            workers=workers,
+            volume_size=volume_size,
+            verify=verify,
+            unit=unit,
+            encoding=encoding,
+            label=label,
+            split=split,
+            salvage=salvage,
+            allow_unauthenticated=allow_unauthenticated,
+            on_progress=on_progress,
+            announce=note,
+        )
+    _show_written(summary, output, verify, as_json)
     if encrypt and not opaque_names:
         note("File names, and so splits and labels, can be read without the key. --opaque-names hides them.")
 
@@ -82,7 +90,7 @@ def rekey(
     as_json: Json = False,
 ) -> None:
     """Write an archive again under a new key, and verify it. Copies of the old one still open with the old key."""
-    from nra_writer.build.pack import output_path
+    from nra_writer.build.pack import output_path, pack_manifest
     from nra_writer.build.rekey import plan_rekey
 
     manifest, new = plan_rekey(archive, output_path(output), key, new_key, allow_unauthenticated, announce=note)
@@ -90,7 +98,10 @@ def rekey(
         manifest.archive, volume_size=volume_size, opaque_names=opaque_names or manifest.archive.opaque_names
     )
     run = msgspec.structs.replace(manifest.run, workers=workers)
-    _write(msgspec.structs.replace(manifest, archive=settings, run=run), output, new, True, as_json)
+    manifest = msgspec.structs.replace(manifest, archive=settings, run=run)
+    with progress_bar() as on_progress:
+        summary = pack_manifest(manifest, output, key=new, verify=True, on_progress=on_progress)
+    _show_written(summary, output, True, as_json)
 
 
 @app.command()
@@ -114,11 +125,9 @@ def keygen(
     show({"path": path, "fingerprint": key.fingerprint}, text, as_json)
 
 
-def _write(manifest: "Manifest", output: str, key: str | None, verify: bool, as_json: bool) -> None:
-    from nra_writer.build.pack import output_path, pack_manifest, work_folder_of
+def _show_written(summary: "Summary", output: str, verify: bool, as_json: bool) -> None:
+    from nra_writer.build.pack import output_path, work_folder_of
 
-    with progress_bar() as on_progress:
-        summary = pack_manifest(manifest, output, key=key, verify=verify, on_progress=on_progress, announce=note)
     remarks = work_folder_of(output_path(output)).remarks
     listed = remarks if remarks.exists() else None
     lines = [f"Wrote {output}{', verified' if verify else ''}", describe_summary(summary)]

@@ -1,10 +1,13 @@
 """One archive from a source, on this machine, with no Prefect."""
 
 import os
+import re
 import shutil
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Literal
 
+import msgspec
 from msgspec.structs import replace
 
 from nra_writer import telemetry
@@ -18,14 +21,14 @@ from nra_writer.build.work import WorkFolder, bytes_in, locked
 from nra_writer.errors import NraError, UsageError, explain_os_error
 from nra_writer.files import move_into_place, user_path
 from nra_writer.manifest import Manifest
-from nra_writer.manifest.normalize import Check, NormalizeSettings
-from nra_writer.manifest.schema import ArchiveSettings, RunSettings
+from nra_writer.manifest.normalize import Check
 from nra_writer.manifest.source import SourceSettings
 from nra_writer.progress import OnProgress, ignore_progress
 
 PathLike = str | os.PathLike[str]
 # Below this, starting processes takes longer than the work, and so does reading about kept work.
 _SMALL_BYTES = 8_000_000
+_SOURCE_KEYS = set(SourceSettings.__struct_fields__) - {"path"}
 
 
 def pack(
@@ -40,21 +43,46 @@ def pack(
     workers: int | None = None,
     volume_size: int | str = "8GB",
     verify: bool = False,
+    unit: Literal["file", "line", "article"] | None = None,
+    encoding: str | None = None,
+    label: str | None = None,
+    split: str | None = None,
+    salvage: bool = False,
+    allow_unauthenticated: bool = False,
     on_progress: OnProgress = ignore_progress,
+    announce: Callable[[str], object] = print,
 ) -> Summary:
-    """Write one archive from folders, files, patterns or addresses. A call that was killed carries on when repeated."""
+    """Write one archive from folders, files, patterns or addresses. A killed call carries on when it is repeated.
+
+    The options are those of `nra-pipeline pack`. `announce` hears of a key that had to be made.
+    """
     paths = [os.fspath(sources)] if isinstance(sources, str | os.PathLike) else [os.fspath(one) for one in sources]
-    if check not in ("none", "header", "decode") or (workers is not None and workers < 1):
-        raise UsageError("`check` is none, header or decode, and `workers` is at least 1.")
-    manifest = Manifest(
-        name="pack",
-        source=SourceSettings(path=paths),
-        max_rejected=max_rejected,
-        normalize=NormalizeSettings(check=check),
-        archive=ArchiveSettings(encrypt=encrypt, opaque_names=opaque_names, volume_size=volume_size),
-        run=RunSettings(workers=workers),
-    )
-    return pack_manifest(manifest, output, key=key, verify=verify, on_progress=on_progress)
+    source = {"path": paths, "unit": unit, "encoding": encoding, "label": label, "split": split}
+    settings = {
+        "name": "pack",
+        "source": source | {"salvage": salvage, "allow_unauthenticated": allow_unauthenticated},
+        "max_rejected": max_rejected,
+        "normalize": {"check": check},
+        "archive": {"encrypt": encrypt, "opaque_names": opaque_names, "volume_size": volume_size},
+        "run": {"workers": workers},
+    }
+    try:
+        manifest = msgspec.convert(settings, Manifest)
+    except msgspec.ValidationError as error:
+        raise UsageError(f"An option has a value that it cannot take: {error}. See `pack --help`.") from None
+    try:
+        return pack_manifest(manifest, output, key=key, verify=verify, on_progress=on_progress, announce=announce)
+    except NraError as error:
+        if keys := sorted(set(re.findall(r"\bsource\.([a-z_]+)\b", str(error))) & _SOURCE_KEYS):
+            error.args = (f"{error}\n{_without_a_manifest(keys, options={*source, 'salvage'})}",)
+        raise
+
+
+def _without_a_manifest(keys: list[str], options: set[str]) -> str:
+    """Sources explain themselves in a manifest's words."""
+    if options.issuperset(keys):
+        return "With `pack`, " + " and ".join(f"source.{key} is --{key}" for key in keys) + "."
+    return "That takes a manifest: `nra-pipeline init SOURCE` prints one, and `nra-pipeline build` runs it."
 
 
 def pack_manifest(
@@ -67,7 +95,6 @@ def pack_manifest(
     on_progress: OnProgress = ignore_progress,
     announce: Callable[[str], object] = print,
 ) -> Summary:
-    """`announce` hears of a key that had to be made."""
     telemetry.turn_off()
     target = output_path(output)
     if key is not None and not manifest.archive.encrypt:

@@ -3,6 +3,7 @@
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import msgspec
 
@@ -10,6 +11,7 @@ import nra_writer
 from nra_writer.archive.described import Info
 from nra_writer.archive.keys import KeyLike, reading_key
 from nra_writer.archive.verify import verify
+from nra_writer.build.assign import FILES_A_VOLUME
 from nra_writer.errors import ArchiveError, StorageError, UsageError
 from nra_writer.files import user_path
 from nra_writer.manifest.base import Name
@@ -22,6 +24,7 @@ from nra_writer.publish.holdings import holds
 from nra_writer.publish.landing import Arrival, land
 from nra_writer.publish.target import MAX_FILES_A_COMMIT, Snapshot, Target, Upload, sha256_of
 from nra_writer.publish.volumes import TargetVolumes
+from nra_writer.quality.survey import headline, write_survey
 from nra_writer.storage import volume_folder
 from nra_writer.storage.hub_address import is_remote, public_address
 
@@ -63,6 +66,7 @@ def publish_packed(
     elif old is None and not holds(snapshot, guards.file, entry.size, entry.sha256):
         guards.check_succession(snapshot, None, entry.key_fingerprint, None)
     verify(root, "full", key=key, on_progress=on_progress).require()
+    entry = msgspec.structs.replace(entry, counts=msgspec.structs.replace(entry.counts, quality=_findings(root, key)))
 
     _send_volumes(TargetVolumes(target, guards), folder, guards.file, entry, on_progress)
     if old:
@@ -108,6 +112,16 @@ def _entry(root: Path, folder: Path, info: Info) -> Entry:
         counts=counts,
         published=now(),
     )
+
+
+def _findings(root: Path, key: KeyLike | None) -> dict[str, int]:
+    """The headline counts of duplicates and leaks, which an archive does not store."""
+    with nra_writer.open(root, key=key) as archive, TemporaryDirectory() as folder:
+        samples = archive.describe()
+        surveys = [Path(folder, str(start)) for start in range(0, len(archive), FILES_A_VOLUME)]
+        for path in surveys:
+            write_survey(path, islice(samples, FILES_A_VOLUME))
+        return headline(surveys)
 
 
 def _shares_no_key(snapshot: Snapshot, file: str, root: Path, key: KeyLike | None) -> bool:

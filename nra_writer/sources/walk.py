@@ -5,7 +5,11 @@ import os
 import re
 import stat
 from collections.abc import Callable, Collection
+from contextlib import suppress
+from pathlib import Path
 
+from nra_writer.archive.keys import load_key
+from nra_writer.errors import EncryptionKeyError
 from nra_writer.sample import Reject, Skip
 from nra_writer.sources.files import File, stamp_of
 
@@ -44,6 +48,8 @@ class Walk:
     def add_file(self, name: str, status: os.stat_result) -> None:
         if not name.isascii() and printable(name) != name:
             self.remarks.append(Reject(printable(name), "its name is not UTF-8, which the format needs: rename it"))
+        elif name.endswith((".env", ".key")) and stat.S_ISREG(status.st_mode) and self._is_secret(name):
+            self.remarks.append(Skip(name, "a key file or a .env file, which must not be published"))
         elif stat.S_ISREG(status.st_mode):
             self.files.append(File(name, status.st_size, stamp_of(status), self._root, name))
         else:
@@ -90,6 +96,13 @@ class Walk:
         finally:
             os.close(descriptor)
         return inner
+
+    def _is_secret(self, name: str) -> bool:
+        if name.endswith(".env"):
+            return os.path.basename(name) == ".env"
+        with suppress(EncryptionKeyError):
+            return bool(load_key(Path(self._root + name)))
+        return False
 
     def _add_unreachable(self, name: str, error: OSError) -> None:
         if error.errno == errno.ELOOP:

@@ -42,6 +42,22 @@ def test_an_archive_inside_its_own_source_is_not_packed_into_itself(source):
     assert pack(source, source / "a.nra").samples == first.samples == 3
 
 
+def test_secrets_beside_the_data_are_skipped(source, tmp_path):
+    write_files(source, {".env": b"HF_TOKEN=x", "cat/team.key": b"ab" * 32, "slides.key": b"PK", "prod.env": b"x"})
+    assert pack(source, tmp_path / "a.nra").skipped == 3
+    assert {"slides.key", "prod.env"} == {
+        name for name in nra_writer.open(tmp_path / "a.nra").file_ids() if "/" not in name
+    }
+
+
+def test_the_function_takes_the_commands_options(tmp_path):
+    write_files(tmp_path, {"notes.txt": "caf\xe9\nthé\n".encode("latin-1")})
+    error = run("pack", "notes.txt", "-o", "a.nra", "--unit", "line", status=1, cwd=tmp_path).stderr
+    assert "With `pack`, source.encoding is --encoding" in error
+    nra_writer.pack(tmp_path / "notes.txt", tmp_path / "a.nra", unit="line", encoding="latin-1", split="test")
+    assert [sample["text"] for sample in nra_writer.open(tmp_path / "a.nra", split="test")] == ["café", "thé"]
+
+
 def test_ls_and_info_keep_names_as_text(source, tmp_path):
     pack(source, tmp_path / "a.nra")
     assert run("ls", tmp_path / "a.nra").stdout.splitlines() == ["cat/1.jpg", "cat/2.jpg", r"dog/\x1b[2J\x0a.jpg"]

@@ -40,6 +40,7 @@ def test_the_readme_from_a_folder_of_photos_to_a_loop(as_a_new_user, tmp_path):
     ending = "print(len(data), images[0].mode, type(labels[0]).__name__, data.info.encrypted)"
     count = len(list(tmp_path.glob("photos/train/*/*")))
     assert as_a_new_user("python", "-c", snippets("README.md", "python")[0] + ending) == f"{count} RGB int True\n"
+    assert "exact_groups" in (tmp_path / "published/catalogue.json").read_text()
     (report,) = re.findall(r"`(nra-pipeline report .*?)`", (PROJECT / "README.md").read_text())
     as_a_new_user("bash", "-ec", report)
     assert (tmp_path / "report.html").stat().st_size
