@@ -11,7 +11,7 @@ from nra_writer.archive.orientation import TURNS, orientation
 from nra_writer.limits import MAX_MEMBER_BYTES, MAX_PIXELS
 
 
-class Audio(NDArray[np.float32]):
+class Audio(np.ndarray[Any, np.dtype[np.float32]]):
     """float32 from -1 to 1, as (frames,) when mono and (frames, channels) otherwise."""
 
     sampling_rate: int

@@ -219,6 +219,8 @@ class Archive:
                     sample.update(values.decode_values(content))
                 else:
                     sample[file.field] = self._value(file, content)
+            except (ImportError, MemoryError):
+                raise
             except Exception as error:
                 # The bytes passed their check, so this is a source's fault that no check was asked to find.
                 raise ArchiveError(
