@@ -69,6 +69,13 @@ class DaskScheduler:
             raise BuildError(
                 f"{label}: the Dask scheduler was lost, or cancelled this step. Run the build again: it resumes."
             ) from None
+        except RuntimeError as error:
+            # Dask has no class for this.
+            if "deserialization of the task graph" not in str(error):
+                raise
+            raise UsageError(
+                f"{label}: the Dask scheduler cannot load this step. Install this version of nra-pipeline there too."
+            ) from None
 
     def _wait(self, future: Any) -> Any:
         ended = threading.Event()
