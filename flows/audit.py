@@ -32,6 +32,9 @@ def audit(to: str | None = None, level: Literal["structure", "sample", "full"] =
             lines.append(f"{target.address} could not be audited. {error}")
             reports.append({"target": target.address, "ok": False, "problems": [str(error)]})
         else:
+            # A target that was named and holds nothing is mistyped or not mounted. A schedule's may be new.
+            if to and not found.archives and found.ok:
+                found.ok, found.problems = False, ["Nothing is published there. Check the target's name."]
             lines.append(str(found))
             reports.append(msgspec.to_builtins(found) | {"target": target.address, "ok": found.ok})
     ok = all(report["ok"] for report in reports)

@@ -20,6 +20,7 @@ from nra_writer.build.interfaces import Built
 from nra_writer.build.plan import Plan, plan_build
 from nra_writer.build.work import clean_up, locked
 from nra_writer.files import write_whole
+from nra_writer.progress import Progress
 
 
 @nra_flow
@@ -66,6 +67,7 @@ def build(
         with task_scheduler(plan) as scheduler, shown_progress(f"build {settings.name}") as on_progress:
             built = run_build(plan, scheduler, publish.volume_store(plan, target), on_progress=on_progress)
             _report_path(plan).unlink(missing_ok=True)
+            on_progress(Progress("publishing and reading back", 1, 1, 0))
             upload = partial(publish.publish_built, replace=replace)
             published = scheduler.transfer(f"publish {plan.file_name}", upload, plan, built, target).result()
         clean_up(plan)
@@ -98,7 +100,7 @@ def _write_report(plan: Plan, address: str) -> Path | None:
         from nra_writer.quality.report import make_report, render_html
 
         with nra_writer.open(address, key=plan.manifest.archive.key if plan.key_fingerprint else None) as archive:
-            write_whole(path, render_html(make_report(archive)).encode())
+            write_whole(path, render_html(make_report(archive, name=plan.file_name)).encode())
 
     if not (path := _report_path(plan)).exists():
         run_step("report on the archive", write)

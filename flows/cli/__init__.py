@@ -62,4 +62,5 @@ def _load_settings(path: Path) -> None:
         raise UsageError(f"{path.absolute()} is not UTF-8. Save it as UTF-8.") from None
     for name, value in dotenv_values(stream=io.StringIO(text, newline=None), interpolate=False).items():
         if value and _SETTINGS.fullmatch(name):
-            os.environ.setdefault(name, value)
+            # By way of bytes, which any locale can hold.
+            os.environ.setdefault(name, os.fsdecode(value.replace("\0", "").encode()))

@@ -120,4 +120,4 @@ def _report(address: str) -> bytes:
     from nra_writer.quality.report import make_report, render_html
 
     with nra_writer.open(address) as archive:
-        return render_html(make_report(archive)).encode()
+        return render_html(make_report(archive, name=address.rpartition("/")[2])).encode()

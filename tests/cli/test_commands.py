@@ -139,8 +139,8 @@ def test_a_bad_manifest_exits_with_2(tmp_path):
 
 def test_settings_come_from_a_dot_env_file_unless_the_environment_has_them(source, tmp_path):
     nra_writer.pack(source, tmp_path / "a.nra", key="cd" * 32, check="none")
-    (tmp_path / ".env").write_bytes(f"# mine\r\nNRA_ENCRYPTION_KEY={'cd' * 32}\r\n".encode("utf-16"))
-    run("ls", "a.nra", cwd=tmp_path, env={"NRA_ENCRYPTION_KEY": None})
+    (tmp_path / ".env").write_bytes(f"# mine\r\nNRA_WORK=café\r\nNRA_ENCRYPTION_KEY={'cd' * 32}\r\n".encode("utf-16"))
+    run("ls", "a.nra", cwd=tmp_path, env={"NRA_ENCRYPTION_KEY": None, "LC_ALL": "C", "PYTHONUTF8": 0})
     assert "wrong key" in run("ls", "a.nra", cwd=tmp_path, status=1).stderr
 
 

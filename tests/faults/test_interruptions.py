@@ -30,9 +30,13 @@ def reference(tmp_path_factory):
 
 def kill_once_it_has_written(process, folder, files, how):
     """The moment is a count of files, so that it falls inside the work however fast the machine is."""
-    seen = set()
+
+    def present():
+        return {name for _, _, names in os.walk(folder) for name in names if not name.endswith(".partial")}
+
+    before, seen = present(), set()
     while len(seen) < files and process.poll() is None:
-        seen.update(name for _, _, names in os.walk(folder) for name in names if not name.endswith(".partial"))
+        seen |= present() - before
         time.sleep(0.001)
     workers = psutil.Process(process.pid).children(recursive=True) if process.poll() is None else []
     if how == "one worker":
@@ -56,7 +60,7 @@ def test_a_killed_pack_carries_on(reference, tmp_path, chance, how):
         process = subprocess.Popen(
             command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True, start_new_session=True
         )
-        status = kill_once_it_has_written(process, tmp_path, chance.randrange(3, 60), how)
+        status = kill_once_it_has_written(process, tmp_path, chance.randrange(2, 40), how)
         assert status == 0 or how != "one worker"
         assert not (tmp_path / "a.nra").exists() or files_of(tmp_path / "a.nra") == expected
     run(*command[1:])
@@ -74,7 +78,7 @@ def test_a_killed_publish_leaves_the_old_archive_or_the_new_one(reference, tmp_p
     process = subprocess.Popen(
         command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True, start_new_session=True
     )
-    kill_once_it_has_written(process, target, chance.randrange(6, 20), "everything")
+    kill_once_it_has_written(process, target, chance.randrange(1, 12), "everything")
     assert samples_of(target / "a.enc.nra") in (old, samples_of(source.with_name("a.nra")))
     publish_packed(source.with_name("a.nra"), open_target(str(target)), replace=True)
     assert files_of(target / "a.enc.nra") == expected

@@ -195,6 +195,7 @@ def test_a_packed_archive_is_published_and_audited(project, server, shards, hub,
     held = hub.files(f"{USER}/packed")["first.enc.nra"]
     assert held == (tmp_path / "mine.nra").read_bytes()
     assert project.json("audit", NRA_PUBLISH_TO=target)["ok"]
+    assert "Nothing is published there" in project.json("audit", tmp_path / "typo", status=1)["problems"][0]
 
     hub.commit(f"{USER}/packed", {"first.enc.nra": held[:-1] + bytes([held[-1] ^ 1])})
     with notified() as hook:
