@@ -1,7 +1,6 @@
 """A folder and a Hub repo behind one face, and small builds to publish to them."""
 
 import random
-from concurrent.futures import Future
 from pathlib import Path
 
 import yaml
@@ -14,6 +13,7 @@ from nra_writer.build.plan import plan_build
 from nra_writer.build.work import clean_up
 from nra_writer.manifest import load_manifest
 from nra_writer.publish.catalogue import parse
+from tests.support.builds import Recorder
 
 REPO = "me/archives"
 OTHER_KEY = "ab" * 32
@@ -105,22 +105,8 @@ class HubPlace(Place):
         return b"\n".join(name.encode() + content for commit in files for name, content in commit.items())
 
 
-class InlineScheduler:
-    workers = 1
-
-    def compute(self, label, step, *arguments):
-        future = Future()
-        try:
-            future.set_result(step(*arguments))
-        except Exception as error:
-            future.set_exception(error)
-        return future
-
-    transfer = compute
-
-
 def build_one(plan, store):
-    return run_build(plan, InlineScheduler(), store)
+    return run_build(plan, Recorder(), store)
 
 
 class Project:
