@@ -5,6 +5,7 @@ from functools import partial
 
 from msgspec.structs import replace
 
+from nra_writer.formats import BY_EXTENSION, split_extension
 from nra_writer.manifest.normalize import NormalizeSettings
 from nra_writer.normalize import documents
 from nra_writer.normalize.base import BadSample, Step
@@ -54,8 +55,6 @@ def pinned(settings: NormalizeSettings) -> NormalizeSettings:
 
 
 def _notice_unconverted(settings: NormalizeSettings, blob: Blob, sample: Sample) -> str | None:
-    from nra_writer.sources.formats import BY_EXTENSION, split_extension
-
     field = BY_EXTENSION.get(split_extension(blob.id)[1], ("", ""))[1]
     if (field == "image" and settings.images) or (field == "audio" and settings.audio):
         return f"{field} in a format that is not decoded, stored unconverted"

@@ -11,9 +11,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
+from nra_writer.formats import split_extension
 from nra_writer.limits import MiB
 from nra_writer.sources.files import File, damaged
-from nra_writer.sources.formats import split_extension
 from nra_writer.sources.lines import Span
 from nra_writer.sources.rows import Fault, Row
 

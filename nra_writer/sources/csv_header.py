@@ -10,9 +10,9 @@ from typing import Any
 from msgspec import Struct
 
 from nra_writer.errors import SourceError
+from nra_writer.formats import inner_extension
 from nra_writer.limits import MAX_FIELDS
 from nra_writer.manifest.source import SourceSettings
-from nra_writer.sources.formats import inner_extension
 
 _DELIMITERS = ",;\t|"
 _ROWS_TO_LOOK_AT = 200

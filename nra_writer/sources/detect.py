@@ -3,9 +3,9 @@
 from collections import Counter
 
 from nra_writer.errors import UsageError
+from nra_writer.formats import BY_EXTENSION, MEDIA_FIELDS, inner_extension, split_extension
 from nra_writer.manifest.source import SourceSettings
 from nra_writer.sources.files import File
-from nra_writer.sources.formats import BY_EXTENSION, MEDIA_FIELDS, inner_extension, split_extension
 from nra_writer.storage.hub_address import public_address
 
 TABLE_EXTENSIONS = ("parquet", "arrow", "jsonl", "ndjson", "csv", "tsv")

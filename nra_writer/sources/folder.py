@@ -9,6 +9,7 @@ import msgspec
 
 from nra_writer.archive.values import decode_values
 from nra_writer.errors import SourceError, UsageError
+from nra_writer.formats import inner_extension, kind_by_content
 from nra_writer.manifest.source import SourceSettings
 from nra_writer.marks import marked_encoding
 from nra_writer.sample import Blob, Kind, Notice, Record, Reject, Sample
@@ -16,7 +17,6 @@ from nra_writer.sources.base import Listing, Shard
 from nra_writer.sources.detect import TABLE_EXTENSIONS
 from nra_writer.sources.files import IN_MEMORY_BYTES, SHARD_BYTES, SHARD_SAMPLES, Found, version_of
 from nra_writer.sources.folder_groups import Group, group_files
-from nra_writer.sources.formats import inner_extension, kind_by_content
 from nra_writer.sources.layout import Layout, split_named, split_order
 
 _METADATA_NAMES = ("metadata.csv", "metadata.tsv", "metadata.jsonl", "metadata.parquet")

@@ -2,9 +2,9 @@
 
 from msgspec import Struct
 
+from nra_writer.formats import BY_EXTENSION, MEDIA_FIELDS, split_extension
 from nra_writer.sample import Notice, Reject, Skip
 from nra_writer.sources.files import File
-from nra_writer.sources.formats import BY_EXTENSION, MEDIA_FIELDS, split_extension
 
 # The kind of a file with an unknown extension is settled when it is read.
 _UNKNOWN = ("", "")

@@ -5,9 +5,9 @@ from typing import Any
 
 from nra_writer import telemetry
 from nra_writer.errors import NraError, SourceError, UsageError
+from nra_writer.formats import split_extension
 from nra_writer.manifest.source import SourceSettings
 from nra_writer.sources.files import Found
-from nra_writer.sources.formats import split_extension
 from nra_writer.storage.hub_address import HubAddress
 from nra_writer.web import Interrupted, ask_hub
 

@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import BinaryIO, cast
 
 from nra_writer.errors import DamagedShardError, SourceError
+from nra_writer.formats import COMPRESSIONS, split_extension
 from nra_writer.limits import MAX_MEMBER_BYTES, MiB
 from nra_writer.marks import marked_encoding
 from nra_writer.sources.files import HEAD_BYTES, SHARD_BYTES, File, damaged
-from nra_writer.sources.formats import COMPRESSIONS, split_extension
 from nra_writer.sources.streams import UNPACKING_ERRORS, unpacked, window
 
 # Stands in decoded text for bytes that are not valid. No valid text holds it.

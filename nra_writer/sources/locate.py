@@ -8,10 +8,10 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from nra_writer.errors import SourceError, UsageError
+from nra_writer.formats import split_extension
 from nra_writer.manifest.source import SourceSettings
 from nra_writer.sample import Notice, Reject, Skip
 from nra_writer.sources.files import File, Found
-from nra_writer.sources.formats import split_extension
 from nra_writer.sources.layout import split_named
 from nra_writer.sources.patterns import expand_braces, folder_matcher, is_glob, matcher
 from nra_writer.sources.walk import LITTER, Walk, is_litter, printable

@@ -7,12 +7,12 @@ from pathlib import Path
 import msgspec
 
 from nra_writer.errors import SourceError
+from nra_writer.formats import split_extension
 from nra_writer.manifest.source import SourceSettings
 from nra_writer.sample import Blob, Record, Sample, Skip
 from nra_writer.sources.base import Listing, Shard
 from nra_writer.sources.files import SHARD_BYTES, File, Found, version_of
 from nra_writer.sources.folder import load
-from nra_writer.sources.formats import split_extension
 
 _OTHER_WEIGHTS = re.compile(
     r"(.*/)?(onnx|openvino|coreml)/.*|.*\.(bin|pt|pth|ckpt|h5|msgpack|ot|onnx|onnx_data|tflite|gguf)(\.index\.json)?"

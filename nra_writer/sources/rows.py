@@ -9,9 +9,9 @@ from typing import Any, TypeGuard
 
 from msgspec import Struct, field
 
+from nra_writer.formats import BY_EXTENSION, media_extension, split_extension
 from nra_writer.manifest.source import SourceSettings
 from nra_writer.sample import Blob, Kind, Notice, Record, Reject, Sample, Skip
-from nra_writer.sources.formats import BY_EXTENSION, media_extension, split_extension
 
 
 class Fault(Struct):

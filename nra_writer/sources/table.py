@@ -9,6 +9,7 @@ from typing import Any
 import msgspec
 
 from nra_writer.errors import DamagedShardError, UsageError
+from nra_writer.formats import inner_extension
 from nra_writer.manifest.source import SourceSettings
 from nra_writer.sample import Notice, Record
 from nra_writer.sources import csv_rows, table_links
@@ -16,7 +17,6 @@ from nra_writer.sources.base import Listing, Shard
 from nra_writer.sources.column_types import Converter, converters_for, label_converter
 from nra_writer.sources.detect import TABLE_EXTENSIONS, is_paper
 from nra_writer.sources.files import SHARD_BYTES, File, Found
-from nra_writer.sources.formats import inner_extension
 from nra_writer.sources.layout import Layout, files_by_split
 from nra_writer.sources.lines import WHOLE, Span, pieces_of
 from nra_writer.sources.pieces import Piece, data_files, first_rows, shards_of

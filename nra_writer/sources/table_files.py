@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any
 from urllib.parse import unquote
 
 from nra_writer.errors import SourceError
+from nra_writer.formats import inner_extension
 from nra_writer.manifest.source import SourceSettings
 from nra_writer.sources import csv_rows
 from nra_writer.sources.files import File
-from nra_writer.sources.formats import inner_extension
 from nra_writer.sources.json_rows import json_rows
 from nra_writer.sources.lines import WHOLE, Span, Text
 from nra_writer.sources.rows import Row

@@ -13,13 +13,13 @@ from typing import Any
 import msgspec
 
 from nra_writer.archive.values import decode_values, encode_values
+from nra_writer.formats import BY_EXTENSION, MEDIA_FIELDS, split_extension
 from nra_writer.manifest.source import SourceSettings
 from nra_writer.sample import Notice, Record, Skip
 from nra_writer.sources.base import Listing, Shard
 from nra_writer.sources.column_types import Converter
 from nra_writer.sources.files import SHARD_BYTES, SHARD_SAMPLES, File, Found, stamp_of, version_of
 from nra_writer.sources.folder import load
-from nra_writer.sources.formats import BY_EXTENSION, MEDIA_FIELDS, split_extension
 from nra_writer.sources.layout import files_by_split
 from nra_writer.sources.rows import Columns, Fault, Oddity, Omission, Row, Sampler, is_media_cell
 from nra_writer.sources.table_files import open_table

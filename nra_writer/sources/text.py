@@ -7,12 +7,12 @@ from pathlib import Path
 
 import msgspec
 
+from nra_writer.formats import BY_EXTENSION, inner_extension
 from nra_writer.manifest.source import SourceSettings
 from nra_writer.sample import Record, Reject, Sample
 from nra_writer.sources.base import Listing, Shard
 from nra_writer.sources.detect import is_paper
 from nra_writer.sources.files import File, Found
-from nra_writer.sources.formats import BY_EXTENSION, inner_extension
 from nra_writer.sources.lines import INVALID, Text, pieces_of
 from nra_writer.sources.pieces import Piece, data_files, first_rows, shards_of
 

@@ -12,6 +12,7 @@ import msgspec
 
 from nra_writer.errors import SourceError
 from nra_writer.files import decode_text
+from nra_writer.formats import BY_EXTENSION, inner_extension, kind_by_content
 from nra_writer.limits import MiB
 from nra_writer.manifest.source import SourceSettings
 from nra_writer.sample import Blob, Kind, Notice, Record, Reject, Sample, Skip
@@ -20,7 +21,6 @@ from nra_writer.sources.base import Listing, Shard
 from nra_writer.sources.column_types import label_converter
 from nra_writer.sources.files import IN_MEMORY_BYTES, File, Found, version_of
 from nra_writer.sources.folder import as_utf8
-from nra_writer.sources.formats import BY_EXTENSION, inner_extension, kind_by_content
 from nra_writer.sources.layout import files_by_split, split_named
 from nra_writer.sources.streams import unpacked
 from nra_writer.sources.tar_samples import Samples
