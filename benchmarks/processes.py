@@ -59,11 +59,14 @@ class Contender:
     """A process that has imported one module of benchmarks.contenders, and forks for each job."""
 
     def __init__(self, python: Path, module: str, temporary: Path, log: Path) -> None:
+        # PyTorch's workers hang if the path of their socket, which lies in TMPDIR, is past 107 bytes.
+        self._links = tempfile.TemporaryDirectory(dir="/tmp")
+        (short := Path(self._links.name, "link")).symlink_to(temporary)
         with log.open("w") as file:
             self._process = subprocess.Popen(
                 [python, "-m", "benchmarks.contenders", module],
                 cwd=temporary.parent,
-                env=os.environ | {"TMPDIR": str(temporary)},
+                env=os.environ | {"TMPDIR": str(short)},
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=file,
@@ -86,3 +89,4 @@ class Contender:
             self._process.stdin.close()
         self._process.stdout.close()
         self._process.wait()
+        self._links.cleanup()
