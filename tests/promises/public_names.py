@@ -5,7 +5,6 @@
 
 import inspect
 from pathlib import Path
-from typing import get_args
 
 import msgspec.inspect
 import typer.main
@@ -63,13 +62,9 @@ def _commands():
     for name, command in typer.main.get_command(app).commands.items():
         yield f"command {name}"
         for parameter in command.params:
-            choices = [one for one in _nested(parameter.type_descriptor.annotation) if isinstance(one, str)]
+            choices = getattr(parameter.type, "choices", ())
             for flag in (*parameter.opts, *parameter.secondary_opts):
                 yield from (f"command {name} {flag} {choice}".strip() for choice in ("", *choices))
-
-
-def _nested(annotation):
-    return [annotation, *(inner for argument in get_args(annotation) for inner in _nested(argument))]
 
 
 def _keys(kind, prefix):
