@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import accumulate
 from pathlib import Path
-from threading import local
+from threading import Lock
 from typing import Any, BinaryIO
 
 from blake3 import blake3
@@ -21,6 +21,8 @@ from nra_writer.limits import MiB
 
 # A file, an offset and a size.
 Stretch = tuple[Path, int, int]
+# What is read, hashed and written at once. It stays in the processor's cache for all three.
+_PIECE_BYTES = MiB
 
 
 class Output:
@@ -35,8 +37,8 @@ class Output:
         self._starts = list(accumulate((size for _, _, size in blocks), initial=HEAD_BYTES))
         self._index_offset = self._end = self._starts[-1]
         self._unwritten = bytearray()
-        self._buffers = local()
-        # One more than the cores, since writes to one file take turns.
+        # Writes to one file take turns. A thread that waits for its turn in the kernel spins, and takes a core.
+        self._turn = Lock()
         self._pool = ThreadPoolExecutor(threads + 1)
         self._copies: list[Future[bytes]] = [
             self._pool.submit(self._copy, start, min(SEGMENT_BYTES, self._end - start))
@@ -90,23 +92,28 @@ class Output:
         return head
 
     def _copy(self, start: int, size: int) -> bytes:
-        if not hasattr(self._buffers, "segment"):
-            self._buffers.segment = memoryview(bytearray(min(SEGMENT_BYTES, self._starts[-1])))
-        segment, filled = self._buffers.segment[:size], 0
-        number = bisect_right(self._starts, start) - 1
-        while filled < size:
+        buffer, hasher = memoryview(bytearray(min(_PIECE_BYTES, size))), blake3()
+        for offset in range(start, start + size, _PIECE_BYTES):
+            piece = buffer[: start + size - offset]
+            self._fill(piece, offset)
+            hasher.update(piece)
+            self._write(piece, offset)
+        return hasher.digest()
+
+    def _fill(self, piece: memoryview, start: int) -> None:
+        """With the blocks' bytes that belong at `start`."""
+        filled, number = 0, bisect_right(self._starts, start) - 1
+        while filled < len(piece):
             path = self._blocks[number][0]
             with path.open("rb", buffering=0) as part:
-                while filled < size and self._blocks[number][0] is path:
+                while filled < len(piece) and self._blocks[number][0] is path:
                     _, offset, length = self._blocks[number]
                     skipped = start + filled - self._starts[number]
-                    target = segment[filled : filled + length - skipped]
+                    target = piece[filled : filled + length - skipped]
                     if os.preadv(part.fileno(), [target], offset + skipped) != len(target):
                         raise BuildError(f"{path} was cut short while the build ran. Run the build again.")
                     filled += len(target)
                     number += 1
-        self._write(segment, start)
-        return blake3(segment).digest()
 
     def _hash_written(self, segment: tuple[int, int]) -> bytes:
         return blake3(os.pread(self._descriptor, segment[1], segment[0])).digest()
@@ -118,5 +125,6 @@ class Output:
     def _write(self, content: Buffer, offset: int) -> None:
         view = memoryview(content)
         while view:
-            written = os.pwrite(self._descriptor, view, offset)
+            with self._turn:
+                written = os.pwrite(self._descriptor, view, offset)
             view, offset = view[written:], offset + written
