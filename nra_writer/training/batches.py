@@ -18,6 +18,9 @@ from nra_writer.training.shuffle import Shuffle
 if TYPE_CHECKING:
     from nra_writer.archive.reader import Archive
 
+# How long a local archive may keep the loop waiting before threads read ahead.
+_PATIENCE_SECONDS = 0.05
+
 
 @dataclass(frozen=True)
 class Batches:
@@ -36,9 +39,25 @@ class Batches:
         steps = range(share, len(self.schedule), shares)
         # Workers divide the read-ahead, but each keeps enough to hide its own decoding.
         ahead = max(-(-self.read_ahead // shares), min(self.read_ahead, 2))
-        for fetched in _ahead(lambda step: self.data.fetch(self.positions(step)), steps, ahead):
+        fetch_all = _ahead if self.data.index.content.storage.remote else _ahead_once_slow
+        for fetched in fetch_all(lambda step: self.data.fetch(self.positions(step)), steps, ahead):
             samples = self.data.present(fetched)
             yield self.collate(samples) if self.collate else samples
+
+
+def _ahead_once_slow(fetch: Callable[[int], Any], steps: range, depth: int) -> Generator[Any, None, None]:
+    """Reading from the page cache never waits, and threads would only queue for the interpreter."""
+    patience = _PATIENCE_SECONDS
+    for done, step in enumerate(steps, 1):
+        started, worked = time.perf_counter(), time.thread_time()
+        fetched = fetch(step)
+        # A busy machine makes a thread wait too, so each second of work excuses some.
+        patience += 3 * (time.thread_time() - worked) - (time.perf_counter() - started)
+        patience = min(patience, _PATIENCE_SECONDS)
+        yield fetched
+        if patience < 0:
+            yield from _ahead(fetch, steps[done:], depth)
+            return
 
 
 def _ahead(fetch: Callable[[int], Any], steps: range, depth: int) -> Generator[Any, None, None]:

@@ -11,6 +11,7 @@ import nra_writer
 from nra_writer.errors import StorageError, UsageError
 from nra_writer.training import Loader, Shuffle
 from tests.support.noise_photos import pack_noise
+from tests.support.running import wait_for
 
 
 def keys(batches):
@@ -32,18 +33,32 @@ def test_without_a_shuffle_and_with_the_last_dropped(train, read_ahead):
     assert keys(Loader(train, 10, shuffle=False, drop_last=True, read_ahead=read_ahead)) == keys([train[:100]])
 
 
-def test_it_reads_ahead_so_far_and_no_further_and_stops_with_its_loop(train, monkeypatch):
+def test_on_a_slow_disk_it_reads_ahead_so_far_and_no_further_and_stops_with_its_loop(train, monkeypatch):
     fetched, fetch = [], train.fetch
-    monkeypatch.setattr(train, "fetch", lambda positions: fetched.append(positions) or fetch(positions))
+
+    def slowly(positions):
+        fetched.append(positions)
+        time.sleep(0.3)
+        return fetch(positions)
+
+    monkeypatch.setattr(train, "fetch", slowly)
     before = set(threading.enumerate())
     batches = iter(Loader(train, 4, read_ahead=5))
-    next(batches)
-    while len(fetched) < 6:
-        time.sleep(0.01)
+    taken = [next(batches), next(batches)]
+    wait_for(lambda: len(fetched) >= 7, "the reads ahead")
     batches.close()
     for thread in set(threading.enumerate()) - before:
         thread.join()
-    assert len(fetched) == 6
+    assert len(fetched) == 7
+    assert keys(taken) == keys([train.get_batch(islice(Shuffle(103), 8))])
+
+
+def test_a_local_archive_that_keeps_up_is_read_on_the_loops_own_thread(train, monkeypatch):
+    threads, fetch = set(), train.fetch
+    monkeypatch.setattr("nra_writer.training.batches._PATIENCE_SECONDS", 3600)
+    monkeypatch.setattr(train, "fetch", lambda positions: threads.add(threading.current_thread()) or fetch(positions))
+    assert len(keys(Loader(train, 4))) == 103
+    assert threads == {threading.current_thread()}
 
 
 def test_leaving_a_loop_calls_off_the_reads_ahead(url, server, monkeypatch):
