@@ -43,7 +43,8 @@ def _reuse_pixel_memory(images: int) -> None:
     """Or each batch's memory goes back to the system, and getting it again adds a quarter to the decoding."""
     from PIL import Image
 
-    Image.core.set_blocks_max(max(images, Image.core.get_blocks_max()))
+    core = Image.core  # type: ignore[attr-defined]
+    core.set_blocks_max(max(images, core.get_blocks_max()))
 
 
 def _unchanged(batch: Any) -> Any:
