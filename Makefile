@@ -19,8 +19,9 @@ serve: install
 
 install: $(VENV)/.runtime
 
+# The tests wait for servers a quarter of the time, so three fill two cores.
 test: $(VENV)/.dev
-	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder $(ARGS)
+	$(BIN)/pytest -n 3 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -25,7 +25,7 @@ class Noticeboard:
     def __init__(self, inherited: Any = None) -> None:
         self._file: int | None = None
         with suppress(AttributeError, OSError):
-            self._file = inherited.detach() if inherited else os.memfd_create("nra-noticeboard")
+            self._file = inherited.detach() if inherited else _anonymous_file()
             weakref.finalize(self, os.close, self._file).atexit = False
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -60,6 +60,13 @@ class Noticeboard:
         except OSError as error:
             return error.errno in (errno.EACCES, errno.EAGAIN)
         return False
+
+
+def _anonymous_file() -> int:
+    # Conda's Python is built without this call, even on Linux.
+    if hasattr(os, "memfd_create"):
+        return os.memfd_create("nra-noticeboard")
+    return os.open("/dev/shm", os.O_TMPFILE | os.O_RDWR, 0o600)
 
 
 def _place(name: str) -> int:

@@ -74,10 +74,11 @@ def test_the_rate_limit_is_sat_out(hub):
     assert len(hub.seen("resolve")) == 2
 
 
-@pytest.mark.parametrize("method", ["fork", "spawn"])
-def test_workers_share_their_look_ups(hub, method):
-    if not hasattr(os, "memfd_create"):
-        pytest.skip("workers share look-ups on Linux only")
+@pytest.mark.skipif(sys.platform != "linux", reason="workers share look-ups on Linux only")
+@pytest.mark.parametrize(("method", "as_on_conda"), [("fork", False), ("spawn", False), ("fork", True)])
+def test_workers_share_their_look_ups(hub, method, as_on_conda, monkeypatch):
+    if as_on_conda:
+        monkeypatch.delattr(os, "memfd_create", raising=False)
     hub.add_repo("me/data", FILES)
     storage = opened(ADDRESS)
     for expected in (4, 8):
