@@ -20,6 +20,8 @@ from benchmarks.sections.loading import expected_classes
 ROOT = Path(__file__).parents[2]
 # Read on import, since the tests' own fixtures remove every NRA_ variable.
 PEERS_PYTHON = Path(os.environ.get("NRA_PEERS_PYTHON") or ROOT / ".venv-peers" / "bin" / "python")
+# One fixture runs every section, which takes minutes on a busy machine.
+pytestmark = pytest.mark.timeout(1800)
 
 
 def benchmark(folder, data, *arguments, status=0):

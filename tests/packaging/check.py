@@ -70,9 +70,7 @@ def main():
         call(UV, "venv", "--quiet", "--python", sys.executable, top / "venv")
         install = [UV, "pip", "install", "--quiet", "--python", top / "venv/bin/python"]
         # The wheel's own list of dependencies must be enough, with no compiler.
-        call(
-            *install, "--compile-bytecode", "--only-binary", ":all:", "-c", PROJECT / "requirements/runtime.txt", wheel
-        )
+        call(*install, "--only-binary", ":all:", "-c", PROJECT / "requirements/runtime.txt", wheel)
         from_wheel = installed_files(top / "venv")
         check_use(top / "venv", top / "user")
         call(*install, "--no-deps", "--reinstall", f"git+{PROJECT.as_uri()}")
