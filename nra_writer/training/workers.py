@@ -19,8 +19,6 @@ class _Shares(IterableDataset[Any]):
     def __iter__(self) -> Iterator[Any]:
         worker = get_worker_info()
         assert worker is not None
-        if self._batches.data.decode:
-            _reuse_pixel_memory(self._batches.schedule.batch_size)
         return self._batches.read(worker.id, worker.num_workers)
 
 
@@ -37,14 +35,6 @@ def read_in_workers(
         multiprocessing_context=context,
         generator=torch.Generator().manual_seed(seed),
     )
-
-
-def _reuse_pixel_memory(images: int) -> None:
-    """Or each batch's memory goes back to the system, and getting it again adds a quarter to the decoding."""
-    from PIL import Image
-
-    core = Image.core  # type: ignore[attr-defined]
-    core.set_blocks_max(max(images, core.get_blocks_max()))
 
 
 def _unchanged(batch: Any) -> Any:
