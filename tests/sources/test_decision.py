@@ -39,7 +39,7 @@ def test_json_tables(tmp_path, files):
     [
         ({"a.json": json.dumps({"old": ROWS * 2, "new": ROWS})}, {"records": "new"}),
         ({"a.jsonl": LINES, "b.csv": "who,where\nx,y\n"}, {"include": ["a.jsonl"]}),
-        ({"a.jsonl": LINES, **{f"code/m{n}.py": "" for n in range(40)}}, {"kind": "table"}),
+        ({"a.jsonl": LINES, **{f"code/{n}.py": "" for n in range(40)}}, {"kind": "table"}),
     ],
 )
 def test_a_table_in_doubt_is_never_stored_as_bytes(tmp_path, files, remedy):

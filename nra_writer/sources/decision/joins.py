@@ -217,6 +217,12 @@ def _naming_columns(
             if type(cell) in (str, int, float) and cell != ""
         ]
 
+    def is_telling(column: str) -> bool:
+        """Any count matches numbered files. Beside media that is still the likely reading, but not beside code/1.py."""
+        found = (name for cell in matched[column] for name in index.find(cell, table.name, split))
+        is_number = (not isinstance(cell, str) or cell.strip().isdecimal() for cell in matched[column])
+        return not all(is_number) or any(field_of(name) in MEDIA_FIELDS for name in found)
+
     matched = {column: [cell for cell in cells(column) if index.find(cell, table.name, split)] for column in columns}
     named = [column for column in columns if NAME_COLUMN.fullmatch(column)]
     # There the name alone decides, so that rows whose files are all missing are still counted.
@@ -240,7 +246,7 @@ def _naming_columns(
         for column in columns
         if matched[column] and not re.search(r"label|class|categor|target", column, re.IGNORECASE)
     }
-    likely = [column for column, share in shares.items() if _NAMES_A_FILE.search(column) or share > 0.5]
+    likely = [one for one, share in shares.items() if _NAMES_A_FILE.search(one) or (share > 0.5 and is_telling(one))]
     likely = [one for one in likely if _NAMES_A_FILE.search(one)] or likely
     likely = [one for one in likely if 2 * len(matched[one]) >= max(len(matched[other]) for other in likely)]
     likely = [one for one in likely if re.search("file|image|img|audio|clip|video", one, re.IGNORECASE)] or likely
