@@ -24,6 +24,10 @@ class Executor(Protocol):
     def workers(self) -> int:
         """How many computing steps can run at once. On a cluster that changes."""
 
+    @property
+    def is_local(self) -> bool:
+        """Whether every step runs on this machine, and so can use the coordinator's memory."""
+
     def compute(self, label: str, step: Callable[..., T], *arguments: Any) -> Future[T]:
         """Start a step that keeps a core busy: convert, assemble, verify."""
 

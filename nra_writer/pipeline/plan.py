@@ -177,6 +177,8 @@ class VolumePlan(Struct):
     position: int = 0
     cut_by_name: bool = False
     borrowed: dict[bytes, list[int]] = field(default_factory=dict)
+    # The file among the parts that has its blocks in their places, as far as they came through memory.
+    draft: str = ""
 
     @property
     def has_ledger(self) -> bool:

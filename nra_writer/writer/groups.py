@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from itertools import accumulate, filterfalse, repeat
 from operator import itemgetter
-from typing import Any, BinaryIO
+from typing import Any
 
 import msgspec
 from xxhash import xxh3_128_digest
@@ -21,7 +21,7 @@ from nra_reader.limits import MAX_FIELDS, MiB
 from nra_reader.text import decode_text
 from nra_reader.units import format_size
 from nra_writer.sample import Blob, GroupedRows, Rows, Sample
-from nra_writer.writer.part import PartTable, PartWriter
+from nra_writer.writer.part import PartTable, PartWriter, WriteBlocks
 from nra_writer.writer.sample_files import require_storable_names
 
 GROUP_BYTES = 16 * 1024
@@ -42,9 +42,9 @@ class GroupWriter:
     """With `computes_keys`, every key is `[SPLIT/][CLASS/]STEM-NUMBER`, and no two have one split, stem and number."""
 
     def __init__(
-        self, file: BinaryIO, crypto: Crypto, split: str | None, naming: Naming, kind: str, computes_keys: bool
+        self, write: WriteBlocks, crypto: Crypto, split: str | None, naming: Naming, kind: str, computes_keys: bool
     ) -> None:
-        self._part = PartWriter(file, crypto, split, naming, threads=1)
+        self._part = PartWriter(write, crypto, split, naming, threads=1)
         self._naming, self._folder = naming, f"{split}/" if split else ""
         self._computes_keys, self._value_kinds = computes_keys, _VALUES_IN_FILES.get(kind, ())
         # The counts of duplicates need no more than a fast hash. Whatever drops a sample compares BLAKE3.

@@ -4,10 +4,13 @@ import os
 from bisect import bisect_right
 from collections.abc import Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack
+from functools import partial
 from itertools import accumulate
 from pathlib import Path
+from tempfile import SpooledTemporaryFile
 from threading import Lock
-from typing import Any, BinaryIO
+from typing import IO, Any, BinaryIO
 
 from blake3 import blake3
 from msgspec.structs import replace
@@ -34,15 +37,17 @@ class Output:
         self, file: BinaryIO, blocks: Sequence[Stretch], crypto: Crypto, identity: bytes, threads: int, version: int = 1
     ) -> None:
         self.crypto, self.identity, self.version = crypto, identity, version
-        self._descriptor = file.fileno()
+        self._descriptor, self._folder = file.fileno(), os.path.dirname(file.name)
+        self._temporary_files = ExitStack()
         self._blocks = blocks
         self._starts = list(accumulate((size for _, _, size in blocks), initial=HEAD_BYTES))
         self._index_offset = self._end = self._starts[-1]
         self._unwritten = bytearray()
-        # A file that is not empty is the first part's own, and holds the first stretch already.
-        self._in_place = self._starts[1] if os.fstat(self._descriptor).st_size else 0
-        if self._in_place < os.fstat(self._descriptor).st_size:
-            os.ftruncate(self._descriptor, self._in_place)
+        # A file that is not empty is a second name of one that holds some stretches, each in its place.
+        own = os.fstat(self._descriptor)
+        self._in_place = {path for path in {path for path, _, _ in blocks} if os.path.samestat(path.stat(), own)}
+        if own.st_size > self._end:
+            os.ftruncate(self._descriptor, self._end)
         # Writes to one file take turns. A thread that waits for its turn in the kernel spins, and takes a core.
         self._turn = Lock()
         self._pool = ThreadPoolExecutor(threads + 1)
@@ -56,6 +61,14 @@ class Output:
 
     def __exit__(self, *error: object) -> None:
         self._pool.shutdown(cancel_futures=True)
+        self._temporary_files.close()
+
+    def temporary_file(self) -> IO[bytes]:
+        """For what must wait for its place in the index. It lasts as long as this output."""
+        return self._temporary_files.enter_context(SpooledTemporaryFile(MiB // 4, dir=self._folder))
+
+    def new_manifest(self) -> ManifestWriter:
+        return ManifestWriter(self.temporary_file(), self.temporary_file())
 
     def append(self, content: Buffer) -> int:
         offset = self._end
@@ -79,13 +92,13 @@ class Output:
 
     def finish(self, descriptor: Descriptor, manifest: ManifestWriter, opaque_names: bool, volumes: int = 0) -> Head:
         key = self.crypto.key
-        pieces, hasher = manifest.pieces(descriptor.contents.totals, encrypted=bool(key)), blake3()
-        for piece in pieces:
+        pieces, hasher = partial(manifest.pieces, descriptor.contents.totals, encrypted=bool(key)), blake3()
+        for piece in pieces():
             hasher.update(piece)
         descriptor.manifest_hash = hasher.digest()
         descriptor_offset = self.append(self.seal(pages.DESCRIPTOR, 0, descriptor))
         manifest_offset = self._end
-        for piece in pieces:
+        for piece in pieces():
             self.append(piece)
         self._flush()
         offsets = self._index_offset, descriptor_offset, manifest_offset, self._end
@@ -110,17 +123,16 @@ class Output:
         buffer, hasher = memoryview(bytearray(min(_PIECE_BYTES, size))), blake3()
         for offset in range(start, start + size, _PIECE_BYTES):
             piece = buffer[: start + size - offset]
-            self._fill(piece, offset)
+            if not self._fill(piece, offset) <= self._in_place:
+                self._write(piece, offset)
             hasher.update(piece)
-            skipped = max(self._in_place - offset, 0)
-            self._write(piece[skipped:], offset + skipped)
         return hasher.digest()
 
-    def _fill(self, piece: memoryview, start: int) -> None:
-        """With the blocks' bytes that belong at `start`."""
-        filled, number = 0, bisect_right(self._starts, start) - 1
+    def _fill(self, piece: memoryview, start: int) -> set[Path]:
+        """With the blocks' bytes that belong at `start`. It gives the files that they came from."""
+        filled, number, paths = 0, bisect_right(self._starts, start) - 1, set()
         while filled < len(piece):
-            path = self._blocks[number][0]
+            paths.add(path := self._blocks[number][0])
             with path.open("rb", buffering=0) as part:
                 while filled < len(piece) and self._blocks[number][0] is path:
                     _, offset, length = self._blocks[number]
@@ -130,9 +142,13 @@ class Output:
                         raise BuildError(f"{path} was cut short while the build ran. Run the build again.")
                     filled += len(target)
                     number += 1
+        return paths
 
     def _hash_written(self, segment: tuple[int, int]) -> bytes:
-        return blake3(os.pread(self._descriptor, segment[1], segment[0])).digest()
+        hasher, (start, size) = blake3(), segment
+        for offset in range(start, start + size, _PIECE_BYTES):
+            hasher.update(os.pread(self._descriptor, min(_PIECE_BYTES, start + size - offset), offset))
+        return hasher.digest()
 
     def _flush(self) -> None:
         self._write(self._unwritten, self._end - len(self._unwritten))

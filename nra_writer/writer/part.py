@@ -4,7 +4,6 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import BinaryIO
 
 import msgspec
 from msgspec import Struct, field
@@ -24,6 +23,7 @@ SHARED_BLOCK_BYTES = 16 * 1024
 # A longer recording is cut like any large file, so that neither writer nor reader needs it in memory twice.
 _LARGEST_WHOLE = {**dict.fromkeys(MEDIA_KINDS, 64 * MiB), "weights": 0}
 _PIECES_A_WRITE = 64
+WriteBlocks = Callable[[list[bytes]], object]
 
 
 class PartFile(Struct, array_like=True, gc=False):
@@ -71,9 +71,9 @@ class PartTable(Struct):
 
 
 class PartWriter:
-    def __init__(self, file: BinaryIO, crypto: Crypto, split: str | None, naming: Naming, threads: int) -> None:
+    def __init__(self, write: WriteBlocks, crypto: Crypto, split: str | None, naming: Naming, threads: int) -> None:
         self.table = PartTable(split)
-        self._file, self._crypto, self._threads = file, crypto, threads
+        self._write, self._crypto, self._threads = write, crypto, threads
         self._naming = naming
         self._rows = bytearray()
         self._encoder = msgspec.msgpack.Encoder()
@@ -227,12 +227,9 @@ class PartWriter:
         return len(self.table.block_sizes) - 1
 
     def _flush(self) -> None:
-        pieces, self._unwritten = self._unwritten, []
-        written = os.writev(self._file.fileno(), pieces) if pieces else 0
-        if written < sum(map(len, pieces)):
-            # A short write says nothing of its cause. Writing the rest does.
-            self._file.write(b"".join(pieces)[written:])
-            self._file.flush()
+        if self._unwritten:
+            self._write(self._unwritten)
+            self._unwritten = []
 
 
 def has_own_blocks(kind: str, size: int) -> bool:

@@ -1,5 +1,6 @@
 """Writing one volume's index and stock manifest from the tables of its parts, and a root over several volumes."""
 
+from array import array
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -27,13 +28,13 @@ from nra_reader.format.records import (
     Volume,
 )
 from nra_reader.format.shared import Places, buckets_of
-from nra_reader.format.stock_manifest import Chunk, ManifestWriter, StockFile
+from nra_reader.format.stock_manifest import Chunk, StockFile
 from nra_reader.limits import MAX_FIELDS
+from nra_writer.writer.hash_sets import HashSet, require_new
 from nra_writer.writer.output import Output
 from nra_writer.writer.part import PartFile, PartTable
 
 _REJECTS_PER_PAGE = 1024
-UNIQUE_KEYS_ADVICE = "Rename one, or name a key column whose values are all different."
 
 
 class Placement(Struct):
@@ -63,18 +64,17 @@ class VolumeWriter:
     def __init__(self, output: Output, number: int, naming: Naming, opaque_names: bool) -> None:
         self.contents = Contents()
         # For the table of names, here and in the root.
-        self.name_rows: list[bytes] = []
+        self.name_rows = b""
         self._output, self._number, self._naming, self._opaque_names = output, number, naming, opaque_names
-        self._manifest = ManifestWriter()
-        self._listed_chunks: set[bytes] = set()
-        self._keys: set[str] = set()
-        self._ids: set[str] = set()
+        self._manifest = output.new_manifest()
+        self._names, self._listed_chunks, self._keys, self._ids = HashSet(), HashSet(), HashSet(), HashSet()
         # What belongs to the page that is open.
         self._chunks: list[Chunk] = []
         self._files: list[StockFile] = []
         self._entries: list[Entry] = []
         self._facts: list[list[Facts]] = []
-        self._pages: dict[str, list[bytes]] = {"entries": [], "facts": []}
+        # The sealed pages of each table, and their sizes.
+        self._pages = {table: (output.temporary_file(), array("I")) for table in ("entries", "facts")}
         self._has_facts = False
         self._rejects: list[Rejected] = []
 
@@ -88,10 +88,10 @@ class VolumeWriter:
         if placement.dropped_rows:
             rows = [sample for row, sample in enumerate(rows) if row not in placement.dropped_rows]
         require_new(self._keys, [sample.key for sample in rows], "samples have the key")
-        require_new(self._ids, [file.id for sample in rows for file in sample.files], "files have the name")
+        require_new(self._ids, ids := [file.id for sample in rows for file in sample.files], "files have the name")
         for row, sample in enumerate(rows, totals.samples):
             key, position = sample.key, row.to_bytes(4)
-            self.name_rows.append(name_hash(key) + position)
+            self._names.add(name_hash(key) + position)
             files, described = [], []
             facts: list[Facts] = []
             for file in sample.files:
@@ -109,7 +109,7 @@ class VolumeWriter:
                 if not (follows_key := name != file.id and names.is_extension(name)):
                     name = file.id
                     # The prefix keeps an id apart from a key that is spelt the same.
-                    self.name_rows.append(name_hash("\0" + name) + position)
+                    self._names.add(name_hash("\0" + name) + position)
                 totals.file_bytes += size
                 files.append(File(file.field, file.kind, name, follows_key, file_extents))
                 described.append(DescribedFile(file.field, file.kind, size, file.digest[:DIGEST_BYTES], file.facts))
@@ -118,21 +118,21 @@ class VolumeWriter:
             if row % ENTRIES_PER_PAGE == ENTRIES_PER_PAGE - 1:
                 self._close_page()
             yield Described(key, table.split, sample.label, described)
-        totals.samples, totals.files = len(self._keys), len(self._ids)
+        totals.samples, totals.files = totals.samples + len(rows), totals.files + len(ids)
         self._add_up(table, placement, Counter([sample.shape for sample in rows]))
 
     def finish(self, overview: Overview | None) -> tuple[Head, Volume]:
         """With an overview, this volume is the whole archive."""
         output = self._output
         self._close_page()
-        self._keys, self._ids, self._listed_chunks = set(), set(), set()
-        self.name_rows.sort()
+        del self._keys, self._ids, self._listed_chunks
+        self.name_rows = self._names.in_order()
         rejects = (overview.rejects if overview else []) + self._rejects
         self.contents.totals.rejected = len(rejects)
         self.contents.totals.dropped += overview.dropped if overview else 0
         tables = {
-            "entries": pages.write_table(self._pages["entries"], output.append),
-            "facts": pages.write_table(self._pages["facts"] if self._has_facts else [], output.append),
+            "entries": self._write_pages("entries"),
+            "facts": self._write_pages("facts") if self._has_facts else Table(),
             "names": output.add_table("names", names.buckets_of_rows(self.name_rows)),
             "rejects": _add_rejects(output, rejects),
             **self._more_tables(),
@@ -153,8 +153,7 @@ class VolumeWriter:
                 offset, stored = offsets[block], table.block_sizes[block]
                 known[number] = Extent(self._number, offset, stored, table.block_checks[block], start, length)
                 new_bytes += length
-                if digest not in self._listed_chunks:
-                    self._listed_chunks.add(digest)
+                if self._listed_chunks.add(digest[:16]):
                     self._chunks.append(Chunk(spelt, offset, stored, length, start, table.block_crcs[block]))
             extents.append(known[number])
             size += length
@@ -183,11 +182,17 @@ class VolumeWriter:
     def _more_tables(self) -> dict[str, Table]:
         return {}
 
+    def _write_pages(self, table: str) -> Table:
+        file, sizes = self._pages[table]
+        file.seek(0)
+        return pages.write_table(map(file.read, sizes), self._output.append)
+
     def _close_page(self) -> None:
         if self._entries:
             self._has_facts = self._has_facts or any(map(any, self._facts))
             for table, content in (("entries", self._entries), ("facts", self._facts)):
-                self._pages[table].append(self._output.seal(table, len(self._pages[table]), content))
+                file, sizes = self._pages[table]
+                sizes.append(file.write(self._output.seal(table, len(sizes), content)))
             self._manifest.add(self._chunks, self._files)
             self._entries, self._facts, self._chunks, self._files = [], [], [], []
 
@@ -223,7 +228,7 @@ def write_root(
     descriptor = Descriptor(contents, tables, naming, overview.features)
     descriptor.volume_bytes = sum(volume.size for volume in records)
     descriptor.volume_manifest_bytes = sum(volume.size - volume.manifest_offset for volume in records)
-    return output.finish(descriptor, ManifestWriter(), opaque_names, len(records)), contents
+    return output.finish(descriptor, output.new_manifest(), opaque_names, len(records)), contents
 
 
 def require_few_fields(contents: Contents) -> None:
@@ -233,13 +238,6 @@ def require_few_fields(contents: Contents) -> None:
             "Choose the ones to keep with `source.fields` in a manifest.",
             settings=["fields"],
         )
-
-
-def require_new(known: set[str], new: list[str], what: str) -> None:
-    """Names within one part are different already."""
-    if not known.isdisjoint(new):
-        raise BrokenRuleError(f"Two {what} {next(filter(known.__contains__, new))!r}. {UNIQUE_KEYS_ADVICE}")
-    known.update(new)
 
 
 def _add_rejects(output: Output, rejects: list[Rejected]) -> Table:

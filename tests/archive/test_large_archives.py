@@ -10,6 +10,7 @@ import pytest
 import nra_reader
 import nra_writer
 from nra_reader.reading import page_reader, page_spill, paged_index
+from nra_writer.pipeline.coordinator import drafts
 from nra_writer.pipeline.tasks import convert
 from nra_writer.writer import output
 from tests.support.archives import pack, write_shards
@@ -47,7 +48,7 @@ def test_an_index_too_large_for_memory_is_fetched_about_once(room, fits, tmp_pat
 def test_a_large_first_part_becomes_its_volume_and_outlasts_a_failure(tmp_path, monkeypatch):
     write_shards(tmp_path / "source", range(2))
     pack(tmp_path / "source", tmp_path / "copied.nra")
-    monkeypatch.setattr(convert, "LARGE_SHARD_BYTES", 0)
+    monkeypatch.setattr(drafts, "BUFFER_BYTES", 0)
     monkeypatch.setattr("nra_writer.pipeline.run._tidy_after_failure", lambda work, error: None)
     finish = output.Output.finish
 

@@ -17,6 +17,7 @@ class Recorder:
     """A scheduler. `kill_at` is a step's number or the start of its label; the step runs, and is never heard of."""
 
     workers = 2
+    is_local = False
 
     def __init__(self, kill_at=None, after_each=lambda: None):
         self.labels, self._kill_at, self._after_each = [], kill_at, after_each

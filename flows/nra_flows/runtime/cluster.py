@@ -43,6 +43,8 @@ _SECONDS_BETWEEN_COUNTS = 2
 
 
 class DaskExecutor:
+    is_local = False
+
     def __init__(self, client: distributed.Client, workers: int | None, mark: str, needs: Requirements) -> None:
         """`mark` goes into the name of each step, to tell this build's steps from others on the cluster."""
         self._client, self._mark, self._needs = client, mark, needs

@@ -121,6 +121,10 @@ class TaskExecutor:
     def workers(self) -> int:
         return self._inner.workers
 
+    @property
+    def is_local(self) -> bool:
+        return self._inner.is_local
+
     def compute(self, label: str, step: Callable[..., T], *arguments: Any) -> Future[T]:
         return self._submit(label, partial(self._inner.compute, label, step, *arguments))
 

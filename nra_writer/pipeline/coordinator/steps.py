@@ -22,6 +22,10 @@ class Steps:
     def workers(self) -> int:
         return self._executor.workers
 
+    @property
+    def is_local(self) -> bool:
+        return self._executor.is_local
+
     def __bool__(self) -> bool:
         return bool(self._running)
 
@@ -32,6 +36,10 @@ class Steps:
         self, label: str, then: Callable[[Future[T]], object], step: Callable[..., T], *arguments: Any
     ) -> None:
         self._running[self._executor.transfer(label, step, *arguments)] = then
+
+    def watch(self, future: Future[T], then: Callable[[Future[T]], object]) -> None:
+        """For work in a thread of the coordinator's own."""
+        self._running[future] = then
 
     def result(self, label: str, step: Callable[..., T], *arguments: Any) -> T:
         """Run one computing step to its end."""

@@ -14,6 +14,7 @@ from nra_reader.units import counted
 from nra_writer.pipeline.coordinator import rules
 from nra_writer.pipeline.coordinator.assign import Assigner
 from nra_writer.pipeline.coordinator.disk import DiskBudget, Downloads
+from nra_writer.pipeline.coordinator.drafts import Drafts
 from nra_writer.pipeline.coordinator.resume import Inputs, finished_volumes
 from nra_writer.pipeline.coordinator.steps import Steps
 from nra_writer.pipeline.coordinator.tracker import ProgressTracker
@@ -51,7 +52,10 @@ class VolumePass:
         self._steps, self._disk, self._downloads, self._store = steps, disk, downloads, store
         self._inputs = Inputs(plan, tasks)
         self._assigner = Assigner(plan.context, plan.volume_size, self._inputs.numbers)
-        self._window = Window(plan.context, tasks, CONVERT, steps, disk, downloads)
+        # A lone part's own file becomes the volume.
+        use_buffers = steps.is_local and not self._work.in_bucket and (len(tasks) > 1 or bool(self._later))
+        self._drafts = Drafts(self._work, steps, use_buffers)
+        self._window = Window(plan.context, tasks, CONVERT, steps, disk, downloads, self._drafts)
         self._window.on_done, self._window.published = self._converted, published_parts(plan.previous)
         self._uploader = Uploader(self._work, store, steps, disk)
         # By their first shards.
@@ -65,6 +69,14 @@ class VolumePass:
 
     def run(self) -> None:
         self._take_stock()
+        with self._drafts:
+            self._convert_and_assemble()
+        if self._window.damaged:
+            self.write_log()
+        self._window.require_no_damage()
+        self._require_few_rejects()
+
+    def _convert_and_assemble(self) -> None:
         while True:
             self._assign_what_is_ready()
             self._fill_window()
@@ -77,10 +89,6 @@ class VolumePass:
             else:
                 self.tracker.report(self._window, counted(len(self.finished), "volume") if self.finished else "")
             self._steps.wait()
-        if self._window.damaged:
-            self.write_log()
-        self._window.require_no_damage()
-        self._require_few_rejects()
 
     @property
     def in_order(self) -> list[VolumeReceipt]:
@@ -124,10 +132,11 @@ class VolumePass:
             self._count_against_budget(receipt)
         signatures = {self._tasks[number].signature for number in wanted}
         parts = self._work.sizes(self._work.parts)
-        for path, size in parts.items():
-            if path.stem in signatures:
-                self._disk.claim(path.stem, self._disk.claimed_by(path.stem) + size)
-        self._work.remove(path for path in parts if path.stem not in signatures)
+        kept = [path for path in parts if path.stem in signatures]
+        drafted = self._drafts.of_earlier_runs(path for path in kept if path.suffix == ".pieces")
+        for signature, size in (*((path.stem, parts[path]) for path in kept), *drafted.items()):
+            self._disk.claim(signature, self._disk.claimed_by(signature) + size)
+        self._work.remove(parts.keys() - kept - self._drafts.in_use)
         self._window.add(wanted)
         self._downloads.sweep()
 
@@ -179,6 +188,7 @@ class VolumePass:
                 self._disbelieve([earlier] if earlier and self._inputs.numbers else list(self._earlier.values()))
             elif volume.end in self._window.done:
                 self._assigner.place(self._tasks[volume.end])
+                self._drafts.place(volume, volume.parts[-1])
                 if self._assigner.is_full or self._inputs.is_cut(volume.end):
                     self._start_assembling(whole=self._inputs.is_whole(volume.first, volume.end))
             else:
@@ -207,7 +217,7 @@ class VolumePass:
             then = partial(self._sent, range(volume.first, volume.end))
             self._steps.compute(label, then, assemble_and_send, *arguments, self._store, self._verify)
         else:
-            self._steps.compute(label, self._assembled, assemble, *arguments)
+            self._drafts.when_written(partial(self._steps.compute, label, self._assembled, assemble, *arguments))
 
     def _sent(self, shards: range, done: Future[VolumeReceipt]) -> None:
         if isinstance(done.exception(), DamagedArchiveError):

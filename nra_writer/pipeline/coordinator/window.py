@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from nra_reader.errors import DamagedShardError
 from nra_writer.pipeline.coordinator.disk import COPIES, DiskBudget, Downloads
+from nra_writer.pipeline.coordinator.drafts import Buffer, Drafts
 from nra_writer.pipeline.coordinator.steps import Steps
 from nra_writer.pipeline.plan import BuildContext, ShardTask
 from nra_writer.pipeline.tasks import convert
@@ -26,7 +27,7 @@ class Pass(NamedTuple):
     """What is done to each shard."""
 
     verb: str
-    step: Callable[[BuildContext, ShardTask, Mapping[str, Path]], Converted]
+    step: Callable[..., Converted]
     reuse: Callable[[BuildContext, ShardTask], Converted | None]
     # What the step writes, with the receipt last.
     files: Callable[[BuildContext, ShardTask], list[Path]]
@@ -59,6 +60,7 @@ class Window:
         steps: Steps,
         disk: DiskBudget,
         files: Downloads,
+        drafts: Drafts | None = None,
     ) -> None:
         self.done: dict[int, Converted] = {}
         self.damaged: dict[int, DamagedShardError] = {}
@@ -69,7 +71,7 @@ class Window:
         # Parts that the archive being replaced can give, by signature.
         self.published: dict[str, PublishedPart] = {}
         self._context, self._tasks, self._pass = context, tasks, what
-        self._steps, self._disk, self._downloads = steps, disk, files
+        self._steps, self._disk, self._downloads, self._drafts = steps, disk, files, drafts
         self._queue: deque[int] = deque()
         self._waiting: list[int] = []
 
@@ -87,6 +89,7 @@ class Window:
         self._queue = deque(sorted([*self._queue, *numbers]))
 
     def advance(self, *, room_is_coming: bool = False) -> None:
+        self._start_what_has_arrived()
         while self._queue and len(self._waiting) + len(self.working) < self._steps.workers + SHARDS_AHEAD:
             task = self._tasks[self._queue[0]]
             part = COPIES * self._disk.expected_part_size(task) if self._pass.makes_parts else 0
@@ -117,6 +120,8 @@ class Window:
             self._disk.release(signature)
             self.done.pop(number, None)
         self._context.work.remove(self._context.work.part_files(signatures))
+        if self._drafts:
+            self._drafts.discard(signatures)
 
     def require_no_damage(self) -> None:
         if self.damaged:
@@ -144,7 +149,9 @@ class Window:
             self.working.add(number)
             step = partial(staged, self._context.work, [], self._pass.files(self._context, task), fetch_and_run)
             arguments = self._pass.step, self._context, task, self._downloads.shared_by(task)
-            self._steps.compute(f"{self._pass.verb} {task.shard.name}", partial(self._ended, number), step, *arguments)
+            self._steps.compute(
+                f"{self._pass.verb} {task.shard.name}", partial(self._ended, number, None), step, *arguments
+            )
             return
         missing = {}
         for download in task.shard.downloads:
@@ -166,15 +173,24 @@ class Window:
         for number in [
             number for number in self._waiting if self.fetching.isdisjoint(self._tasks[number].shard.downloads)
         ]:
-            task = self._tasks[number]
+            task, buffer = self._tasks[number], None
+            if self._drafts and self._drafts.suits(task.shard.size):
+                buffer = self._drafts.take_buffer()
+                # Rather than leave a worker idle behind a slow shard, the part goes to disk.
+                if not buffer and (self._drafts.writing or len(self.working) >= self._steps.workers):
+                    return
             self._waiting.remove(number)
             self.working.add(number)
             files = {download.address: self._downloads.path(download) for download in task.shard.downloads}
-            label = f"{self._pass.verb} {task.shard.name}"
-            self._steps.compute(label, partial(self._ended, number), self._pass.step, self._context, task, files)
+            step = partial(self._pass.step, buffer=buffer.address) if buffer else self._pass.step
+            then = partial(self._ended, number, buffer)
+            self._steps.compute(f"{self._pass.verb} {task.shard.name}", then, step, self._context, task, files)
 
-    def _ended(self, number: int, done: Future[Converted]) -> None:
+    def _ended(self, number: int, buffer: Buffer | None, done: Future[Converted]) -> None:
         self.working.remove(number)
+        if buffer and self._drafts:
+            size = None if done.exception() else done.result().buffered
+            self._drafts.take_back(buffer, self._tasks[number].signature, size)
         try:
             result = done.result()
         except DamagedShardError as error:

@@ -34,6 +34,8 @@ _TRIES_AFTER_A_DEAD_WORKER = 3
 class LocalExecutor:
     """`key` reaches the workers through a pipe. Without it they look the key up themselves."""
 
+    is_local = True
+
     def __init__(
         self,
         workers: int | None = None,

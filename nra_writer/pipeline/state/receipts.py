@@ -46,7 +46,7 @@ class PartReceipt(Struct):
     # Lines of JSON, for the list of remarks.
     remarks: bytes
     table: msgspec.Raw
-    # Where the blocks start in their file. A large part leaves room for a head, so that it can become a volume.
+    # Where the blocks start in their file.
     start: int = 0
 
 

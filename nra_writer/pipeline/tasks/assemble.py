@@ -1,6 +1,7 @@
 """The third step: a worker puts a volume together, or the root over all of them, and checks it."""
 
 import hashlib
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -16,13 +17,16 @@ from nra_reader.format.shared import Places
 from nra_writer.pipeline.plan import BuildContext, VolumePlan
 from nra_writer.pipeline.state import receipts
 from nra_writer.pipeline.state.receipts import PartReceipt, ShortPart, VolumeReceipt
+from nra_writer.pipeline.state.work import WorkFolder
 from nra_writer.pipeline.tasks.carry_over import short_part
 from nra_writer.pipeline.tasks.convert import table_of
+from nra_writer.pipeline.tasks.part_blocks import located
 from nra_writer.sample import GroupedRows
 from nra_writer.writer.grouped_volume import GroupedVolumeWriter
+from nra_writer.writer.hash_sets import UNIQUE_KEYS_ADVICE
 from nra_writer.writer.output import Output, Stretch
 from nra_writer.writer.part import PartTable
-from nra_writer.writer.volume import UNIQUE_KEYS_ADVICE, Overview, Placement, VolumeWriter, write_root
+from nra_writer.writer.volume import Overview, Placement, VolumeWriter, write_root
 
 
 class SharedPlaces(Struct):
@@ -32,10 +36,7 @@ class SharedPlaces(Struct):
 def assemble(context: BuildContext, number: int, inputs: str) -> VolumeReceipt:
     work = context.work
     plan = receipts.require(work.volume_file(number, "plan"), VolumePlan)
-    stretches: list[Stretch] = []
-    for part in plan.parts:
-        blocks = work.part_file(part.signature, "blocks")
-        stretches += [(blocks, offset, size) for offset, size in part.stretches]
+    stretches = [one for part in plan.parts for one in located(work, part.signature, part.stretches)]
     remarks: list[bytes] = []
     short_parts: list[ShortPart] = []
     # Otherwise the volume does not hold a part's samples just as they were converted.
@@ -59,11 +60,8 @@ def assemble(context: BuildContext, number: int, inputs: str) -> VolumeReceipt:
             writer.add_part(table, placement)
             yield table.split, table.grouped_rows()
 
-    # Blocks that lie where the volume wants them are not written again. No other block of that part is written over.
-    first = plan.parts[0]
-    stays = len(first.stretches) == 1 and first.stretches[0][0] == HEAD_BYTES and all(first.placement.block_offsets)
     with (
-        written_aside(work.volume_file(number, "nra"), over=stretches[0][0] if stays else None) as file,
+        written_aside(work.volume_file(number, "nra"), over=_base(work, plan, stretches)) as file,
         Output(
             file, stretches, context.crypto(), plan.identity, context.threads, 2 if plan.cut_by_name else 1
         ) as output,
@@ -81,7 +79,7 @@ def assemble(context: BuildContext, number: int, inputs: str) -> VolumeReceipt:
     write_whole(work.volume_file(number, "remarks"), b"".join(remarks))
     kept = ["survey", "remarks"]
     if plan.overview is None:
-        write_whole(work.volume_file(number, "names"), b"".join(writer.name_rows))
+        write_whole(work.volume_file(number, "names"), writer.name_rows)
         kept += ["names", "ledger"] if plan.has_ledger else ["names"]
     else:
         work.volume_file(number, "names").unlink(missing_ok=True)
@@ -94,6 +92,17 @@ def assemble(context: BuildContext, number: int, inputs: str) -> VolumeReceipt:
         with work.volume_file(number, "nra").open("rb") as written:
             receipt.sha256 = hashlib.file_digest(written, "sha256").hexdigest()
     return receipt
+
+
+def _base(work: WorkFolder, plan: VolumePlan, stretches: list[Stretch]) -> Path | None:
+    """The file that has the most of the volume in place, among those where completing it writes over no block."""
+    first, sizes = plan.parts[0], Counter[Path]()
+    candidates = {work.parts / plan.draft} if plan.draft else set()
+    if [start for start, _ in first.stretches] == [HEAD_BYTES] and all(first.placement.block_offsets):
+        candidates.add(work.part_file(first.signature, "blocks"))
+    for path, _, size in stretches:
+        sizes[path] += size
+    return max(candidates & sizes.keys(), key=sizes.__getitem__, default=None)
 
 
 def assemble_root(context: BuildContext, numbers: list[int], overview: Overview, cut_by_name: bool) -> Contents:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from itertools import chain, repeat
-from typing import BinaryIO, NamedTuple
+from typing import NamedTuple
 
 import msgspec
 import zstandard
@@ -10,7 +10,6 @@ from blake3 import blake3
 
 import nra_reader
 from nra_reader.errors import ArchiveError, StorageError, TransientError
-from nra_reader.files import written_aside
 from nra_reader.format.records import Facts
 from nra_reader.limits import MiB
 from nra_reader.reading.archive import Archive, in_batches
@@ -20,6 +19,7 @@ from nra_writer.pipeline.state import receipts
 from nra_writer.pipeline.state.receipts import PartReceipt, ShortPart
 from nra_writer.pipeline.state.record_log import RecordLog, printable
 from nra_writer.pipeline.tasks.convert import Converted
+from nra_writer.pipeline.tasks.part_blocks import BlockFile
 from nra_writer.sample import Blob, Reject
 from nra_writer.writer.part import PartTable, PartWriter
 from nra_writer.writer.sample_files import Shape
@@ -65,7 +65,7 @@ def carry_over(context: BuildContext, task: ShardTask, published: PublishedPart)
     try:
         with (
             nra_reader.open(published.address, key=context.crypto().key) as archive,
-            written_aside(context.work.part_file(task.signature, "blocks")) as file,
+            BlockFile(context.work, task.signature) as file,
         ):
             table = _copy(context, task, archive, published, file)
             if blake3(encoded := msgspec.msgpack.encode(table)).digest(16) != published.part.table:
@@ -78,12 +78,12 @@ def carry_over(context: BuildContext, task: ShardTask, published: PublishedPart)
     for reject in table.rejects:
         remarks.add(Reject(reject.key, reject.reason))
     path, tally = context.work.part_file(task.signature, "receipt"), published.part.tally
-    receipts.save(path, PartReceipt(tally, bytes(remarks.lines), msgspec.Raw(encoded)))
+    receipts.save(path, PartReceipt(tally, bytes(remarks.lines), msgspec.Raw(encoded), file.start))
     return Converted(tally, sum(table.block_sizes) + path.stat().st_size)
 
 
 def _copy(
-    context: BuildContext, task: ShardTask, archive: Archive, published: PublishedPart, file: BinaryIO
+    context: BuildContext, task: ShardTask, archive: Archive, published: PublishedPart, file: BlockFile
 ) -> PartTable:
     index, part = archive.index, published.part
     members = index.members if isinstance(index, PagedIndex) else []
@@ -92,7 +92,7 @@ def _copy(
         raise _CannotCopy
     shapes, numbers = msgspec.msgpack.decode(zstandard.decompress(part.shapes), type=tuple[list[Shape], list[int]])
     shape_numbers, facts = chain(numbers, repeat(0)), index.facts(member, published.row)
-    writer = PartWriter(file, context.crypto(), task.shard.split, context.naming, context.threads)
+    writer = PartWriter(file.write, context.crypto(), task.shard.split, context.naming, context.threads)
     first = member.first + published.row
     for batch in in_batches(index.scan(first, first + part.tally.samples)):
         if any(one.size > _LARGEST_FILE for entry in batch for one in entry.files):

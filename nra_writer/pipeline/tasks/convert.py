@@ -9,16 +9,14 @@ import msgspec
 from msgspec import Struct
 from zlib_ng.zlib_ng import crc32
 
-from nra_reader.files import written_aside
 from nra_reader.format.described import DIGEST_BYTES, Described, DescribedFile
-from nra_reader.format.head import HEAD_BYTES
-from nra_reader.limits import MiB
 from nra_writer.pipeline.erased import drop_erased
 from nra_writer.pipeline.plan import BuildContext, ShardTask
 from nra_writer.pipeline.state import receipts
 from nra_writer.pipeline.state.receipts import PartReceipt, RecordCounts
 from nra_writer.pipeline.state.record_log import RecordLog
 from nra_writer.pipeline.tasks import grouping
+from nra_writer.pipeline.tasks.part_blocks import BlockFile, BufferAddress, read_blocks
 from nra_writer.quality.duplicates.thorough.features import with_features
 from nra_writer.sample import RawSample, Record, Reject, Sample
 from nra_writer.sources import read_shard
@@ -29,25 +27,26 @@ from nra_writer.writer.groups import GroupWriter
 from nra_writer.writer.part import PartTable, PartWriter
 from nra_writer.writer.sample_files import files_of
 
-LARGE_SHARD_BYTES = 64 * MiB
-
 
 class Converted(Struct):
     tally: RecordCounts
     # What it takes in the work folder.
     size: int
+    # The size of its blocks, if they are in the buffer that it was given.
+    buffered: int | None = None
 
 
-def convert(context: BuildContext, task: ShardTask, downloaded: Mapping[str, Path]) -> Converted:
+def convert(
+    context: BuildContext, task: ShardTask, downloaded: Mapping[str, Path], buffer: BufferAddress | None = None
+) -> Converted:
     remarks, drops = RecordLog(task.shard.name), task.drops
-    with written_aside(context.work.part_file(task.signature, "blocks")) as file:
-        start = file.seek(HEAD_BYTES if task.shard.size >= LARGE_SHARD_BYTES else 0)
+    with BlockFile(context.work, task.signature, buffer) as file:
         writer: PartWriter | GroupWriter
         samples = _samples(context, task, downloaded, remarks)
         if context.archive.rows == "files":
-            writer = PartWriter(file, context.crypto(), task.shard.split, context.naming, context.threads)
+            writer = PartWriter(file.write, context.crypto(), task.shard.split, context.naming, context.threads)
         else:
-            writer = grouping.writer_for(file, context, task.shard)
+            writer = grouping.writer_for(file.write, context, task.shard)
             if grouping.can_batch(context, task):
                 samples = grouping.left_by_batches(writer, context, task.shard, downloaded, remarks)
         for row, sample in enumerate(samples):
@@ -62,21 +61,24 @@ def convert(context: BuildContext, task: ShardTask, downloaded: Mapping[str, Pat
     cut_short = task.take is not None and table.samples >= task.take
     tally.source_bytes = sum(size for *_, size in table.chunks) if cut_short else task.shard.size
     path = context.work.part_file(task.signature, "receipt")
-    receipts.save(path, PartReceipt(tally, bytes(remarks.lines), msgspec.Raw(msgspec.msgpack.encode(table)), start))
-    return Converted(tally, sum(table.block_sizes) + path.stat().st_size)
+    receipts.save(
+        path, PartReceipt(tally, bytes(remarks.lines), msgspec.Raw(msgspec.msgpack.encode(table)), file.start)
+    )
+    return Converted(tally, file.size + path.stat().st_size, file.size if file.in_buffer else None)
 
 
 def reuse_part(context: BuildContext, task: ShardTask) -> Converted | None:
     """The part that an earlier run made, if every block of it is still whole."""
     path = context.work.part_file(task.signature, "receipt")
-    blocks = context.work.part_file(task.signature, "blocks")
-    if (receipt := receipts.load(path, PartReceipt)) is None or not blocks.exists():
+    if (receipt := receipts.load(path, PartReceipt)) is None:
         return None
     table = table_of(receipt)
-    with blocks.open("rb") as file:
-        file.seek(receipt.start)
-        if any(crc32(file.read(size)) != crc for size, crc in zip(table.block_sizes, table.block_crcs, strict=True)):
+    try:
+        blocks = read_blocks(context.work, task.signature, receipt.start, table.block_sizes)
+        if any(crc32(block) != crc for block, crc in zip(blocks, table.block_crcs, strict=True)):
             return None
+    except FileNotFoundError:
+        return None
     return Converted(receipt.tally, sum(table.block_sizes) + path.stat().st_size)
 
 

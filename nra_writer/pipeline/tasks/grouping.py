@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import BinaryIO
 
 from nra_reader.format.records import Contents
 from nra_writer.manifest.normalize import NormalizeSettings
@@ -12,6 +11,7 @@ from nra_writer.sample import RawSample, Rows, Sample
 from nra_writer.sources import read_batches
 from nra_writer.sources.base import Shard
 from nra_writer.writer.groups import GroupWriter
+from nra_writer.writer.part import WriteBlocks
 
 _KINDS_OF_ROWS = ("table", "text")
 _NOT_VALUES = frozenset(("image", "audio", "weights", "json", "mixed"))
@@ -19,8 +19,8 @@ _NOT_VALUES = frozenset(("image", "audio", "weights", "json", "mixed"))
 _SAMPLES_WORTH_ADVICE = 10_000
 
 
-def writer_for(file: BinaryIO, context: BuildContext, shard: Shard) -> GroupWriter:
-    return GroupWriter(file, context.crypto(), shard.split, context.naming, shard.kind, _computes_keys(context, shard))
+def writer_for(write: WriteBlocks, context: BuildContext, shard: Shard) -> GroupWriter:
+    return GroupWriter(write, context.crypto(), shard.split, context.naming, shard.kind, _computes_keys(context, shard))
 
 
 def can_batch(context: BuildContext, task: ShardTask) -> bool:

@@ -44,7 +44,7 @@ class Featured(Described, gc=False):
 def write_stats(path: Path, samples: Iterable[Described]) -> None:
     digests, fingerprints, features, feature_kinds = bytearray(), bytearray(), bytearray(), bytearray()
     feature_ends = array("Q")
-    keys: list[str] = []
+    keys, encode_into = bytearray(), msgpack.Encoder().encode_into
     splits: dict[str | None, int] = {}
     labels: dict[int | str | None, int] = {}
     split_codes, label_codes = array("I"), array("I")
@@ -52,7 +52,7 @@ def write_stats(path: Path, samples: Iterable[Described]) -> None:
     for row, sample in enumerate(samples):
         identifying = identity.identifying_files(sample.files)
         digests += identity.content_digest(identifying)[:DIGEST_SIZE] if identifying else NO_DIGEST
-        keys.append(sample.key)
+        encode_into(sample.key, keys, -1)
         if isinstance(sample, Featured):
             # Earlier samples without any end where these start.
             feature_ends.extend([len(features)] * (row - len(feature_ends)))
@@ -67,17 +67,19 @@ def write_stats(path: Path, samples: Iterable[Described]) -> None:
                 fingerprinted += 1
                 fingerprints += fingerprint.rjust((row + 1) * identity.FINGERPRINT_SIZE - len(fingerprints), b"\0")
 
+    # The header of an array of that length.
+    keys[:0] = msgpack.encode([None] * len(label_codes)).removesuffix(b"\xc0" * len(label_codes))
     columns: dict[str, bytes | bytearray] = {
         "digest": digests,
         "split": _narrowed(split_codes, len(splits)),
         "label": _narrowed(label_codes, len(labels)),
-        "key": zstandard.compress(msgpack.encode(keys), 1),
+        "key": zstandard.compress(keys, 1),
         # It ends with the last sample that has one. An earlier sample without one has zeros.
         "fingerprint": fingerprints,
     }
     if features:
         columns |= {"feature_kind": feature_kinds, "feature_end": feature_ends.tobytes(), "features": features}
-    _save(path, columns, StatsHeader(len(keys), images, fingerprinted, list(splits), _checksums(labels), {}))
+    _save(path, columns, StatsHeader(len(label_codes), images, fingerprinted, list(splits), _checksums(labels), {}))
 
 
 def write_grouped_stats(path: Path, parts: Iterable[tuple[str | None, GroupedRows]]) -> None:

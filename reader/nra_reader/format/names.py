@@ -45,13 +45,16 @@ def positions_in(bucket: Bucket, name_hash: bytes) -> list[int]:
     return found
 
 
-def buckets_of_rows(rows: list[bytes]) -> Iterator[Bucket]:
-    """The pages for one volume, from its sorted rows."""
-    count = _bucket_count(len(rows))
-    # The least hash that belongs to each bucket after the first.
-    bounds = [bisect_left(rows, (-(-(number << 32) // count)).to_bytes(4)) for number in range(1, count)]
-    for start, end in pairwise([0, *bounds, len(rows)] if rows else []):
-        joined = b"".join(rows[start:end])
+def buckets_of_rows(rows: bytes) -> Iterator[Bucket]:
+    """The pages for one volume, from its sorted rows, joined."""
+    starts = range(0, len(rows), ROW_BYTES)
+    count = _bucket_count(len(starts))
+
+    def bucket_at(start: int) -> int:
+        return bucket_number(rows[start : start + 4], count)
+
+    for first, end in pairwise(bisect_left(starts, number, key=bucket_at) for number in range(count + 1)):
+        joined = rows[first * ROW_BYTES : end * ROW_BYTES]
         yield memoryview(joined).cast("H")[2::8].tobytes(), [row for (row,) in _ROW_NUMBER.iter_unpack(joined)]
 
 

@@ -1,8 +1,11 @@
 """The stock manifest: written in the chunked layout, and read in both layouts and both encodings."""
 
 import base64
+import os
 import struct
-from typing import Annotated, Any, Literal
+from collections.abc import Iterator
+from functools import partial
+from typing import IO, Annotated, Any, Literal
 
 import msgspec
 from blake3 import blake3
@@ -12,7 +15,7 @@ from nra_reader.errors import BuildError
 from nra_reader.format.crypto import FailedCheck
 from nra_reader.format.head import damaged
 from nra_reader.format.records import BlockBytes, Count, StoredBytes, Totals
-from nra_reader.limits import MAX_STOCK_MANIFEST_BYTES
+from nra_reader.limits import MAX_STOCK_MANIFEST_BYTES, MiB
 from nra_reader.storage import Storage
 
 # The stock client ignores the version, so it can mark the archive as ours.
@@ -78,10 +81,10 @@ class Classic(Struct, array_like=True):
 
 
 class ManifestWriter:
-    """Keeps the records encoded, since a volume has hundreds of thousands."""
+    """Keeps the records in two temporary files, since a volume has hundreds of thousands."""
 
-    def __init__(self) -> None:
-        self._chunks, self._files = bytearray(), bytearray()
+    def __init__(self, chunks: IO[bytes], files: IO[bytes]) -> None:
+        self._chunks, self._files = chunks, files
         self._chunk_count = self._file_count = self._original_bytes = 0
         self._encoder = msgspec.msgpack.Encoder()
 
@@ -89,12 +92,12 @@ class ManifestWriter:
         for records, encoded in ((chunks, self._chunks), (files, self._files)):
             # Encoded together, less the array's own header.
             header = 1 if len(records) < 16 else 3 if len(records) < 1 << 16 else 5
-            encoded += memoryview(self._encoder.encode(records))[header:]
+            encoded.write(memoryview(self._encoder.encode(records))[header:])
         self._chunk_count += len(chunks)
         self._file_count += len(files)
         self._original_bytes += sum([file.original_size for file in files])
 
-    def pieces(self, totals: Totals, encrypted: bool) -> list[bytes | bytearray]:
+    def pieces(self, totals: Totals, encrypted: bool) -> Iterator[bytes]:
         ratio = self._original_bytes / totals.unique_bytes if self._chunk_count else 1.0
         stored = totals.block_bytes if self._chunk_count else 0
         # The name is the same for all, so that an archive's bytes do not depend on what its file is called.
@@ -102,16 +105,15 @@ class ManifestWriter:
             "dataset", self._file_count, self._chunk_count, ratio, self._original_bytes, stored, encrypted
         )
         start = _MAGIC + b"\x95" + self._encoder.encode(OUR_VERSION) + self._encoder.encode(summary)
-        pieces: list[bytes | bytearray] = [
-            start + _ARRAY.pack(0xDD, self._chunk_count),
-            self._chunks,
-            _ARRAY.pack(0xDD, self._file_count),
-            self._files,
-            b"\xc0",
-        ]
-        if sum(map(len, pieces)) > MAX_STOCK_MANIFEST_BYTES:
+        size = len(start) + 2 * _ARRAY.size + sum(file.seek(0, os.SEEK_END) for file in (self._chunks, self._files)) + 1
+        if size > MAX_STOCK_MANIFEST_BYTES:
             raise BuildError("A volume's stock manifest is past 1 GiB. Cut the source into smaller shards.")
-        return pieces
+        yield start
+        for count, file in ((self._chunk_count, self._chunks), (self._file_count, self._files)):
+            yield _ARRAY.pack(0xDD, count)
+            file.seek(0)
+            yield from iter(partial(file.read, MiB // 4), b"")
+        yield b"\xc0"
 
 
 def read_manifest(

@@ -25,5 +25,5 @@ def check_rows(index: GroupedIndex) -> None:
     else:
         for window in index.windows(0, samples):
             index.lines_of(window)
-    if list(index.buckets()) != list(names.buckets_of_rows(name_rows)):
+    if list(index.buckets()) != list(names.buckets_of_rows(b"".join(name_rows))):
         raise FailedCheck("its table of keys does not match its samples")

@@ -54,7 +54,7 @@ def compare(index: PagedIndex, manifest: Chunked, blocks: Blocks) -> list[Borrow
         raise FailedCheck("its index and its stock manifest disagree on the number of files")
     if isinstance(index, GroupedIndex):
         group_checks.check_layout(index)
-    elif not index.head.volumes and list(index.buckets()) != list(names.buckets_of_rows(sorted(name_rows))):
+    elif not index.head.volumes and list(index.buckets()) != list(names.buckets_of_rows(b"".join(sorted(name_rows)))):
         raise FailedCheck("its table of keys does not match its samples")
     indexed = len(blocks)
     expect_listed_chunks(manifest, blocks)
