@@ -24,6 +24,7 @@ BY_EXTENSION: dict[str, tuple[Kind, str]] = {
     **_each("safetensors", "weights", "weights"),
     **_each("bin dat pt pth pkl pickle npz h5 onnx gguf pdf zip tar tgz gz bz2 xz zst parquet arrow", "binary", "file"),
 }
+_FIELDS = {extension: field for extension, (_, field) in BY_EXTENSION.items()}
 MEDIA_FIELDS = ("image", "audio", "video")
 COMPRESSIONS = ("gz", "bz2", "xz", "zst")
 TABLE_EXTENSIONS = ("parquet", "pq", "arrow", "feather", "jsonl", "ndjson", "csv", "tsv", "psv")
@@ -76,7 +77,9 @@ def inner_extension(name: str) -> str:
 
 def field_of(name: str) -> str:
     """The field that a file of this name goes in by itself, or "" if only its content can tell."""
-    return BY_EXTENSION.get(split_extension(name)[1], ("", ""))[1]
+    # As `split_extension` has it, without the call: a listing asks this of every file, several times.
+    stem, _, extension = name.rpartition(".")
+    return _FIELDS.get(extension.lower(), "") if stem and stem[-1] != "/" else ""
 
 
 def is_documentation(name: str) -> bool:

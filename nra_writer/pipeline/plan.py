@@ -179,6 +179,7 @@ class VolumePlan(Struct):
     borrowed: dict[bytes, list[int]] = field(default_factory=dict)
     # The file among the parts that has its blocks in their places, as far as they came through memory.
     draft: str = ""
+    segment_hashes: dict[int, bytes] = field(default_factory=dict)
 
     @property
     def has_ledger(self) -> bool:

@@ -1,8 +1,8 @@
 """Putting an .nra file together: its blocks, its index, its stock manifest and, last, its head."""
 
 import os
-from bisect import bisect_right
-from collections.abc import Iterable, Sequence
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import partial
@@ -27,19 +27,47 @@ from nra_reader.limits import MiB
 # A file, an offset and a size.
 Stretch = tuple[Path, int, int]
 # What is read, hashed and written at once. It stays in the processor's cache for all three.
-_PIECE_BYTES = MiB
+PIECE_BYTES = MiB
+
+
+class SegmentHasher:
+    """Puts in `hashes`, by its offset, the hash of each segment of a volume that it is shown whole and in order."""
+
+    def __init__(self, hashes: dict[int, bytes]) -> None:
+        self._hashes, self._hasher, self._next = hashes, blake3(), HEAD_BYTES
+
+    def update(self, offset: int, content: memoryview) -> None:
+        while content:
+            into = (offset - HEAD_BYTES) % SEGMENT_BYTES
+            if not into:
+                self._hasher, self._next = blake3(), offset
+            piece = content[: SEGMENT_BYTES - into]
+            if offset == self._next:
+                self._hasher.update(piece)
+                self._next += len(piece)
+                if into + len(piece) == SEGMENT_BYTES:
+                    self._hashes[offset - into] = self._hasher.digest()
+            offset, content = offset + len(piece), content[len(piece) :]
 
 
 class Output:
     """Threads copy and hash the blocks while the caller adds the index after them."""
 
     def __init__(
-        self, file: BinaryIO, blocks: Sequence[Stretch], crypto: Crypto, identity: bytes, threads: int, version: int = 1
+        self,
+        file: BinaryIO,
+        blocks: Sequence[Stretch],
+        crypto: Crypto,
+        identity: bytes,
+        threads: int,
+        version: int = 1,
+        segment_hashes: Mapping[int, bytes] | None = None,
     ) -> None:
+        """`segment_hashes` are known already, by offset. Such a segment is not read if it is in its place."""
         self.crypto, self.identity, self.version = crypto, identity, version
         self._descriptor, self._folder = file.fileno(), os.path.dirname(file.name)
         self._temporary_files = ExitStack()
-        self._blocks = blocks
+        self._blocks, self._known = blocks, segment_hashes or {}
         self._starts = list(accumulate((size for _, _, size in blocks), initial=HEAD_BYTES))
         self._index_offset = self._end = self._starts[-1]
         self._unwritten = bytearray()
@@ -120,8 +148,11 @@ class Output:
         return head
 
     def _copy(self, start: int, size: int) -> bytes:
-        buffer, hasher = memoryview(bytearray(min(_PIECE_BYTES, size))), blake3()
-        for offset in range(start, start + size, _PIECE_BYTES):
+        within = self._blocks[bisect_right(self._starts, start) - 1 : bisect_left(self._starts, start + size)]
+        if start in self._known and all(path in self._in_place for path, _, _ in within):
+            return self._known[start]
+        buffer, hasher = memoryview(bytearray(min(PIECE_BYTES, size))), blake3()
+        for offset in range(start, start + size, PIECE_BYTES):
             piece = buffer[: start + size - offset]
             if not self._fill(piece, offset) <= self._in_place:
                 self._write(piece, offset)
@@ -146,8 +177,8 @@ class Output:
 
     def _hash_written(self, segment: tuple[int, int]) -> bytes:
         hasher, (start, size) = blake3(), segment
-        for offset in range(start, start + size, _PIECE_BYTES):
-            hasher.update(os.pread(self._descriptor, min(_PIECE_BYTES, start + size - offset), offset))
+        for offset in range(start, start + size, PIECE_BYTES):
+            hasher.update(os.pread(self._descriptor, min(PIECE_BYTES, start + size - offset), offset))
         return hasher.digest()
 
     def _flush(self) -> None:

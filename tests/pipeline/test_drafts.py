@@ -47,8 +47,8 @@ def parts_in(folder, kind):
 
 
 def test_each_byte_reaches_the_disk_once(tmp_path, monkeypatch):
-    write_shards(tmp_path / "in", range(4), samples=40, size=50_000)
-    monkeypatch.setattr("nra_writer.writer.output._PIECE_BYTES", 64 * 1024)
+    write_shards(tmp_path / "in", range(4), samples=40, size=120_000)
+    monkeypatch.setattr("nra_writer.writer.output.PIECE_BYTES", 64 * 1024)
     (archive,) = build(tmp_path / "in", tmp_path / "copied")
     rewritten, write = [], Output._write
     monkeypatch.setattr(
@@ -110,6 +110,13 @@ def test_shards_behind_a_slow_one_go_to_disk_and_keep_the_workers_busy(source, t
         build(source, tmp_path / "out", SlowFirstShard(kill_at="assemble volume 0"))
     assert (len(parts_in(tmp_path / "out", "pieces")), len(parts_in(tmp_path / "out", "blocks"))) == (5, 2)
     assert build(source, tmp_path / "slow", SlowFirstShard()) == build(source, tmp_path / "fresh")
+
+
+def test_a_volume_of_several_segments_with_a_hole_has_the_right_digest(tmp_path, monkeypatch):
+    write_shards(tmp_path / "in", [0, 1, 3, 4, 5, 6], size=400_000)
+    write_shards(tmp_path / "in", [2], size=500_000)
+    monkeypatch.setattr(part_blocks, "BUFFER_BYTES", 4_500_000)
+    assert build(tmp_path / "in", tmp_path / "out", Local()) == build(tmp_path / "in", tmp_path / "fresh")
 
 
 def test_shards_past_a_damaged_one_are_kept(source, tmp_path):

@@ -12,6 +12,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 from nra_reader.files import written_aside
 from nra_writer.pipeline.coordinator.steps import Steps
@@ -19,6 +20,7 @@ from nra_writer.pipeline.plan import PlacedPart, VolumePlan
 from nra_writer.pipeline.state import receipts
 from nra_writer.pipeline.state.work import WorkFolder
 from nra_writer.pipeline.tasks.part_blocks import BUFFER_BYTES, BufferAddress, Pieces
+from nra_writer.writer.output import PIECE_BYTES, SegmentHasher
 
 # Not `os.memfd_create`, which conda's Python lacks. Only Linux has either.
 _memfd_create = getattr(ctypes.CDLL(None), "memfd_create", None)
@@ -46,6 +48,15 @@ class Buffer:
         self._file.close()
 
 
+class _Place(NamedTuple):
+    """The stretches of a part that its volume takes follow each other from `offset` on."""
+
+    draft: Path
+    offset: int
+    stretches: list[tuple[int, int]]
+    hasher: SegmentHasher
+
+
 class Drafts:
     def __init__(self, work: WorkFolder, steps: Steps, use_buffers: bool) -> None:
         # How many buffers are on their way to the disk, and so will soon be free.
@@ -69,7 +80,7 @@ class Drafts:
         # The build has failed, or these would have their places. The next one may use them.
         with suppress(OSError):
             for signature, (buffer, size) in self._held.items():
-                self._write(signature, buffer.content(size), None, [])
+                self._write(signature, buffer.content(size), None)
         for buffer in self._buffers:
             buffer.close()
 
@@ -95,11 +106,13 @@ class Drafts:
         if held := self._held.pop(part.signature, None):
             buffer, size = held
             # Never that of an earlier run, where other parts may lie in the way.
-            volume.draft = volume.draft or f"{os.urandom(8).hex()}.draft"
+            if not volume.draft:
+                volume.draft, self._hasher = f"{os.urandom(8).hex()}.draft", SegmentHasher(volume.segment_hashes)
             self._drafts[part.signature] = draft = self._work.parts / volume.draft
             first = next(filter(None, part.placement.block_offsets), 0)
             self.writing += 1
-            write = partial(self._write, part.signature, buffer.content(size), (draft, first), part.stretches)
+            place = _Place(draft, first, part.stretches, self._hasher)
+            write = partial(self._write, part.signature, buffer.content(size), place)
             self._steps.watch(self._writer.submit(write), partial(self._written, buffer))
 
     def when_written(self, then: Callable[[], object]) -> None:
@@ -137,13 +150,12 @@ class Drafts:
         self.writing -= 1
         self._free.append(buffer)
 
-    def _write(
-        self, signature: str, content: memoryview, place: tuple[Path, int] | None, stretches: list[tuple[int, int]]
-    ) -> None:
+    def _write(self, signature: str, content: memoryview, place: _Place | None) -> None:
         """Blocks that the volume does not take are kept too, since after a kill the source may have changed."""
-        pieces, spare_blocks, spare = [], [], self._work.part_file(signature, "spare")
+        spare = self._work.part_file(signature, "spare")
+        draft, offset, stretches = place[:3] if place else (spare, 0, [])
+        pieces, spare_blocks = [], []
         end = spare_size = 0
-        draft, offset = place or (spare, 0)
         for start, size in (*stretches, (len(content), 0)):
             if start > end:
                 spare_blocks.append(content[end:start])
@@ -152,20 +164,23 @@ class Drafts:
             if size:
                 pieces.append((draft.name, offset, size))
             end, offset = start + size, offset + size
-        if stretches and place:
-            _write_at(*place, (content[start : start + size] for start, size in stretches))
+        if place and stretches:
+            _write_to_draft(content, place)
         if spare_blocks:
             with written_aside(spare) as file:
                 file.writelines(spare_blocks)
         receipts.save(self._work.part_file(signature, "pieces"), Pieces(pieces))
 
 
-def _write_at(draft: Path, offset: int, contents: Iterable[memoryview]) -> None:
+def _write_to_draft(content: memoryview, place: _Place) -> None:
     """It is synced as a volume. Until then, a rerun checks every block that it takes from it."""
     try:
-        with open(os.open(draft, os.O_WRONLY | os.O_CREAT, 0o666), "wb") as file:
-            file.seek(offset)
-            file.writelines(contents)
+        with open(os.open(place.draft, os.O_WRONLY | os.O_CREAT, 0o666), "wb") as file:
+            file.seek(place.offset)
+            for start, size in place.stretches:
+                for at in range(start, start + size, PIECE_BYTES):
+                    place.hasher.update(file.tell(), piece := content[at : min(at + PIECE_BYTES, start + size)])
+                    file.write(piece)
     except OSError as error:
-        error.filename = str(draft)
+        error.filename = str(place.draft)
         raise

@@ -21,7 +21,7 @@ from nra_writer.pipeline.coordinator.tracker import ProgressTracker
 from nra_writer.pipeline.coordinator.uploader import Uploader
 from nra_writer.pipeline.coordinator.window import CONVERT, Window
 from nra_writer.pipeline.interfaces import VolumeStore
-from nra_writer.pipeline.plan import Plan, ShardTask
+from nra_writer.pipeline.plan import Plan, ShardTask, VolumePlan
 from nra_writer.pipeline.state import receipts
 from nra_writer.pipeline.state.receipts import PartReceipt, RecordCounts, VolumeReceipt
 from nra_writer.pipeline.state.record_log import write_list
@@ -207,8 +207,11 @@ class VolumePass:
 
     def _start_assembling(self, whole: bool) -> None:
         volume = self._assigner.close(self._plan.overview() if whole else None)
-        receipts.save(self._work.volume_file(volume.number, "plan"), volume)
         self._assembling += 1
+        self._drafts.when_written(partial(self._assemble, volume))
+
+    def _assemble(self, volume: VolumePlan) -> None:
+        receipts.save(self._work.volume_file(volume.number, "plan"), volume)
         inputs = self._inputs.of_volume(volume.first, volume.end)
         label = f"assemble volume {volume.position}"
         arguments = self._plan.context, volume.number, inputs
@@ -217,7 +220,7 @@ class VolumePass:
             then = partial(self._sent, range(volume.first, volume.end))
             self._steps.compute(label, then, assemble_and_send, *arguments, self._store, self._verify)
         else:
-            self._drafts.when_written(partial(self._steps.compute, label, self._assembled, assemble, *arguments))
+            self._steps.compute(label, self._assembled, assemble, *arguments)
 
     def _sent(self, shards: range, done: Future[VolumeReceipt]) -> None:
         if isinstance(done.exception(), DamagedArchiveError):

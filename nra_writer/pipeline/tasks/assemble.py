@@ -60,10 +60,11 @@ def assemble(context: BuildContext, number: int, inputs: str) -> VolumeReceipt:
             writer.add_part(table, placement)
             yield table.split, table.grouped_rows()
 
+    version = 2 if plan.cut_by_name else 1
     with (
         written_aside(work.volume_file(number, "nra"), over=_base(work, plan, stretches)) as file,
         Output(
-            file, stretches, context.crypto(), plan.identity, context.threads, 2 if plan.cut_by_name else 1
+            file, stretches, context.crypto(), plan.identity, context.threads, version, plan.segment_hashes
         ) as output,
     ):
         from nra_writer.quality.duplicates.sample_stats import write_grouped_stats, write_stats

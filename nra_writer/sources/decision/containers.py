@@ -34,11 +34,10 @@ _MEMBERS_PEEKED_AT = 64
 _Entry = tuple[str, int, Member | None]
 
 
-def open_containers(found: SourceFiles, settings: SourceSettings, kind: str | None) -> list[str]:
+def open_containers(
+    found: SourceFiles, containers: list[SourceFile], settings: SourceSettings, kind: str | None
+) -> list[str]:
     """Puts each one's members in its place, and returns the names of those that it opened."""
-    containers = [file for file in found.files if inner_extension(file.name) in ("zip", "tar")]
-    if not containers:
-        return []
     tars = [file for file in containers if inner_extension(file.name) == "tar"]
     has_media = any(field_of(file.name) in MEDIA_FIELDS for file in found.files)
     if kind is None and tars and not has_media and _are_shards(tars):

@@ -119,16 +119,18 @@ def _from_files(found: SourceFiles, settings: SourceSettings, kind: str | None) 
     decision = Decision(settings, found)
     if settings.unit != "file" and kind not in ("model", "webdataset") and (kind or not _is_model(found.files)):
         lookalikes.refuse_manifest(found)
-        if kind is None:
-            _leave_out_figures_of_shards(found)
-        decision.containers = open_containers(found, settings, kind)
+        if containers := [file for file in found.files if inner_extension(file.name) in ("zip", "tar")]:
+            if kind is None:
+                _leave_out_figures_of_shards(found)
+            decision.containers = open_containers(found, containers, settings, kind)
         if decision.containers:
             lookalikes.refuse_pointers(found)
         lookalikes.refuse_lake_tables(found)
         if kind in (None, "table") and lookalikes.keep_saved_datasets(found):
             kind = "table"
-    kind = kind or ("model" if _is_model(found.files) else "webdataset" if _are_shards(found.files) else None)
     media = sum(field_of(file.name) in MEDIA_FIELDS for file in found.files) if kind in (None, "folder") else 0
+    if not kind and media < len(found.files):
+        kind = "model" if _is_model(found.files) else "webdataset" if _are_shards(found.files) else None
     # A few pictures among tables are their figures, unless the tables name them.
     may_be_table = kind is None and media <= _MOST_FIGURES
     if kind in (None, "folder"):

@@ -52,7 +52,7 @@ def choose_joins(found: SourceFiles, settings: SourceSettings, *, may_be_table: 
     joins, layout = [], ""
     if has_media := len(others) < len(found.files):
         folders = {
-            part for folder in {posixpath.dirname(file.name) for file in found.files} for part in folder.split("/")
+            part for folder in {file.name.rpartition("/")[0] for file in found.files} for part in folder.split("/")
         }
         seen = Evidence(folders, others, settings)
         known = {name: some for name, describe in LAYOUTS.items() if (some := list(describe(seen)))}
@@ -61,6 +61,8 @@ def choose_joins(found: SourceFiles, settings: SourceSettings, *, may_be_table: 
             found.leave_out(seen.named(r"classes\.txt|[^/]*\.(names|cache)"), "the names of the classes, or a cache")
         taken = _taken(joins, found)
         joins += find_trees([file for file in found.files if file.name not in taken])
+    if not others:
+        return joins, layout
     if known_lists := layout in ("Pascal VOC", "Common Voice"):
         taken = _taken(joins, found)
         unused = (file for file in others if file.name not in taken and file.name.endswith((".txt", ".tsv")))

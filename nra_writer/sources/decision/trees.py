@@ -25,7 +25,8 @@ _PAIRS = (
     {"blur", "sharp"},
     {"low", "high"},
 )
-_SUFFIX = re.compile(r"[-_.](mask|seg|segmentation|gt|label|labels|anno|depth)$", re.IGNORECASE)
+_SUFFIXES = ("mask", "seg", "segmentation", "gt", "label", "labels", "anno", "depth")
+_SUFFIX = re.compile(rf"[-_.]({'|'.join(_SUFFIXES)})$", re.IGNORECASE)
 
 
 def find_trees(files: list[SourceFile]) -> list[JoinSettings]:
@@ -121,7 +122,8 @@ def _refuse_pairs(under: dict[str, list[str]]) -> None:
 
 def _by_suffix(media: list[str]) -> list[JoinSettings]:
     """As 1_mask.png beside 1.jpg."""
-    suffixed = [(name, match) for name in media if (match := _SUFFIX.search(name.rpartition(".")[0]))]
+    ending_so = (name for name in media if name.rpartition(".")[0].lower().endswith(_SUFFIXES))
+    suffixed = [(name, match) for name in ending_so if (match := _SUFFIX.search(name.rpartition(".")[0]))]
     stems = {split_extension(name)[0] for name in media} if suffixed else set()
     suffixes = Counter(match[0] for name, match in suffixed if name[: match.start()] in stems)
     return [
