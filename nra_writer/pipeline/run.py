@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from nra_reader.errors import NraError, UsageError, explain_os_error
 from nra_reader.files import user_path
-from nra_reader.format.keys import Key, KeyLike, writing_key
+from nra_reader.format.keys import KeyLike, writing_key
 from nra_reader.progress import OnProgress, ignore_progress
 from nra_reader.storage.addresses import is_s3, parse_s3_address
 from nra_writer.manifest import Manifest
@@ -67,21 +67,24 @@ def pack_manifest(
         with telemetry.off, locked(work.path):
             listing = None
             try:
-                listing = list_shards(work.path / _SCRATCH) if list_shards else None
-                previous = Previous() if listing else history.of_output(str(target), secret, store.of_root())
-                plan = plan_build(
-                    manifest,
-                    work.path,
-                    secret,
-                    limit=limit,
-                    exclude=exclude,
-                    listing=listing,
-                    transform=transform,
-                    previous=previous,
-                )
-                for warning in history.warnings(plan, str(target)):
-                    announce(warning)
-                with local_executor(plan, secret) as executor:
+                # The workers start first, so that they do not carry a copy of the listing.
+                with LocalExecutor(manifest.run.workers, secret, delays=retry_delays()) as executor:
+                    listing = list_shards(work.path / _SCRATCH) if list_shards else None
+                    previous = Previous() if listing else history.of_output(str(target), secret, store.of_root())
+                    plan = plan_build(
+                        manifest,
+                        work.path,
+                        secret,
+                        limit=limit,
+                        exclude=exclude,
+                        listing=listing,
+                        transform=transform,
+                        previous=previous,
+                    )
+                    for warning in history.warnings(plan, str(target)):
+                        announce(warning)
+                    if is_small(plan):
+                        executor.work_in_process()
                     built = run_build(plan, executor, store, verify=verify, on_progress=on_progress)
                 store.note(store.of_root())
                 store.put_root(built.root)
@@ -100,10 +103,6 @@ def pack_manifest(
     except OSError as error:
         raise explain_os_error(error) from None
     return summary
-
-
-def local_executor(plan: Plan, key: Key | None) -> LocalExecutor:
-    return LocalExecutor(plan.manifest.run.workers, key, in_process=_is_small(plan), delays=retry_delays())
 
 
 def output_path(output: PathLike) -> Path | str:
@@ -136,7 +135,7 @@ def _store_for(output: Path | str, ours: Path) -> tuple["LocalVolumeStore | Buck
     return BucketVolumeStore(parse_s3_address(output), ours), [output]
 
 
-def _is_small(plan: Plan) -> bool:
+def is_small(plan: Plan) -> bool:
     shards = plan.listing.shards
     size = sum(shard.size for shard in shards)
     # The user's code may take any time, however little it reads.

@@ -7,10 +7,10 @@ from nra_reader.format.described import Described
 from nra_reader.format.groups import GROUPS, Series, SeriesLayout
 from nra_reader.format.head import Head
 from nra_reader.format.records import Contents, Naming, Table, Volume
-from nra_writer.writer.hash_sets import HashSet, require_new
+from nra_writer.writer.hash_set import HashSet
 from nra_writer.writer.output import Output
 from nra_writer.writer.part import PartTable
-from nra_writer.writer.volume import Overview, Placement, VolumeWriter, require_few_fields
+from nra_writer.writer.volume import Overview, Placement, VolumeWriter, repeated, require_few_fields
 
 
 class GroupedVolumeWriter(VolumeWriter):
@@ -20,16 +20,16 @@ class GroupedVolumeWriter(VolumeWriter):
         super().__init__(output, number, naming, opaque_names)
         self._rows = Contents()
         self._series: list[tuple[Series, SeriesLayout]] = []
-        self._row_keys, self._row_names = HashSet(), HashSet()
+        self._row_names = HashSet()
 
     def add_part(self, table: PartTable, placement: Placement) -> Iterator[Described]:
         """It describes no sample, since the part has its rows' statistics in columns."""
         rows, first = table.grouped_rows(), self._rows.totals.samples
         if any(series.stem is None for series, _ in rows.series):
-            require_new(self._row_keys, rows.keys.values(), "samples have the key")
             name_hash = self._output.crypto.name_hash
             for row, key in rows.keys.items():
-                self._row_names.add(name_hash(key) + (first + row).to_bytes(4))
+                if not self._row_names.add(name_hash(key), (first + row).to_bytes(4)):
+                    raise repeated("samples have the key", key)
         deque(super().add_part(table, placement), maxlen=0)
         self._series += rows.series
         self._rows.totals.samples += table.samples

@@ -8,6 +8,7 @@ from typing import Any
 
 from msgspec import Struct, field
 from msgspec.structs import astuple
+from xxhash import xxh3_128_digest
 
 from nra_reader.errors import BrokenRuleError
 from nra_reader.format import names, pages
@@ -30,11 +31,12 @@ from nra_reader.format.records import (
 from nra_reader.format.shared import Places, buckets_of
 from nra_reader.format.stock_manifest import Chunk, StockFile
 from nra_reader.limits import MAX_FIELDS
-from nra_writer.writer.hash_sets import HashSet, require_new
+from nra_writer.writer.hash_set import HashSet
 from nra_writer.writer.output import Output
 from nra_writer.writer.part import PartFile, PartTable
 
 _REJECTS_PER_PAGE = 1024
+UNIQUE_KEYS_ADVICE = "Rename one, or name a key column whose values are all different."
 
 
 class Placement(Struct):
@@ -67,7 +69,7 @@ class VolumeWriter:
         self.name_rows = b""
         self._output, self._number, self._naming, self._opaque_names = output, number, naming, opaque_names
         self._manifest = output.new_manifest()
-        self._names, self._listed_chunks, self._keys, self._ids = HashSet(), HashSet(), HashSet(), HashSet()
+        self._names, self._listed_chunks, self._ids = HashSet(), HashSet(), HashSet()
         # What belongs to the page that is open.
         self._chunks: list[Chunk] = []
         self._files: list[StockFile] = []
@@ -87,14 +89,15 @@ class VolumeWriter:
         shareable = {chunks[0] for _, digest, chunks in table.large_files if digest in placement.elsewhere}
         if placement.dropped_rows:
             rows = [sample for row, sample in enumerate(rows) if row not in placement.dropped_rows]
-        require_new(self._keys, [sample.key for sample in rows], "samples have the key")
-        require_new(self._ids, ids := [file.id for sample in rows for file in sample.files], "files have the name")
         for row, sample in enumerate(rows, totals.samples):
             key, position = sample.key, row.to_bytes(4)
-            self._names.add(name_hash(key) + position)
+            if not self._names.add(name_hash(key), position):
+                raise repeated("samples have the key", key)
             files, described = [], []
             facts: list[Facts] = []
             for file in sample.files:
+                if not self._ids.add(xxh3_128_digest(file.id.encode())[:12]):
+                    raise repeated("files have the name", file.id)
                 if file.digest in placement.elsewhere and file.chunks[0] in shareable:
                     file_extents = placement.elsewhere[file.digest]
                     size = sum(extent.size for extent in file_extents)
@@ -109,24 +112,25 @@ class VolumeWriter:
                 if not (follows_key := name != file.id and names.is_extension(name)):
                     name = file.id
                     # The prefix keeps an id apart from a key that is spelt the same.
-                    self._names.add(name_hash("\0" + name) + position)
+                    self._names.add(name_hash("\0" + name), position)
                 totals.file_bytes += size
                 files.append(File(file.field, file.kind, name, follows_key, file_extents))
                 described.append(DescribedFile(file.field, file.kind, size, file.digest[:DIGEST_BYTES], file.facts))
             self._entries.append(Entry(key, sample.label, files))
             self._facts.append(facts)
+            totals.files += len(files)
             if row % ENTRIES_PER_PAGE == ENTRIES_PER_PAGE - 1:
                 self._close_page()
             yield Described(key, table.split, sample.label, described)
-        totals.samples, totals.files = totals.samples + len(rows), totals.files + len(ids)
+        totals.samples += len(rows)
         self._add_up(table, placement, Counter([sample.shape for sample in rows]))
 
     def finish(self, overview: Overview | None) -> tuple[Head, Volume]:
         """With an overview, this volume is the whole archive."""
         output = self._output
         self._close_page()
-        del self._keys, self._ids, self._listed_chunks
-        self.name_rows = self._names.in_order()
+        del self._ids, self._listed_chunks
+        self.name_rows = self._names.sorted_rows(names.ROW_BYTES)
         rejects = (overview.rejects if overview else []) + self._rejects
         self.contents.totals.rejected = len(rejects)
         self.contents.totals.dropped += overview.dropped if overview else 0
@@ -238,6 +242,10 @@ def require_few_fields(contents: Contents) -> None:
             "Choose the ones to keep with `source.fields` in a manifest.",
             settings=["fields"],
         )
+
+
+def repeated(what: str, name: str) -> BrokenRuleError:
+    return BrokenRuleError(f"Two {what} {name!r}. {UNIQUE_KEYS_ADVICE}")
 
 
 def _add_rejects(output: Output, rejects: list[Rejected]) -> Table:

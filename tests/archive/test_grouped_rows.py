@@ -252,3 +252,23 @@ def test_pack_points_to_the_flag_where_it_pays(width, rows, advised, tmp_path, m
     (tmp_path / "a.txt").write_text("".join(random.Random(n).randbytes(width).hex() + "\n" for n in range(200)))
     summary = nra_writer.pack(tmp_path / "a.txt", tmp_path / "a.nra", unit="line", rows=rows)
     assert summary.would_gain_from_groups == advised
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "cp1252", "utf-16"])
+@pytest.mark.parametrize("batch", [1, 2, 3, 7, 4096])
+def test_lines_in_batches_end_where_lines_read_alone_do(encoding, batch, tmp_path, monkeypatch):
+    monkeypatch.setattr("nra_writer.sources.text.lines._BATCH_BYTES", batch)
+    (tmp_path / "a.txt").write_bytes("né\r\n\r\nb\rc\x0c\x1cd\n\n\r\re€\r\nlast".encode(encoding))
+    stated = encoding if encoding == "cp1252" else None
+    nra_writer.pack(tmp_path / "a.txt", tmp_path / "a.nra", unit="line", rows="grouped", encoding=stated)
+    assert nra_reader.open(tmp_path / "a.nra").column("text") == ["né", "", "b", "c\x0c\x1cd", "", "", "", "e€", "last"]
+
+
+@pytest.mark.parametrize("rows", ["files", "grouped"])
+@pytest.mark.parametrize("length", [1000, 9000])
+def test_a_line_past_the_limit_is_refused(rows, length, tmp_path, monkeypatch):
+    monkeypatch.setattr("nra_writer.sources.text.lines._BATCH_BYTES", 100)
+    monkeypatch.setattr("nra_writer.sources.text.lines.MAX_LINE_BYTES", 1000)
+    (tmp_path / "a.txt").write_text(f"short\n{'é' * length}\nshort\n")
+    with pytest.raises(nra_writer.SourceError, match="a line over the limit of 1,000 characters"):
+        nra_writer.pack(tmp_path / "a.txt", tmp_path / "a.nra", unit="line", rows=rows)

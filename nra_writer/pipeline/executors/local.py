@@ -52,8 +52,15 @@ class LocalExecutor:
         hold_key(key)
 
     def __enter__(self) -> "LocalExecutor":
-        self._pool = self._start_pool()
+        # Now, while this process is small and has no threads. Other pools start with the first step.
+        self._pool = self._start_pool() if _can_fork_pool() else None
         return self
+
+    def work_in_process(self) -> None:
+        """Before the first step, for a build that turns out too small to be worth processes."""
+        if self._pool:
+            self._pool.shutdown()
+        self._pool, self._in_process = None, True
 
     def __exit__(self, error: object, *details: object) -> None:
         with self._lock:
@@ -64,7 +71,8 @@ class LocalExecutor:
             for process in list((getattr(pool, "_processes", None) or {}).values()):
                 with suppress(ProcessLookupError):
                     os.kill(process.pid, signal.SIGKILL)
-        pool.shutdown(wait=True)
+        if pool:
+            pool.shutdown(wait=True)
 
     def compute(self, label: str, step: Callable[..., T], *arguments: Any) -> Future[T]:
         # The first try is queued from this thread, so that steps start in order.
@@ -93,6 +101,7 @@ class LocalExecutor:
         with self._lock:
             if self._closed.is_set():
                 raise CancelledError
+            self._pool = self._pool or self._start_pool()
             try:
                 future: Future[T] = self._pool.submit(call)
             except BrokenExecutor:
@@ -104,8 +113,7 @@ class LocalExecutor:
         if self._in_process:
             return ThreadPoolExecutor(1)
         options: dict[str, Any] = {"initializer": _start_worker, "initargs": (os.getpid(), self._key)}
-        # Before 3.11.5, the standard pool can hang when its workers are killed.
-        if can_fork() and not multiprocessing.current_process().daemon and sys.version_info >= (3, 11, 5):
+        if _can_fork_pool():
             # A fork starts in a millisecond, with everything imported. All workers are forked at the first call.
             pool = ProcessPoolExecutor(self.workers, multiprocessing.get_context("fork"), **options)
             pool.submit(int)
@@ -114,6 +122,11 @@ class LocalExecutor:
         import loky
 
         return loky.ProcessPoolExecutor(self.workers, **options)
+
+
+def _can_fork_pool() -> bool:
+    # Before 3.11.5, the standard pool can hang when its workers are killed.
+    return can_fork() and not multiprocessing.current_process().daemon and sys.version_info >= (3, 11, 5)
 
 
 def _in_thread(label: str, call: Callable[[], T]) -> Future[T]:

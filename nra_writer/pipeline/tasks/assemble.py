@@ -23,10 +23,9 @@ from nra_writer.pipeline.tasks.convert import table_of
 from nra_writer.pipeline.tasks.part_blocks import located
 from nra_writer.sample import GroupedRows
 from nra_writer.writer.grouped_volume import GroupedVolumeWriter
-from nra_writer.writer.hash_sets import UNIQUE_KEYS_ADVICE
 from nra_writer.writer.output import Output, Stretch
 from nra_writer.writer.part import PartTable
-from nra_writer.writer.volume import Overview, Placement, VolumeWriter, write_root
+from nra_writer.writer.volume import UNIQUE_KEYS_ADVICE, Overview, Placement, VolumeWriter, write_root
 
 
 class SharedPlaces(Struct):

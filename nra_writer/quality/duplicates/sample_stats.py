@@ -122,7 +122,7 @@ def _spelt(label: object) -> str:
 
 
 def _narrowed(codes: "array[int]", distinct: int) -> bytes:
-    return (array("B", codes) if distinct <= 256 else codes).tobytes()
+    return bytes(codes.tolist()) if distinct <= 256 else codes.tobytes()
 
 
 class SampleStats:

@@ -5,6 +5,7 @@ import io
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from itertools import repeat
 from pathlib import Path
 from typing import BinaryIO, cast
 
@@ -23,7 +24,7 @@ codecs.register_error("nra-mark", lambda error: (INVALID, cast(UnicodeDecodeErro
 # A line is in memory several times over.
 MAX_LINE_BYTES = MAX_MEMBER_BYTES // 8
 _ROWS_A_PIECE = 100_000
-_BATCH_CHARACTERS = 256 * 1024
+_BATCH_BYTES = 256 * 1024
 # For a file without the mark that these codecs expect.
 _LITTLE_ENDIAN = {"utf-8-sig": "utf-8", "utf-16": "utf-16-le", "utf-32": "utf-32-le"}
 # The first byte and the end of a piece. None is the end of the file.
@@ -96,19 +97,24 @@ class TextFile:
         with self.stream(span, newline=newline, opens=opens) as text:
             yield self._limited(text, first=not span[0])
 
-    def line_batches(self, span: Span) -> Iterator[tuple[list[str], bool]]:
-        """The same lines without their ends, many at a time, and whether all of those are valid."""
-        first = not span[0]
+    def line_batches(self, span: Span) -> Iterator[list[str]]:
+        """The same lines without their ends, many at a time. Only for a file that `can_be_cut`."""
+        rest, first = b"", not span[0]
         with self.stream(span) as text:
-            while piece := text.read(_BATCH_CHARACTERS):
-                if not piece.endswith("\n"):
-                    begun = len(piece) - piece.rfind("\n") - 1
-                    rest = text.readline(max(MAX_LINE_BYTES - begun, 0))
-                    self._require_short(begun + len(rest))
-                    piece += rest
-                if first:
-                    piece, first = piece.removeprefix("\ufeff"), False
-                yield piece.removesuffix("\n").split("\n"), INVALID not in piece
+            while piece := rest + (more := text.buffer.read(_BATCH_BYTES)):
+                # A carriage return at the very end may be half of a line end.
+                end = max(piece.rfind(b"\n"), piece.rfind(b"\r", 0, -1)) + 1 if more else len(piece)
+                piece, rest = piece[:end], piece[end:]
+                # No character has more than four bytes.
+                self._require_short(len(rest) // 4)
+                if piece:
+                    encoded = piece.splitlines() if b"\r" in piece else piece.removesuffix(b"\n").split(b"\n")
+                    # Line by line, since one wide character would widen the whole batch, at twice the cost.
+                    lines = list(map(str, encoded, repeat(self.encoding), repeat("nra-mark")))
+                    self._require_short(len(lines[0]) + bool(more))
+                    if first:
+                        lines[0], first = lines[0].removeprefix("\ufeff"), False
+                    yield lines
 
     @contextmanager
     def stream(

@@ -2,7 +2,8 @@
 
 import re
 from collections.abc import Iterable, Iterator, Mapping
-from itertools import chain, pairwise
+from itertools import chain, pairwise, repeat
+from operator import contains
 from pathlib import Path
 
 import msgspec
@@ -69,9 +70,10 @@ def read(
         if held:
             yield "".join(held)
 
-    if in_batches and not by_article:
+    if in_batches and not by_article and text.can_be_cut:
         first = 0
-        for batch, is_valid in text.line_batches(piece.span):
+        for batch in text.line_batches(piece.span):
+            is_valid = not any(map(contains, batch, repeat(INVALID)))
             yield from [Rows(split, stem, first, {"text": batch})] if is_valid else records(batch, first)
             first += len(batch)
         return
