@@ -7,6 +7,7 @@ import pytest
 
 from nra_reader.training import Shuffle
 from nra_reader.training.schedule import BatchSchedule
+from nra_reader.training.shuffle import ShuffleOrder
 
 
 @pytest.mark.parametrize("length", [0, 1, 2, 3, 255, 256, 257, 1000, 4097])
@@ -20,6 +21,14 @@ def test_a_shuffle_is_a_permutation(length):
 def test_the_order_is_fixed_for_ever_since_saved_states_rest_on_it():
     assert list(Shuffle(10)) == [4, 1, 0, 6, 2, 8, 9, 5, 7, 3]
     assert [Shuffle(23_000_000, seed=7, epoch=2)[place] for place in (0, 1, 22_999_999)] == [4337887, 10901519, 9988639]
+
+
+@pytest.mark.parametrize("length", [1, 17, 1025, 5000, 23_000_000, 1 << 56])
+def test_a_loader_works_out_the_same_order_many_places_at_a_time(length):
+    shuffle, order = Shuffle(length, 7, 2), ShuffleOrder(length, 7, 2)
+    for start, count in [(0, 32), (32, 32), (1000, 32), (500, 2000), (length - 5, 5), (0, 1)]:
+        places = range(length)[max(start, 0) : start + count]
+        assert order.at(places) == [shuffle[place] for place in places]
 
 
 def test_seeds_and_epochs_give_unrelated_orders():

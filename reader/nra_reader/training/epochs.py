@@ -11,7 +11,7 @@ from nra_reader.training import ranks
 from nra_reader.training.arguments import whole
 from nra_reader.training.batches import Batches, Order
 from nra_reader.training.schedule import BatchSchedule
-from nra_reader.training.shuffle import Shuffle
+from nra_reader.training.shuffle import ShuffleOrder
 from nra_reader.training.windows import WINDOW_BYTES
 from nra_reader.units import parse_size
 
@@ -176,7 +176,7 @@ class Epochs:
             readers = self.world_size * max(self._workers, 1)
             return self._runs.order(self._seed, self._epoch, self._consumed, self.batch_size, readers)
         if self._buckets is None:
-            return Shuffle(len(self.data), self._seed, self._epoch) if self._shuffle else range(len(self.data))
+            return ShuffleOrder(len(self.data), self._seed, self._epoch) if self._shuffle else range(len(self.data))
         if not self._consumed:
             self._bucket_size = self.batch_size * self.world_size
         return self._buckets.order(self._bucket_size, (self._seed, self._epoch) if self._shuffle else None)

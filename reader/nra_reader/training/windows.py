@@ -15,7 +15,7 @@ WINDOW_BYTES = 64 * MiB
 WINDOWS_AHEAD = 2
 # A window is fetched in pieces, so that it is never held twice: as stored, and unpacked.
 _PIECE_BYTES = 4 * MiB
-_PIECES_AHEAD = 32
+_PIECES_AHEAD = 16
 
 
 class RunWindow(NamedTuple):
