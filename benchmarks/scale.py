@@ -26,6 +26,7 @@ from benchmarks import scale_shards, streaming
 
 _COMMAND = [sys.executable, "-c", "from nra_flows.cli import main; main()"]
 _SAMPLES_READ_BACK = 2000
+_SAMPLES_STREAMED = 200_000
 _PHOTOS_A_SHARD = 1000
 
 
@@ -49,6 +50,10 @@ def build_generated(samples: int, folder: Path, *, a_shard: int, volume_size: st
     planted = shards * a_shard // scale_shards.ONE_IN
     _require_right(root, summary, shards * a_shard, planted)
     figures = {name: summary[name] for name in ("samples", "duplicates", "volumes", "source_bytes", "archive_bytes")}
+    # As long as the link would take for these samples, which is what decides how many are read.
+    seconds = _SAMPLES_STREAMED * len(scale_shards.TEMPLATE) * 8 / 1e9
+    streamed = streaming.throughput(root, megabits=1000, seconds=seconds, index_cached=False)
+    used["requests_per_sample"] = streamed["requests_per_sample"]
     return figures | used | {"planted": planted, "disk_budget": disk_budget, "first_batch": streaming.first_batch(root)}
 
 

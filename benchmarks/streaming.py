@@ -8,6 +8,7 @@ Every figure is taken in a fresh process, so that no connection, import or index
 import argparse
 import json
 import os
+import random
 import statistics
 import subprocess
 import sys
@@ -54,6 +55,11 @@ def throughput(
 def local_reading(archive: Path, *, seconds: float = 3) -> dict[str, float]:
     """`get_batch` on shuffled positions, from the page cache, in one thread."""
     return _in_fresh_process(_local_reading, archive, seconds)
+
+
+def bare_reading(archive: Path, *, seconds: float = 3) -> dict[str, float]:
+    """The same blocks read, checked and unpacked, with their places looked up beforehand and no sample made."""
+    return _in_fresh_process(_bare_reading, archive, seconds)
 
 
 def import_time(runs: int = 5) -> dict[str, float]:
@@ -179,6 +185,18 @@ def _local_reading(archive: Path, seconds: float) -> dict[str, float]:
         first = samples % len(positions)
         samples += len(data.get_batch(positions[first : first + BATCH]))
     return {"open_seconds": opening, "samples_per_second": samples / elapsed}
+
+
+def _bare_reading(archive: Path, seconds: float) -> dict[str, float]:
+    data = nra_writer.open(archive)
+    extents, unseal = [entry.files[0].extents[0] for entry in data.entries()], data.index.content.unseal
+    random.Random(0).shuffle(extents)
+    with archive.open("rb") as file:
+        samples, descriptor, started = 0, file.fileno(), time.perf_counter()
+        while (elapsed := time.perf_counter() - started) < seconds or not samples:
+            batch = extents[(first := samples % len(extents)) : first + BATCH]
+            samples += len([unseal(os.pread(descriptor, one.stored_size, one.offset), one) for one in batch])
+    return {"samples_per_second": samples / elapsed}
 
 
 def main(arguments: list[str] | None = None) -> None:

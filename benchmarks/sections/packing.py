@@ -33,6 +33,7 @@ def photos(bench: Bench) -> None:
         table = bench.table("photos", f"Packing {described(bench.sizes.photos, source)}, unchecked", TIME_AND_MEMORY)
         measures: dict[str, Measure] = {
             "tar cf": partial(bench.written, lambda output: bench.command("tar", "cf", output, "-C", source, ".")),
+            "Bare loop": partial(bench.written, partial(bench.bare, "seal", source)),
             OURS: partial(bench.pack, source, "--check", "none"),
             OURS_PLAIN: partial(bench.pack, source, "--check", "none", "--no-encrypt"),
             "Stock writer, encrypted": lambda: bench.written(lambda to: bench.stock_pack(source, to, "--encrypt")),

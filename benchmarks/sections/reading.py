@@ -47,6 +47,8 @@ def shuffled(bench: Bench) -> None:
             reading.in_runs(name, archive)
             if name == OURS:
                 reading.costs(archive)
+                bare = partial(streaming.bare_reading, archive, seconds=bench.sizes.local_seconds)
+                bench.repeat(reading.local, ["samples_per_second"], {"Bare loop, encrypted": bare}, seconds=15)
             else:
                 reading.other("Stock client, our plain archive", "stock", archive, lambda: None)
     with bench.folder() as folder:

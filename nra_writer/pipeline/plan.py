@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from blake3 import blake3
-from msgspec import Struct, field, to_builtins
+from msgspec import Struct, field, msgpack, to_builtins
 from msgspec.structs import astuple, fields, replace
 
 from nra_reader.errors import SourceError, UsageError
@@ -156,11 +156,16 @@ class Plan(Struct, frozen=True):
 
 class PlacedPart(Struct):
     signature: str
-    placement: Placement
-    # The stretches of its blocks that the volume takes, as an offset and a size.
+    # Decoded, it takes ten times the memory.
+    encoded_placement: bytes
+    # The stretches of its blocks that the volume takes, as an offset and a size, and where it puts the first.
     stretches: list[tuple[int, int]]
+    offset: int
     # Lines for the samples that were dropped here.
     remarks: bytes
+
+    def placement(self) -> Placement:
+        return msgpack.decode(self.encoded_placement, type=Placement)
 
 
 class VolumePlan(Struct):

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from blake3 import blake3
+from msgspec import msgpack
 
 from nra_reader.errors import BuildError
 from nra_reader.format.described import DIGEST_BYTES
@@ -66,6 +67,7 @@ class Assigner:
                 elif not wanted[block]:
                     wanted[block] = True
                     new_chunks.append(number)
+        first_offset = self._offset
         stretches = self._lay_out(receipt.start, table.block_sizes, wanted, placement.block_offsets)
         for number in new_chunks:
             digest, block, _, size = table.chunks[number]
@@ -80,7 +82,9 @@ class Assigner:
             self.plan.tally.add(tally)
         self._samples += table.samples - len(placement.dropped_rows)
         self._file_count += max(table.files, table.samples // GROUPED_ROWS_A_FILE)
-        self.plan.parts.append(PlacedPart(task.signature, placement, stretches, bytes(remarks.lines)))
+        self.plan.parts.append(
+            PlacedPart(task.signature, msgpack.encode(placement), stretches, first_offset, bytes(remarks.lines))
+        )
         self.plan.end += 1
 
     def close(self, overview: Overview | None) -> VolumePlan:

@@ -109,9 +109,8 @@ class Drafts:
             if not volume.draft:
                 volume.draft, self._hasher = f"{os.urandom(8).hex()}.draft", SegmentHasher(volume.segment_hashes)
             self._drafts[part.signature] = draft = self._work.parts / volume.draft
-            first = next(filter(None, part.placement.block_offsets), 0)
             self.writing += 1
-            place = _Place(draft, first, part.stretches, self._hasher)
+            place = _Place(draft, part.offset, part.stretches, self._hasher)
             write = partial(self._write, part.signature, buffer.content(size), place)
             self._steps.watch(self._writer.submit(write), partial(self._written, buffer))
 

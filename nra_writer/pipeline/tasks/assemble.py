@@ -48,7 +48,7 @@ def assemble(context: BuildContext, number: int, inputs: str) -> VolumeReceipt:
             table = table_of(receipt)
             if can_give_parts:
                 short_parts.append(short_part(part.signature, receipt, table))
-            yield table, part.placement
+            yield table, part.placement()
 
     def indexed_samples() -> Iterator[Described]:
         for table, placement in parts():
@@ -98,7 +98,7 @@ def _base(work: WorkFolder, plan: VolumePlan, stretches: list[Stretch]) -> Path 
     """The file that has the most of the volume in place, among those where completing it writes over no block."""
     first, sizes = plan.parts[0], Counter[Path]()
     candidates = {work.parts / plan.draft} if plan.draft else set()
-    if [start for start, _ in first.stretches] == [HEAD_BYTES] and all(first.placement.block_offsets):
+    if [start for start, _ in first.stretches] == [HEAD_BYTES] and all(first.placement().block_offsets):
         candidates.add(work.part_file(first.signature, "blocks"))
     for path, _, size in stretches:
         sizes[path] += size

@@ -44,7 +44,7 @@ class Featured(Described, gc=False):
 def write_stats(path: Path, samples: Iterable[Described]) -> None:
     digests, fingerprints, features, feature_kinds = bytearray(), bytearray(), bytearray(), bytearray()
     feature_ends = array("Q")
-    keys, encode_into = bytearray(), msgpack.Encoder().encode_into
+    keys, encode, compressor = bytearray(), msgpack.Encoder().encode, zstandard.ZstdCompressor(1).compressobj()
     splits: dict[str | None, int] = {}
     labels: dict[int | str | None, int] = {}
     split_codes, label_codes = array("I"), array("I")
@@ -52,7 +52,7 @@ def write_stats(path: Path, samples: Iterable[Described]) -> None:
     for row, sample in enumerate(samples):
         identifying = identity.identifying_files(sample.files)
         digests += identity.content_digest(identifying)[:DIGEST_SIZE] if identifying else NO_DIGEST
-        encode_into(sample.key, keys, -1)
+        keys += compressor.compress(encode(sample.key))
         if isinstance(sample, Featured):
             # Earlier samples without any end where these start.
             feature_ends.extend([len(features)] * (row - len(feature_ends)))
@@ -67,13 +67,12 @@ def write_stats(path: Path, samples: Iterable[Described]) -> None:
                 fingerprinted += 1
                 fingerprints += fingerprint.rjust((row + 1) * identity.FINGERPRINT_SIZE - len(fingerprints), b"\0")
 
-    # The header of an array of that length.
-    keys[:0] = msgpack.encode([None] * len(label_codes)).removesuffix(b"\xc0" * len(label_codes))
     columns: dict[str, bytes | bytearray] = {
         "digest": digests,
         "split": _narrowed(split_codes, len(splits)),
         "label": _narrowed(label_codes, len(labels)),
-        "key": zstandard.compress(keys, 1),
+        # The array's length is known last, so it has a frame of its own.
+        "key": zstandard.compress(b"\xdd" + len(label_codes).to_bytes(4)) + keys + compressor.flush(),
         # It ends with the last sample that has one. An earlier sample without one has zeros.
         "fingerprint": fingerprints,
     }
@@ -156,7 +155,8 @@ class SampleStats:
         if "groups" in self.places:
             parts = msgpack.decode(zstandard.decompress(self.column("groups")), type=list[GroupedRows])
             return [key for rows in parts for key in rows.all_keys()]
-        return msgpack.decode(zstandard.decompress(self.column("key")), type=list[str])
+        frames = zstandard.ZstdDecompressor().decompressobj(read_across_frames=True)
+        return msgpack.decode(frames.decompress(self.column("key")), type=list[str])
 
     def key(self, row: int) -> str:
         return self.keys()[row]
