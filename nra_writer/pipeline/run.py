@@ -3,6 +3,7 @@
 import os
 import shutil
 from collections.abc import Callable
+from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -67,8 +68,11 @@ def pack_manifest(
         with telemetry.off, locked(work.path):
             listing = None
             try:
-                # The workers start first, so that they do not carry a copy of the listing.
-                with LocalExecutor(manifest.run.workers, secret, delays=retry_delays()) as executor:
+                with ExitStack() as running:
+                    executor = LocalExecutor(manifest.run.workers, secret, delays=retry_delays())
+                    # Workers that are forked first carry no copy of the listing. The user's code runs before them.
+                    if not (has_code := list_shards or transform or manifest.code):
+                        running.enter_context(executor)
                     listing = list_shards(work.path / _SCRATCH) if list_shards else None
                     previous = Previous() if listing else history.of_output(str(target), secret, store.of_root())
                     plan = plan_build(
@@ -85,6 +89,8 @@ def pack_manifest(
                         announce(warning)
                     if is_small(plan):
                         executor.work_in_process()
+                    if has_code:
+                        running.enter_context(executor)
                     built = run_build(plan, executor, store, verify=verify, on_progress=on_progress)
                 store.note(store.of_root())
                 store.put_root(built.root)

@@ -1,6 +1,7 @@
 """On one machine a block is written once, where its volume wants it, and a killed build still carries on."""
 
 import os
+import subprocess
 import sys
 from concurrent.futures import Future
 from threading import Timer
@@ -14,6 +15,7 @@ from nra_writer.pipeline.tasks import part_blocks
 from nra_writer.writer.output import Output
 from tests.support.archives import flip, photo, samples_of, write_shards, write_tar
 from tests.support.builds import Killed, Recorder, build
+from tests.support.commands import run
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux has memory that a worker can open")
 IN_VOLUMES = {"archive": {"volume_size": 50_000}}
@@ -147,3 +149,33 @@ def test_a_late_worker_never_writes_to_a_file_that_took_its_buffers_number(tmp_p
             file.write([b"block"])
     assert (tmp_path / "other").read_bytes() == b""
     assert list(part_blocks.read_blocks(work, "part", file.start, [5])) == [b"block"]
+
+
+_HELPER_AND_SET_UP = """
+import mimetypes, multiprocessing
+mimetypes.add_type("text/mine", ".txt")
+helpers = []
+def step(sample):
+    if not helpers:
+        helpers.append(multiprocessing.get_context("fork").Pool(1))
+    return {"length": helpers[0].apply(len, [sample["txt"]]), "type": mimetypes.guess_type("a.txt")[0]}
+"""
+_FROM_A_SUBPROCESS = """
+import subprocess, nra_writer
+sorter = subprocess.Popen(["sort"], stdin=-1, stdout=-1, text=True)
+def samples():
+    yield from ({"text": line} for line in sorter.communicate("b\\na\\n")[0].split())
+nra_writer.write(samples(), "a.nra")
+"""
+
+
+def test_a_transform_may_set_itself_up_and_fork_a_helper(source, tmp_path):
+    (tmp_path / "steps.py").write_text(_HELPER_AND_SET_UP)
+    options = ["--check", "none", "--workers", "1", "--transform", "steps:step"]
+    run("pack", source, "-o", "a.nra", *options, cwd=tmp_path, timeout=120)
+    assert [sample["type"] for sample in samples_of(tmp_path / "a.nra").values()] == ["text/mine"] * 84
+
+
+def test_a_generator_may_read_from_a_subprocess(tmp_path):
+    subprocess.run([sys.executable, "-c", _FROM_A_SUBPROCESS], cwd=tmp_path, check=True, timeout=120)
+    assert [sample["text"] for sample in samples_of(tmp_path / "a.nra").values()] == ["a", "b"]

@@ -7,6 +7,7 @@ import ctypes
 import io
 import mmap
 import os
+import resource
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
@@ -63,7 +64,7 @@ class Drafts:
         self.writing = 0
         self._work, self._steps = work, steps
         # One for each worker to fill, one for each to wait for an earlier shard, and one to be written.
-        self._unmade = 2 * steps.workers + 1 if use_buffers and _memfd_create else 0
+        self._unmade = min(2 * steps.workers + 1, _most_buffers()) if use_buffers and _memfd_create else 0
         self._buffers: list[Buffer] = []
         self._free: list[Buffer] = []
         # By signature: the buffers of parts that have no place yet, with their sizes, and the drafts of those that do.
@@ -169,6 +170,11 @@ class Drafts:
             with written_aside(spare) as file:
                 file.writelines(spare_blocks)
         receipts.save(self._work.part_file(signature, "pieces"), Pieces(pieces))
+
+
+def _most_buffers() -> int:
+    """Each takes two descriptors, and each worker needs some too."""
+    return resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 16
 
 
 def _write_to_draft(content: memoryview, place: _Place) -> None:

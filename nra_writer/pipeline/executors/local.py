@@ -49,10 +49,11 @@ class LocalExecutor:
         self._key, self._in_process, self._delays = key, in_process, delays
         self._lock, self._closed = threading.Lock(), threading.Event()
         self._transfers = threading.Semaphore(_TRANSFERS_AT_ONCE)
+        self._pool: Any = None
         hold_key(key)
 
     def __enter__(self) -> "LocalExecutor":
-        # Now, while this process is small and has no threads. Other pools start with the first step.
+        # Now, before this process has threads. Other pools start with the first step.
         self._pool = self._start_pool() if _can_fork_pool() else None
         return self
 

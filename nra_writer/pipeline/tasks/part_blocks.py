@@ -89,6 +89,8 @@ def _opened(buffer: BufferAddress, files: ExitStack) -> BinaryIO | None:
         if ((status := os.fstat(file.fileno())).st_dev, status.st_ino) == (buffer.device, buffer.inode):
             # An earlier try of this step may not be dead yet.
             fcntl.flock(file, fcntl.LOCK_EX)
+            # A child of the user's code may still have the descriptor, so closing it would not be enough.
+            files.callback(fcntl.flock, file, fcntl.LOCK_UN)
             return file
     return None
 

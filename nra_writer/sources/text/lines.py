@@ -99,22 +99,31 @@ class TextFile:
 
     def line_batches(self, span: Span) -> Iterator[list[str]]:
         """The same lines without their ends, many at a time. Only for a file that `can_be_cut`."""
-        rest, first = b"", not span[0]
+        first = not span[0]
+        for piece in self._whole_lines(span):
+            encoded = piece.splitlines() if b"\r" in piece else piece.removesuffix(b"\n").split(b"\n")
+            # Line by line, since one wide character would widen the whole batch, at twice the cost.
+            lines = list(map(str, encoded, repeat(self.encoding), repeat("nra-mark")))
+            if len(piece) >= MAX_LINE_BYTES:
+                self._require_short(max(map(len, lines)) + piece.endswith((b"\n", b"\r")))
+            if first:
+                lines[0], first = lines[0].removeprefix("\ufeff"), False
+            yield lines
+
+    def _whole_lines(self, span: Span) -> Iterator[bytes]:
+        begun, characters = [b""], 0
         with self.stream(span) as text:
-            while piece := rest + (more := text.buffer.read(_BATCH_BYTES)):
+            while piece := text.buffer.read(_BATCH_BYTES):
                 # A carriage return at the very end may be half of a line end.
-                end = max(piece.rfind(b"\n"), piece.rfind(b"\r", 0, -1)) + 1 if more else len(piece)
-                piece, rest = piece[:end], piece[end:]
-                # No character has more than four bytes.
-                self._require_short(len(rest) // 4)
-                if piece:
-                    encoded = piece.splitlines() if b"\r" in piece else piece.removesuffix(b"\n").split(b"\n")
-                    # Line by line, since one wide character would widen the whole batch, at twice the cost.
-                    lines = list(map(str, encoded, repeat(self.encoding), repeat("nra-mark")))
-                    self._require_short(len(lines[0]) + bool(more))
-                    if first:
-                        lines[0], first = lines[0].removeprefix("\ufeff"), False
-                    yield lines
+                if end := max(piece.rfind(b"\n"), piece.rfind(b"\r", 0, -1)) + 1:
+                    yield b"".join([*begun, piece[:end]])
+                    begun, characters = [piece[end:]], 0
+                else:
+                    begun.append(piece)
+                    # A character that is cut in two counts up to three too many.
+                    self._require_short(characters := characters + len(str(piece, self.encoding, "nra-mark")) - 3)
+        if any(begun):
+            yield b"".join(begun)
 
     @contextmanager
     def stream(

@@ -15,7 +15,7 @@ WINDOW_BYTES = 64 * MiB
 WINDOWS_AHEAD = 2
 # A window is fetched in pieces, so that it is never held twice: as stored, and unpacked.
 _PIECE_BYTES = 4 * MiB
-_PIECES_AHEAD = 16
+_MOST_PIECES_AHEAD = 32
 
 
 class RunWindow(NamedTuple):
@@ -46,7 +46,9 @@ class WindowReader:
 
     def __init__(self, data: Samples, window: RunWindow, read_ahead: bool) -> None:
         self._data, self._window, self._parts_ahead = data, window, WINDOWS_AHEAD * read_ahead
-        self._ahead = ReadAhead(data, Bounds(_PIECES_AHEAD * read_ahead, WINDOWS_AHEAD * window.limit))
+        # A whole window, and enough of the next to keep the link busy. More only costs new pages.
+        pieces = min(window.limit // _PIECE_BYTES + 2, _MOST_PIECES_AHEAD)
+        self._ahead = ReadAhead(data, Bounds(pieces * read_ahead, WINDOWS_AHEAD * window.limit))
         self._planned: deque[_Part] = deque()
         self._pieces: dict[int, list[int]] = {}
         self._numbered = 0
