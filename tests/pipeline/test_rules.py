@@ -135,7 +135,7 @@ def test_rejects_are_checked_as_the_build_runs(shards, tmp_path):
     assert len(steps.did("convert")) <= 5
 
 
-@pytest.mark.parametrize("budget", ["1GB", "200kB"])
+@pytest.mark.parametrize("budget", ["1GB", "200kB", "170kB", "150kB"])
 def test_damaged_shards_fail_the_build_once_the_others_are_done(tmp_path, budget):
     write_shards(tmp_path / "in", range(12))
     for name in ("s001.tar", "s009.tar"):

@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from functools import cached_property, partial
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -97,7 +98,7 @@ class Window:
             if not self._disk.has_room_for(needed):
                 if self._steps or room_is_coming:
                     return
-                if self._discard_a_part_past_damage():
+                if self._discard_a_part_past_damage() or self._discard_a_part_kept_for_later(needed):
                     continue
                 self._disk.overdraw(needed)
             number = self._queue.popleft()
@@ -215,3 +216,11 @@ class Window:
             self.discard_parts([max(self.done)])
             return True
         return False
+
+    def _discard_a_part_kept_for_later(self, needed: int) -> bool:
+        """An earlier run may have filled the budget with parts that come after the one which is missing."""
+        kept = {number: self._disk.claimed_by(self._tasks[number].signature) for number in islice(self._queue, 1, None)}
+        if not (self._pass.makes_parts and self._disk.has_room_for(needed - sum(kept.values()))):
+            return False
+        self.discard_parts([max(number for number, size in kept.items() if size)])
+        return True
