@@ -152,6 +152,14 @@ def test_a_late_worker_never_writes_to_a_file_that_took_its_buffers_number(tmp_p
     assert list(part_blocks.read_blocks(work, "part", file.start, [5])) == [b"block"]
 
 
+def test_a_repeated_step_leaves_the_finished_part_in_place(tmp_path):
+    work = WorkFolder(tmp_path)
+    with part_blocks.BlockFile(work, "part") as file:
+        file.write([b"block"])
+    with part_blocks.BlockFile(work, "part"):
+        assert list(part_blocks.read_blocks(work, "part", file.start, [5])) == [b"block"]
+
+
 _HELPER_AND_SET_UP = """
 import mimetypes, multiprocessing
 mimetypes.add_type("text/mine", ".txt")

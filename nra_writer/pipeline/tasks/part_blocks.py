@@ -50,9 +50,10 @@ class BlockFile:
 
     def __enter__(self) -> "BlockFile":
         self._files = ExitStack()
-        for kind in ("pieces", "blocks"):
-            self._work.part_file(self._signature, kind).unlink(missing_ok=True)
         buffer = self._buffer and _opened(self._buffer, self._files)
+        # A part's own file is replaced whole, since a cluster may repeat this step while its volume is assembled.
+        for kind in ("pieces", "blocks") if buffer else ("pieces",):
+            self._work.part_file(self._signature, kind).unlink(missing_ok=True)
         self._file, self.in_buffer = buffer or self._own_file(), bool(buffer)
         return self
 
