@@ -26,7 +26,7 @@ from benchmarks import scale_shards, streaming
 
 _COMMAND = [sys.executable, "-c", "from nra_flows.cli import main; main()"]
 _SAMPLES_READ_BACK = 2000
-_SAMPLES_STREAMED = 200_000
+_SAMPLES_STREAMED = 500_000
 _PHOTOS_A_SHARD = 1000
 
 
