@@ -113,7 +113,7 @@ class TextFile:
     def _whole_lines(self, span: Span) -> Iterator[bytes]:
         begun, characters = [b""], 0
         with self.stream(span) as text:
-            while piece := text.buffer.read(_BATCH_BYTES):
+            while piece := bytes(text.buffer.read(_BATCH_BYTES)):
                 # A carriage return at the very end may be half of a line end.
                 if end := max(piece.rfind(b"\n"), piece.rfind(b"\r", 0, -1)) + 1:
                     yield b"".join([*begun, piece[:end]])
