@@ -19,7 +19,7 @@ from nra_writer.pipeline.state.work import WorkFolder
 from nra_writer.publish.catalogue.provenance import library_versions
 from tests.support.commands import NRA_PIPELINE
 from tests.support.docs import snippets
-from tests.support.running import Gate, Project, files_under, free_port, is_alive, wait_for, write_shards
+from tests.support.running import PATIENCE, Gate, Project, files_under, free_port, is_alive, wait_for, write_shards
 from tests.support.servers import serve_folder
 
 distributed = pytest.importorskip("distributed")
@@ -48,7 +48,8 @@ def expected(source, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def cluster(tmp_path_factory):
-    home, port = Project(tmp_path_factory.mktemp("cluster")), free_port()
+    # A download that a test holds back must not time out and be asked for again.
+    home, port = Project(tmp_path_factory.mktemp("cluster"), NRA_TIMEOUT=PATIENCE), free_port()
     address = f"tcp://127.0.0.1:{port}"
     local = ("--host", "127.0.0.1", "--dashboard-address", "127.0.0.1:0", "--no-dashboard")
     with ExitStack() as stack:
