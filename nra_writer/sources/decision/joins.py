@@ -219,7 +219,7 @@ def _naming_columns(
             if type(cell) in (str, int, float) and cell != ""
         ]
 
-    def is_telling(column: str) -> bool:
+    def is_more_than_a_count(column: str) -> bool:
         """Any count matches numbered files. Beside media that is still the likely reading, but not beside code/1.py."""
         found = (name for cell in matched[column] for name in index.find(cell, table.name, split))
         is_number = (not isinstance(cell, str) or cell.strip().isdecimal() for cell in matched[column])
@@ -248,7 +248,9 @@ def _naming_columns(
         for column in columns
         if matched[column] and not re.search(r"label|class|categor|target", column, re.IGNORECASE)
     }
-    likely = [one for one, share in shares.items() if _NAMES_A_FILE.search(one) or (share > 0.5 and is_telling(one))]
+    likely = [
+        one for one, share in shares.items() if _NAMES_A_FILE.search(one) or (share > 0.5 and is_more_than_a_count(one))
+    ]
     likely = [one for one in likely if _NAMES_A_FILE.search(one)] or likely
     likely = [one for one in likely if 2 * len(matched[one]) >= max(len(matched[other]) for other in likely)]
     likely = [one for one in likely if re.search("file|image|img|audio|clip|video", one, re.IGNORECASE)] or likely
