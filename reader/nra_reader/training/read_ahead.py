@@ -129,6 +129,8 @@ class ReadAhead:
         self._submitted += 1
         self._pending.append(job)
         self._jobs.put(job)
+        if not self._threads:
+            _keep_freed_pages()
         if len(self._threads) < len(self._pending):
             # Not a ThreadPoolExecutor: Python would wait for its threads at exit, through all of their retries.
             thread = threading.Thread(target=self._work, name="nra-read-ahead", daemon=True)
@@ -165,6 +167,14 @@ class ReadAhead:
             self._admitted += 1
             self._held += job.size
             self._room.notify_all()
+
+
+def _keep_freed_pages() -> None:
+    """glibc gives a thread's freed memory back to the system, so that each batch would fault in new pages.
+
+    Once it has freed one large block, it keeps up to twice as much (mallopt(3)). This one is never touched.
+    """
+    bytes(8 * MiB)
 
 
 def _times_slept() -> int | None:
