@@ -1,6 +1,5 @@
 """A collate step that goes from stored images to one tensor of crops."""
 
-import math
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
@@ -10,7 +9,6 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch.utils.data import get_worker_info
 from zlib_ng.zlib_ng import crc32
 
 from nra_reader.errors import ArchiveError, UsageError
@@ -21,6 +19,7 @@ from nra_reader.training.arguments import whole
 from nra_reader.training.collate import IMAGENET_MEAN, IMAGENET_STD, Collate, Field, _described, _fields, _Pixels
 from nra_reader.training.cropping import cropped
 from nra_reader.training.crops import Box, CentreCrop, RandomCrop
+from nra_reader.training.shared_memory import empty_batch
 
 
 class _Draw(NamedTuple):
@@ -143,21 +142,13 @@ class ImageBatches(Collate):
             arrays = list(crops)
             deep = any(array.dtype != np.uint8 for array in arrays)
             return _Pixels(torch.from_numpy(np.stack(list(map(pixels.unit_scale, arrays)) if deep else arrays)))
-        batch = _empty((len(values), len(self._mean), *self._sides))
+        batch, floats = empty_batch((len(values), len(self._mean), *self._sides))
         mean, std = np.array([self._mean, self._std], np.float32)[:, :, None, None]
-        for planes, crop in zip(batch.numpy(), crops, strict=True):
+        for planes, crop in zip(floats, crops, strict=True):
             planes[:] = crop.transpose(2, 0, 1)
             planes *= 1 / (std * (255 if crop.dtype == np.uint8 else 1))
             planes -= mean / std
         return batch
-
-
-def _empty(shape: tuple[int, ...]) -> torch.Tensor:
-    if get_worker_info() is None:
-        return torch.empty(shape, dtype=torch.float32)
-    # In shared memory from the start, as PyTorch's own collate step has it, or the batch would be copied there.
-    storage = torch.UntypedStorage._new_shared(4 * math.prod(shape))  # type: ignore[no-untyped-call]
-    return torch.empty(0, dtype=torch.float32).set_(storage).view(shape)
 
 
 def _name_of(sample: Any, image: Any) -> str:
