@@ -1,7 +1,7 @@
-import errno
 import io
 import json
 import os
+import resource
 import subprocess
 from pathlib import Path
 from random import Random
@@ -11,7 +11,7 @@ import pytest
 from PIL import Image
 
 from nra_reader import training
-from nra_reader.errors import ArchiveError, UsageError
+from nra_reader.errors import ArchiveError, StorageError, UsageError
 from nra_reader.media.decode import decode_image
 
 torch = pytest.importorskip("torch")
@@ -147,49 +147,33 @@ def test_a_crop_depends_on_the_sample_and_epoch_and_not_on_who_reads_it(train):
     assert crops(plain) == second
 
 
-def in_a_worker(train, **options):
-    """Fewer samples in the last batch, and many more batches than a worker has buffers."""
-    data, step = train.select(range(61)), ImageBatches(8)
-    expected = [batch["image"] for batch in training.Loader(data, 2, collate_fn=step, shuffle=False)]
-    return expected, training.DataLoader(data, 2, collate_fn=step, num_workers=1, **options)
+def in_a_worker(train, setup):
+    data, step = train.select(range(41)), ImageBatches(8)
+    options = {"num_workers": 1, "multiprocessing_context": "fork", "persistent_workers": True, "worker_init_fn": setup}
+    return training.DataLoader(data, 2, collate_fn=step), training.DataLoader(data, 2, collate_fn=step, **options)
 
 
-def test_a_worker_uses_its_memory_again_and_never_while_any_of_a_batch_is_kept(train):
-    expected, loader = in_a_worker(train, multiprocessing_context="fork")
-    files, rows, arrays = set(), {}, {}
-    for number, batch in enumerate(loader):
-        images = batch["image"]
-        assert torch.equal(images, expected[number])
-        files.add(os.fstat(images.untyped_storage()._share_fd_cpu_()[0]).st_ino)
-        if number == 3:
-            rows[number] = images[1]
-        elif number == 9:
-            arrays[number] = images.numpy()
-        else:
-            images.zero_()
-    assert number == 30
-    assert len(files) <= 8
-    assert torch.equal(rows[3], expected[3][1])
-    assert np.array_equal(arrays[9], expected[9])
-
-
-def shared_memory_is_full(worker):
-    def refuse(*arguments):
-        raise OSError(errno.ENOSPC, "No space left on device")
-
-    os.posix_fallocate = refuse
-
-
-def shares_by_name(worker):
+def share_by_name(worker):
     torch.multiprocessing.set_sharing_strategy("file_system")
 
 
-@pytest.mark.parametrize("setup", [None, shared_memory_is_full, shares_by_name])
-def test_a_loop_may_keep_every_batch_of_a_worker(train, setup):
-    expected, loader = in_a_worker(train, multiprocessing_context="fork", worker_init_fn=setup, persistent_workers=True)
-    kept = [batch["image"] for _ in range(2) for batch in loader]
-    assert len(kept) == 62
-    assert all(map(torch.equal, kept, expected * 2))
+@pytest.mark.parametrize("setup", [None, share_by_name])
+def test_a_loop_may_keep_every_batch_and_move_it_to_other_memory(train, setup):
+    alone, loader = in_a_worker(train, setup)
+    kept = [batch["image"] for batch in loader]
+    for batch in loader:
+        # As a queue does under PyTorch's other sharing strategy.
+        batch["image"].untyped_storage()._share_filename_cpu_()
+        kept.append(batch["image"])
+    assert [batch.tolist() for batch in kept] == [batch["image"].tolist() for batch in alone] * 2
+
+
+def test_a_batch_that_does_not_fit_in_shared_memory_says_what_to_do(train):
+    def leave_little_room(worker):
+        resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))
+
+    with pytest.raises(StorageError, match=r"/dev/shm cannot take a batch.*--shm-size"):
+        next(iter(in_a_worker(train, leave_little_room)[1]))
 
 
 def test_fields_are_found_or_named_and_never_guessed():

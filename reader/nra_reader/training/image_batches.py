@@ -19,7 +19,7 @@ from nra_reader.training.arguments import whole
 from nra_reader.training.collate import IMAGENET_MEAN, IMAGENET_STD, Collate, Field, _described, _fields, _Pixels
 from nra_reader.training.cropping import cropped
 from nra_reader.training.crops import Box, CentreCrop, RandomCrop
-from nra_reader.training.shared_memory import empty_batch
+from nra_reader.training.shared_memory import filled
 
 
 class _Draw(NamedTuple):
@@ -142,13 +142,14 @@ class ImageBatches(Collate):
             arrays = list(crops)
             deep = any(array.dtype != np.uint8 for array in arrays)
             return _Pixels(torch.from_numpy(np.stack(list(map(pixels.unit_scale, arrays)) if deep else arrays)))
-        batch, floats = empty_batch((len(values), len(self._mean), *self._sides))
         mean, std = np.array([self._mean, self._std], np.float32)[:, :, None, None]
-        for planes, crop in zip(floats, crops, strict=True):
+
+        def normalize(crop: NDArray[Any], planes: NDArray[np.float32]) -> None:
             planes[:] = crop.transpose(2, 0, 1)
             planes *= 1 / (std * (255 if crop.dtype == np.uint8 else 1))
             planes -= mean / std
-        return batch
+
+        return filled((len(values), len(self._mean), *self._sides), crops, normalize)
 
 
 def _name_of(sample: Any, image: Any) -> str:
