@@ -198,7 +198,9 @@ def test_damage_costs_one_group_and_is_named(tmp_path):
     content = bytearray(path.read_bytes())
     content[200] ^= 1
     path.write_bytes(content)
-    assert nra_reader.verify(path).damaged_samples == ["00000-000000.jsonl"]
+    result = nra_reader.verify(path)
+    assert result.damaged_samples == ["00000-000000.jsonl"]
+    assert result.warnings == ["Each damaged sample named here is a group, and all of its rows are lost."]
     data = nra_reader.open(path)
     with pytest.raises(DamagedArchiveError, match=r"00000-000000\.jsonl"):
         data[1]

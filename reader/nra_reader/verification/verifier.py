@@ -148,6 +148,8 @@ class _Verifier:
                 index = self._check_file(name, own)
                 if index and volumes and index.itself.volume != volumes[number]:
                     raise FailedCheck("its index is not what the root says")
+        if head.grouped and self._touched:
+            self._result.warnings.append("Each damaged sample named here is a group, and all of its rows are lost.")
 
     def _check_file(self, file: str, head: Head) -> PagedIndex | None:
         index = manifest = None
