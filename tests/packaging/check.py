@@ -7,6 +7,7 @@ import hashlib
 import json
 import subprocess
 import sys
+import tarfile
 import tempfile
 import zipfile
 from pathlib import Path
@@ -37,6 +38,14 @@ def installed_files(venv):
         for path in files
         if path.suffix != ".pyc"
     }
+
+
+def check_source_archive(path):
+    with tarfile.open(path) as archive:
+        names = {name.partition("/")[2] for name in archive.getnames()}
+    known = call("git", "ls-files", "-z", "--cached", "--others", "--exclude-standard", cwd=PROJECT).split("\0")
+    ignored = names - {*known, "PKG-INFO"}
+    assert not ignored, sorted(ignored)[:10]
 
 
 def check_contents(wheel):
@@ -75,6 +84,7 @@ def main():
         top = Path(name)
         # By way of a source archive, so that one is checked too.
         call(UV, "build", "--quiet", "--out-dir", top / "dist", PROJECT)
+        check_source_archive(*top.glob("dist/*.tar.gz"))
         (wheel,) = top.glob("dist/*.whl")
         check_contents(wheel)
         _, install = new_environment(top / "venv")
