@@ -12,23 +12,20 @@ from benchmarks.contenders import BATCH, SIDE, Place
 from benchmarks.contenders.cropping import collate
 from benchmarks.contenders.reading import served
 
-# For each worker. Over the link, litdata's first eight can take ten times as long as its later ones.
-_WARM_UP_BATCHES = 16
-
 
 def images(
     tool: ModuleType, path: str, photos: int, shard: int, megabits: float | None, seconds: float, **options: Any
 ) -> dict[str, float]:
-    warm_up = min(_WARM_UP_BATCHES * options["workers"], photos // BATCH // 4)
     if megabits is None:
-        return _time(tool.loader(Place(Path(path), photos, shard), collate=collate, **options), warm_up, seconds)
+        return _time(tool.loader(Place(Path(path), photos, shard), collate=collate, **options), seconds, options)
     with served(path, photos, shard, megabits) as (place, _):
-        return _time(tool.loader(place, collate=collate, **options), warm_up, seconds)
+        return _time(tool.loader(place, collate=collate, **options), seconds, options)
 
 
-def _time(loader: Iterable[Any], warm_up: int, seconds: float) -> dict[str, float]:
+def _time(loader: Iterable[Any], seconds: float, options: dict[str, Any]) -> dict[str, float]:
     batches = iter(loader)
-    for _ in islice(batches, warm_up):
+    # The workers start, and what they had ready by then is used up.
+    for _ in islice(batches, 2 * options["workers"]):
         pass
     count, classes, started = 0, [], time.perf_counter()
     for pixels, labels in batches:

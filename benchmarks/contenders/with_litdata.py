@@ -22,6 +22,8 @@ _CORES = len(os.sched_getaffinity(0))
 _optimize = partial(litdata.optimize, num_workers=_CORES, start_method="fork", verbose=False)
 # Its fast downloader has no public setting for an endpoint without TLS.
 litdata.streaming.downloader._OBSTORE_CLIENT_OPTIONS["allow_http"] = True
+# It reads a remote chunk that two workers share whole for each sample, and a short timing can fall inside that chunk.
+litdata.streaming.dataset._get_shared_chunks = lambda chunks: {}
 
 
 def write_photos(photos: list[tuple[str, int]], folder: Path, shard: int, typed: bool) -> None:
