@@ -45,6 +45,18 @@ def test_requests_in_flight_are_bounded_and_keep_their_order(server, monkeypatch
     assert [request.range[0] for request in server.requests[1:]] == [offset for _, offset, _ in ranges]
 
 
+def test_more_connections_can_be_asked_for_after_a_read(server, monkeypatch):
+    monkeypatch.setenv("NRA_CONNECTIONS", "1")
+    check_read(opened(f"{server.url}/a.nra"), scattered(1))
+    monkeypatch.setenv("NRA_CONNECTIONS", "8")
+    monkeypatch.setenv("NRA_RETRIES", "0")
+    storage = opened(f"{server.url}/a.nra")
+    everyone = threading.Barrier(8, timeout=60)
+    server.on_request = lambda request: everyone.wait() and None
+    check_read(storage, scattered(8))
+    assert not everyone.broken
+
+
 @pytest.mark.timeout(40)  # Idle connections close by themselves after 50 s.
 def test_closing_gives_the_connections_back(server):
     storage = opened(f"{server.url}/a.nra")
@@ -242,6 +254,7 @@ def test_a_volume_name_cannot_leave_its_folder(server):
 
 @pytest.mark.parametrize(("name", "value"), [("NRA_RETRIES", "-1"), ("NRA_TIMEOUT", "5s"), ("NRA_CONNECTIONS", "0")])
 def test_a_bad_setting_is_named(server, monkeypatch, name, value):
+    check_read(opened(f"{server.url}/a.nra"), scattered(1))
     monkeypatch.setenv(name, value)
     with pytest.raises(UsageError, match=name):
         opened(f"{server.url}/a.nra").read(scattered(1))

@@ -45,8 +45,9 @@ class _Selector(selectors.DefaultSelector):
 
 class Network:
     def __init__(self) -> None:
-        # One set for each server, so that one which is down does not hold up the others.
-        self._limiters: dict[str, RequestLimiter] = {}
+        # One set for each server, so that one which is down does not hold up the others. The limit is in the key
+        # because a notebook may change it between reads.
+        self._limiters: dict[tuple[str, int], RequestLimiter] = {}
         # For each origin that asked for a pause, the loop's time at which the pause ends.
         self.paused: dict[str, float] = {}
         # Work that several requests wait for. It is kept here, and not with a storage, so that it ends at a fork.
@@ -64,8 +65,9 @@ class Network:
 
     def map(self, origin: str, work: Callable[[Item], Awaitable[T]], items: Sequence[Item]) -> list[T]:
         """Runs `work` on the items side by side."""
-        workers = self._limiters.get(origin) or self._limiters.setdefault(
-            origin, RequestLimiter(settings.connections())
+        limit = settings.connections()
+        workers = self._limiters.get((origin, limit)) or self._limiters.setdefault(
+            (origin, limit), RequestLimiter(limit)
         )
         return self.run(workers.map(work, items))
 
@@ -107,7 +109,7 @@ class Network:
 
 async def _open_session() -> aiohttp.ClientSession:
     return aiohttp.ClientSession(
-        # RequestLimiter are the limit: unlike the connector's, their queue does not count towards a request's time-out.
+        # RequestLimiter is the limit: unlike the connector's, its queue does not count towards a request's time-out.
         connector=aiohttp.TCPConnector(limit=0, ttl_dns_cache=DNS_SECONDS, keepalive_timeout=IDLE_SECONDS),
         cookie_jar=aiohttp.DummyCookieJar(),
         auto_decompress=False,
