@@ -24,7 +24,7 @@ from nra_writer.pipeline.interfaces import Built
 from nra_writer.pipeline.plan import Plan, clean_up, force_rebuild
 from nra_writer.pipeline.state.work import locked
 from nra_writer.pipeline.tasks.staging import staged
-from nra_writer.sources.discovery.private import source_notes
+from nra_writer.sources import notes_of
 
 
 @nra_flow
@@ -93,7 +93,7 @@ def build(
 def _result(plan: Plan, target: publish.Target, published: publish.Published, built: Built | None) -> Result:
     summary, remarks = (built.summary, built.remarks) if built else (published.summary, None)
     report = _write_report(plan, published)
-    notes = summary.source_notes if built else source_notes(plan.listing.remarks)
+    notes = summary.source_notes if built else notes_of(plan.listing)
     lines = [str(msgspec.structs.replace(summary, source_notes=[]))] if built else []
     lines.append(str(published))
     if remarks:

@@ -13,7 +13,7 @@ from nra_writer.manifest.schema import Manifest
 from nra_writer.pipeline import history
 from nra_writer.pipeline.estimate import estimate
 from nra_writer.pipeline.state.held_keys import hold_key
-from nra_writer.sources.discovery.private import source_notes
+from nra_writer.sources import notes_of
 
 
 def preview_build(manifest: Manifest, to: str | None, work: str | None, limit: int | None, replace: bool) -> Result:
@@ -32,7 +32,7 @@ def preview_build(manifest: Manifest, to: str | None, work: str | None, limit: i
     found = estimate(plan)
     found.warnings += history.warnings(plan, plan.file_name)
     publish.check_target(plan, target, replace=replace, dry_run=True)
-    lines += source_notes(plan.listing.remarks)
+    lines += notes_of(plan.listing)
     lines.append(f"It would be published as {plan.file_name} in {target.address}. Nothing was written there.")
     value = msgspec.to_builtins(found) | {"status": "dry-run", "file": plan.file_name, "target": target.address}
     return Result("\n".join([str(found), *lines]), value)

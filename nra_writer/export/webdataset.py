@@ -16,6 +16,8 @@ from nra_reader.reading.archive import Archive, Fetched, in_batches
 
 SHARD_BYTES = 1_000_000_000
 SHARD_SAMPLES = 100_000
+# The shards of samples that have no split are called so.
+NO_SPLIT = "data"
 # WebDataset ends a key at the first dot of its last part, and passes over names that start with two underscores.
 # The rest would let `tar x` write outside its folder, or cannot be in a name.
 _UNSAFE = re.compile(r"[%\\\x00-\x1f]|\.(?=[^/]*\Z)|(?<![^/])\.(?=\.?/)|(?<![^/])/|/\Z|\A_(?=_)")
@@ -45,13 +47,27 @@ def extract_webdataset(archive: Archive, folder: Path, on_progress: OnProgress =
             if written % 256 == 0 or added > 1_000_000:
                 rate = done_bytes / (time.monotonic() - started)
                 on_progress(Progress("extracting", done_bytes, total, rate, f"{written:,} samples"))
+    if renamed := {name: split for split, name in _shard_names(archive).items() if name != (split or NO_SPLIT)}:
+        write_whole(folder / "splits.json", json.dumps(renamed, indent=1).encode())
     write_whole(folder / "features.json", json.dumps(archive.features, indent=1).encode())
     return written
 
 
+def _shard_names(archive: Archive) -> dict[str | None, str]:
+    """Return how each split's shards are called. No two splits share a name, and none takes that of no split."""
+    names: dict[str | None, str] = {None: NO_SPLIT}
+    for split in filter(None, dict.fromkeys(split for split, _ in archive.index.contents.runs)):
+        name = re.sub(r"[^\w-]", "_", split)
+        while name in names.values():
+            name += "_"
+        names[split] = name
+    return names
+
+
 def _samples(archive: Archive) -> Iterator[tuple[str, Fetched]]:
     runs = [(split, length) for split, length in archive.index.contents.runs if archive.split in (None, split)]
-    names = (re.sub(r"[^\w-]", "_", split or "data") for split, length in runs for _ in range(length))
+    shard_names = _shard_names(archive)
+    names = (shard_names[split] for split, length in runs for _ in range(length))
     samples = (fetched for batch in in_batches(archive.entries()) for fetched in archive.fetch_entries(batch))
     return zip(names, samples, strict=True)
 

@@ -7,7 +7,7 @@ from msgspec.structs import force_setattr
 from nra_reader.errors import UsageError
 from nra_writer.manifest.base import Section
 
-KINDS = ("folder", "table", "text", "webdataset", "model", "synthetic", "archive")
+KINDS = ("folder", "table", "text", "arrays", "webdataset", "model", "synthetic", "archive")
 CODE_NAME = r"[^\W\d]\w*(\.[^\W\d]\w*)*:[^\W\d]\w*(\.[^\W\d]\w*)*"
 ColumnType = Literal[
     "string", "int", "float", "bool", "json", "image", "audio",
@@ -17,7 +17,11 @@ Word = Annotated[str, Meta(min_length=1)]
 Words = Annotated[list[Word], Meta(min_length=1)]
 # It becomes the first folder of a file id.
 SplitName = Annotated[str, Meta(pattern=r"^\w[\w.-]*\Z", max_length=100)]
-Delimiter = Annotated[str, Meta(min_length=1, max_length=1)]
+Delimiter = Annotated[str, Meta(pattern=r"^([\s\S]|whitespace)\Z")]
+# This delimiter cuts at runs of spaces and tabs, and gives the last column the rest of the line.
+WHITESPACE = "whitespace"
+UNITS_OF_TEXT = ("line", "block", "article")
+LineNumber = Annotated[int, Meta(ge=1)]
 
 
 class SyntheticSettings(Section, frozen=True):
@@ -40,8 +44,11 @@ class JoinSettings(Section, frozen=True):
     column: Annotated[
         Word | Words | None, Meta(description="The columns that name files, by path, name, stem or number.")
     ] = None
+    part: Annotated[
+        Word | None, Meta(description="A pattern for the cells of `column`, whose {id} is what names the file.")
+    ] = None
     to: Annotated[
-        Word | None, Meta(description="Match `column` to this column of the table's earlier join, and not to names.")
+        Word | None, Meta(description="Match `column` to this column of an earlier join, and not to names.")
     ] = None
     field: Annotated[
         Word | None, Meta(description="The field for a tree's file, or for the list of all of a file's rows.")
@@ -54,11 +61,12 @@ class JoinSettings(Section, frozen=True):
     columns: Annotated[Words | None, Meta(description="As source.columns, for this table.")] = None
     delimiter: Annotated[Delimiter | None, Meta(description="As source.delimiter, for this table.")] = None
     quoted: Annotated[bool | None, Meta(description="As source.quoted, for this table.")] = None
+    header_line: Annotated[LineNumber | None, Meta(description="As source.header_line, for this table.")] = None
 
     def __post_init__(self) -> None:
         if (self.table is None) == (self.tree is None):
             raise UsageError("A join has either a `table` or a `tree`.")
-        of_tables = (self.column, self.to, self.split, self.rest, self.records, self.columns, self.delimiter)
+        of_tables = (self.column, self.to, self.split, self.rest, self.records, self.columns, self.delimiter, self.part)
         if (self.tree and any(of_tables)) or (self.table and self.suffix):
             raise UsageError("A join of a `tree` takes only `field`, `suffix` and `names`, and a `table` no `suffix`.")
         if self.names and not (self.field or self.tree):
@@ -74,6 +82,10 @@ class SourceSettings(Section, frozen=True):
     kind: Annotated[
         Word | None, Meta(description=f"{', '.join(KINDS)}, or package.module:name. Detected when left out.")
     ] = None
+    files: Annotated[
+        Word | Annotated[dict[Word, Word | Words], Meta(min_length=1)] | None,
+        Meta(description="A path pattern for each field, such as {split}/{label}/{id}.jpg. Detected when left out."),
+    ] = None
     revision: Annotated[Word | None, Meta(description="A branch, tag or commit on the Hub.")] = None
     config: Annotated[Word | None, Meta(description="Which config of a Hub dataset.")] = None
     include: Annotated[
@@ -87,6 +99,9 @@ class SourceSettings(Section, frozen=True):
         Word | Literal[False] | None, Meta(description="The field that holds the class, or false for no labels.")
     ] = None
     label_names: Annotated[Words | None, Meta(description="The classes, in the order of their numbers.")] = None
+    class_names: Annotated[
+        dict[Word, list[str]] | None, Meta(description="For a field of annotations, the names of its class numbers.")
+    ] = None
     key: Annotated[Word | None, Meta(description="A table's column whose values name the samples.")] = None
     fields: Annotated[Words | None, Meta(description="Keep only these fields, by their names in the source.")] = None
     rename: Annotated[dict[str, Word] | None, Meta(description="New names for fields, by their old names.")] = None
@@ -96,19 +111,20 @@ class SourceSettings(Section, frozen=True):
     encoding: Annotated[
         Word | None, Meta(description="Of text and tables. Default: UTF-8, or what a byte order mark says.")
     ] = None
+    zip_encoding: Annotated[Word | None, Meta(description="Of the names in a zip. Default: UTF-8.")] = None
     delimiter: Annotated[
         Delimiter | None,
-        Meta(description="Between a CSV's cells. Detected when left out."),
+        Meta(description="Between a CSV's cells: a character, or whitespace. Detected when left out."),
     ] = None
     header_line: Annotated[
-        Annotated[int, Meta(ge=1)] | None, Meta(description="The line of a CSV's header. Detected when left out.")
+        LineNumber | None, Meta(description="The line of a CSV's header. Detected when left out.")
     ] = None
-    columns: Annotated[Words | None, Meta(description="The columns' names, for a CSV that has no header.")] = None
+    columns: Annotated[Words | None, Meta(description="The columns' names, for rows that have none.")] = None
     quoted: Annotated[
         bool | None, Meta(description="Whether a CSV's quotes enclose cells. False if they are only text.")
     ] = None
     unit: Annotated[
-        Literal["file", "line", "article"] | None,
+        Literal["file", "line", "block", "article"] | None,
         Meta(description="One sample of text. Default: a file, or a line for kind text."),
     ] = None
     article_start: Annotated[
@@ -126,11 +142,16 @@ class SourceSettings(Section, frozen=True):
     ] = False
     synthetic: SyntheticSettings | None = None
     records: Annotated[
-        Word | None, Meta(description="The key of a JSON document that holds the rows, such as data or result.items.")
+        Word | None, Meta(description="The path to the rows in JSON or XML, such as data.paragraphs.qas.")
     ] = None
     split_column: Annotated[
         Word | Literal[False] | None, Meta(description="The column that gives each row's split, or false for none.")
     ] = None
+    split_values: Annotated[
+        dict[str | int, SplitName | None] | None,
+        Meta(description="The split that each value of split_column or of {split} stands for."),
+    ] = None
+    rest_split: Annotated[SplitName | None, Meta(description="The split of the files that are given no other.")] = None
     join: Annotated[
         Word | Literal[False] | JoinSettings | list[JoinSettings] | None,
         Meta(description="A table or a sibling tree that describes the media files, or false. Detected when left out."),
@@ -147,11 +168,16 @@ class SourceSettings(Section, frozen=True):
                 f"`source.kind` cannot be {self.kind!r}. Choose one of: {', '.join(KINDS)}; "
                 "or name a source of your own as package.module:name."
             )
-        if self.encoding:
+        for encoding in filter(None, (self.encoding, self.zip_encoding)):
             try:
-                b"\0\0\0\0".decode(self.encoding, "ignore")
+                b"\0\0\0\0".decode(encoding, "ignore")
             except (LookupError, ValueError):
-                raise UsageError(f"{self.encoding!r} is no encoding. Write one such as utf-8 or cp1252.") from None
+                raise UsageError(f"{encoding!r} is no encoding. Write one such as utf-8 or cp1252.") from None
+        if self.split_values:
+            # YAML reads the key 0 as a number, and cells are compared as text.
+            force_setattr(self, "split_values", {str(value): split for value, split in self.split_values.items()})
+        if isinstance(self.files, dict) and "__key__" in self.files:
+            raise UsageError("`__key__` is the sample's key, and cannot name a field of `files`.")
         if self.article_start:
             try:
                 re.compile(self.article_start)

@@ -1,5 +1,6 @@
 """What a build takes over from the archive that it replaces, and what it says of that."""
 
+import os
 from collections.abc import Collection, Sequence
 from contextlib import closing, suppress
 from pathlib import Path
@@ -8,16 +9,20 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from nra_reader.errors import ArchiveError, EncryptionKeyError, StorageError, TransientError
+from nra_reader.files import write_whole
+from nra_reader.format.crypto import Crypto, FailedCheck
 from nra_reader.format.head import Head, volume_name
 from nra_reader.format.keys import Key
 from nra_reader.reading.opening import crypto_for, read_head
 from nra_reader.reading.paged_index import PagedIndex
 from nra_reader.storage import open_storage
+from nra_writer.manifest import Manifest
 from nra_writer.pipeline.interfaces import VolumeFile
 from nra_writer.pipeline.plan import Plan, Previous, signature_of
 from nra_writer.pipeline.state import receipts
 from nra_writer.pipeline.state.mirror import cache_folder
 from nra_writer.pipeline.state.receipts import ShortReceipt
+from nra_writer.sources.base import makes_up_keys
 
 
 class _Packed(Struct):
@@ -59,6 +64,21 @@ def remember(output: str, volumes: Sequence[VolumeFile]) -> None:
             receipts.save(_record_of(output), _Packed(kept))
 
 
+def reading_of(output: str, manifest: Manifest, key: Key | None) -> bytes:
+    """Return how `pack` has last read these paths for this output. Another key or another source has no record."""
+    with suppress(OSError, FailedCheck):
+        return Crypto(key).open_page(_reading_file(output).read_bytes(), _place_of(manifest))
+    return b""
+
+
+def remember_reading(output: str, plan: Plan) -> None:
+    """The record names folders and columns, so it is sealed with the archive's key."""
+    with suppress(OSError):
+        file = _reading_file(output)
+        file.parent.mkdir(parents=True, exist_ok=True)
+        write_whole(file, plan.context.crypto().seal_page(plan.listing.reading, _place_of(plan.manifest)))
+
+
 def new_labels(plan: Plan) -> dict[str, int]:
     before, names = plan.previous.label_names, plan.label_names
     if not before or names[: len(before)] != before:
@@ -71,7 +91,7 @@ def warnings(plan: Plan, name: str) -> list[str]:
     said = []
     if plan.reuse.resumes and plan.reuse.has_unknown_inputs:
         said.append(f"{name} resumes from a run that was stopped. If what your code reads has changed, use --force.")
-    counts_rows = plan.cuts_by_name and plan.tasks[0].shard.kind in ("table", "text") and not plan.manifest.source.key
+    counts_rows = plan.cuts_by_name and makes_up_keys(plan.tasks[0].shard, plan.manifest.source)
     keys = (
         " The keys that are made up for its rows may change, since they now come from their files' names." * counts_rows
     )
@@ -97,3 +117,12 @@ def warnings(plan: Plan, name: str) -> list[str]:
 
 def _record_of(output: str) -> Path:
     return cache_folder() / "packed" / signature_of(output)
+
+
+def _reading_file(output: str) -> Path:
+    return _record_of(output).with_suffix(".reading")
+
+
+def _place_of(manifest: Manifest) -> bytes:
+    paths = [path if "://" in path else os.path.abspath(path) for path in manifest.source.paths]
+    return signature_of("reading", paths).encode()

@@ -97,7 +97,7 @@ class Summary(Struct):
     kept_volumes: int = 0
     # Whether grouped rows could hold these samples, in half the size or less.
     would_gain_from_groups: bool = False
-    # Lines that name the private files that were left out, and the links out of the source. They are never published.
+    # Lines that name the classes, one sample, the private files and the links out of the source. None is published.
     source_notes: list[str] = field(default_factory=list)
 
     @classmethod

@@ -17,7 +17,7 @@ from nra_writer.pipeline.run import PathLike, pack_manifest
 
 _FLAGS = frozenset(
     {"unit", "encoding", "label", "split", "salvage", "kind", "records", "join", "split_column"}
-    | {"delimiter", "header_line", "columns", "quoted", "include", "exclude"}
+    | {"delimiter", "header_line", "columns", "quoted", "include", "exclude", "files", "zip_encoding"}
 )
 
 
@@ -34,7 +34,8 @@ def pack(
     volume_size: int | str = "8GB",
     rows: Literal["files", "grouped"] = "files",
     verify: bool = False,
-    unit: Literal["file", "line", "article"] | None = None,
+    unit: Literal["file", "line", "block", "article"] | None = None,
+    reading: int | None = None,
     encoding: str | None = None,
     label: str | Literal[False] | None = None,
     split: str | None = None,
@@ -52,7 +53,7 @@ def pack(
     The options are those of `nra-pipeline pack`, and any other key of a manifest's `source`, such as `join`.
     `transform` takes a sample, and gives a sample, a list of them or None. `announce` hears of a key that was made.
     `depends_on` names the files that the transform reads, and lets a later call keep finished volumes. `force` redoes
-    all of the work.
+    all of the work. `reading` is the number of one of the readings that a refusal has offered, counted from 1.
     """
     source |= {"unit": unit, "encoding": encoding, "label": label, "split": split}
     source |= {"path": paths_of(sources), "salvage": salvage, "allow_unauthenticated": allow_unauthenticated}
@@ -65,6 +66,7 @@ def pack(
             key=key,
             verify=verify,
             force=force,
+            reading=reading,
             transform=transform,
             on_progress=on_progress,
             announce=announce,

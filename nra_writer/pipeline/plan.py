@@ -105,6 +105,8 @@ class Previous(Struct, frozen=True):
     sha256: str = ""
     # The digests of all of its volumes.
     volume_digests: frozenset[bytes] = frozenset()
+    # How its source was read, as `Listing.reading`.
+    reading: bytes = b""
 
 
 _NO_PREVIOUS = Previous()
@@ -185,6 +187,7 @@ def plan_build(
     transform: Callable[[Any], Any] | str | None = None,
     previous: Previous = _NO_PREVIOUS,
     cut_by_name: bool = True,
+    reading: int | None = None,
 ) -> Plan:
     """List the source. It writes nothing. `exclude` are paths of the build's own that may lie inside the source.
 
@@ -208,7 +211,7 @@ def plan_build(
     if not cut_by_name or limit or (is_first_build and not reuse.starts_afresh and _was_filled_in_turn(folder)):
         room = None
     listed = datetime.now(UTC)
-    listing = listing or _list(manifest, folder, exclude, code.get("source.kind"), room, previous)
+    listing = listing or _list(manifest, folder, exclude, code.get("source.kind"), room, previous, reading)
     _allow_for_changed_samples(listing, manifest, code)
     normalize, fingerprints = pinned(manifest.normalize), manifest.quality.fingerprints
     naming = Naming(listing.label_field, listing.label_in_ids, listing.split_in_ids and manifest.source.key is None)
@@ -319,10 +322,17 @@ def _list(
     code: UserCode | None,
     room: Room | None,
     previous: Previous,
+    reading: int | None,
 ) -> Listing:
-    classes = previous.label_names
     listed = partial(
-        list_source, manifest.source, exclude=[folder.path, *exclude], code=code, room=room, known_classes=classes
+        list_source,
+        manifest.source,
+        exclude=[folder.path, *exclude],
+        code=code,
+        room=room,
+        known_classes=previous.label_names,
+        reading=reading,
+        earlier_reading=previous.reading,
     )
     folder.pull([folder.pinned_commit])
     unfinished = receipts.load(folder.pinned_commit, _Unfinished)

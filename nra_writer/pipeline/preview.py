@@ -18,8 +18,7 @@ from nra_writer.net import telemetry
 from nra_writer.pipeline.plan import plan_build
 from nra_writer.pipeline.tasks.convert import records_of
 from nra_writer.sample import Blob, Reject, Sample, Skip
-from nra_writer.sources import decided_and_listed
-from nra_writer.sources.discovery.private import source_notes
+from nra_writer.sources import decided_and_listed, notes_of
 from nra_writer.sources.download import fetch
 
 _SAMPLES, _RECORDS_LOOKED_AT, _CHARACTERS = 3, 1000, 80
@@ -48,22 +47,22 @@ class PackPreview(Struct):
         return "\n".join([*lines, "", "Nothing was written."])
 
 
-def preview_pack(manifest: Manifest, transform: str | None) -> PackPreview:
+def preview_pack(manifest: Manifest, transform: str | None, reading: int | None = None) -> PackPreview:
     """Of a remote source it fetches the first shard's file, unless ranges will do."""
     try:
         with telemetry.off, tempfile.TemporaryDirectory(prefix="nra-preview-") as folder:
-            return _preview(manifest, transform, Path(folder))
+            return _preview(manifest, transform, reading, Path(folder))
     except OSError as error:
         raise explain_os_error(error) from None
 
 
-def _preview(manifest: Manifest, transform: str | None, folder: Path) -> PackPreview:
-    decision, listed = (None, None) if manifest.source.is_users else decided_and_listed(manifest.source)
-    plan = plan_build(manifest, folder, None, listing=listed, transform=transform)
+def _preview(manifest: Manifest, transform: str | None, reading: int | None, folder: Path) -> PackPreview:
+    decided = None if manifest.source.is_users else decided_and_listed(manifest.source, reading=reading)
+    plan = plan_build(manifest, folder, None, listing=decided.listing if decided else None, transform=transform)
     listing, shard = plan.listing, plan.listing.shards[0]
     local: dict[str, Path] = {}
     for download in shard.downloads:
-        if download.packed_size is not None or shard.kind not in ("folder", "table", "text"):
+        if download.packed_size is not None or shard.kind not in ("folder", "table", "text", "arrays"):
             fetch(download, path := folder / str(len(local)))
             local[download.address] = path
     samples, remarks = [], list(listing.remarks)
@@ -83,10 +82,10 @@ def _preview(manifest: Manifest, transform: str | None, folder: Path) -> PackPre
             counts = rejected if isinstance(remark, Reject) else notices
             count, key = counts.get(why, (0, remark.key))
             counts[why] = count + 1, key
-    source: dict[str, Any] = decision.as_manifest() if decision else {"kind": manifest.source.kind}
+    source: dict[str, Any] = decided.candidate.as_manifest() if decided else {"kind": manifest.source.kind}
     source["path"] = [public_address(path) for path in manifest.source.paths]
     size = sum(one.size for one in listing.shards)
-    read_as = [*listing.read_as, *source_notes(remarks)]
+    read_as = [*listing.read_as, *notes_of(listing, remarks[len(listing.remarks) :])]
     return PackPreview(read_as, source, len(listing.shards), size, rejected, notices, samples)
 
 

@@ -46,6 +46,7 @@ def pack_manifest(
     verify: bool = False,
     force: bool = False,
     limit: int | None = None,
+    reading: int | None = None,
     transform: Callable[[Any], Any] | str | None = None,
     list_shards: Callable[[Path], Listing] | None = None,
     on_progress: OnProgress = ignore_progress,
@@ -80,7 +81,11 @@ def pack_manifest(
                     if not (has_code := list_shards or transform or manifest.code):
                         running.enter_context(executor)
                     listing = list_shards(work.path / _SCRATCH) if list_shards else None
-                    previous = Previous() if listing else history.of_output(str(target), secret, store.of_root())
+                    previous = Previous()
+                    if not listing:
+                        previous = history.of_output(str(target), secret, store.of_root())
+                    if previous.address and not force:
+                        previous = replace(previous, reading=history.reading_of(str(target), manifest, secret))
                     plan = plan_build(
                         manifest,
                         work.path,
@@ -90,6 +95,7 @@ def pack_manifest(
                         listing=listing,
                         transform=transform,
                         previous=previous,
+                        reading=reading,
                     )
                     for warning in history.warnings(plan, str(target)):
                         announce(warning)
@@ -105,6 +111,7 @@ def pack_manifest(
                 store.note(store.of_root())
                 store.put_root(built.root)
                 history.remember(str(target), built.volumes)
+                history.remember_reading(str(target), plan)
             except BaseException as error:
                 shutil.rmtree(work.path / _SCRATCH, ignore_errors=True)
                 if (listing and listing.stream) or is_work_discarded(work):

@@ -20,7 +20,7 @@ from nra_writer.publish.catalogue.entries import Published, entry_of, published,
 from nra_writer.publish.catalogue.erasures import dataset_of, has_unfinished_purge, purges_of, without_purged
 from nra_writer.publish.catalogue.history import labels_of, receipts_of
 from nra_writer.publish.catalogue.inventory import differences, holds, read_catalogue, read_text
-from nra_writer.publish.catalogue.provenance import key_of, provenance, recipe_of
+from nra_writer.publish.catalogue.provenance import key_of, provenance, reading_of, recipe_of
 from nra_writer.publish.catalogue.schema import Catalogue, CatalogueEntry
 from nra_writer.publish.catalogue.texts import texts_with
 from nra_writer.publish.commit import PendingArchive, commit_archives
@@ -58,16 +58,17 @@ def _previous(snapshot: Snapshot, catalogue: Catalogue, file: str, key: Key | No
     """A plain copy and its original number their labels alike, whichever was published first."""
     entry = catalogue.archives.get(file)
     previous = read_previous(snapshot.address(file), key, receipts_of(entry, key)) if entry else Previous()
+    is_ours = entry and entry.key_fingerprint == (key.fingerprint if key else None)
+    build = entry.build if entry and is_ours else None
     if entry and not previous.layout:
-        is_ours = entry.key_fingerprint == (key.fingerprint if key else None)
-        names = labels_of(entry.build, key) if entry.build and is_ours else []
+        names = labels_of(build, key) if build else []
         previous = Previous(label_names=names, layout="unreadable")
     partner = plain_name(file) if key else encrypted_name(file)
     if partner in catalogue.archives:
         names = read_previous(snapshot.address(partner), None).label_names
         if names[: len(previous.label_names)] == previous.label_names:
             previous = copy_with(previous, label_names=names)
-    return copy_with(previous, sha256=entry.sha256 if entry else "")
+    return copy_with(previous, sha256=entry.sha256 if entry else "", reading=reading_of(build, key) if build else b"")
 
 
 def check_target(plan: Plan, target: Target, *, replace: bool = False, dry_run: bool = False) -> None:

@@ -1,12 +1,10 @@
 """Lists a source as shards, and turns one shard into records. Each kind of source has a module of its own."""
 
-import importlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from pathlib import Path
-from types import ModuleType
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from msgspec.structs import replace
 
@@ -15,22 +13,21 @@ from nra_reader.storage.addresses import public_address
 from nra_writer.manifest.source import SourceSettings
 from nra_writer.sample import Blob, Notice, Record, Reject, Rows, Sample, Skip
 from nra_writer.sources import custom, fields
-from nra_writer.sources.base import Download, Listing, Shard, version_of
+from nra_writer.sources.base import Download, Listing, Shard
 from nra_writer.sources.changes import checked_afterwards, checked_listing
 from nra_writer.sources.cuts import Room, with_volume_starts
 from nra_writer.sources.discovery.locate import locate
-from nra_writer.sources.discovery.private import PRIVATE_RULES
+from nra_writer.sources.discovery.private import PRIVATE_RULES, source_notes
 from nra_writer.sources.files import SourceFiles, drop_local_copies
+from nra_writer.sources.kinds import KINDS_OF_FILES, list_by, module_of
 from nra_writer.usercode.code import UserCode
 
 # What a source of the user's own is made of.
 __all__ = ["Blob", "Download", "Listing", "Notice", "Reject", "Sample", "Shard", "Skip"]
+_CLASSES_SHOWN = 10
 
 if TYPE_CHECKING:
-    from nra_writer.sources.decision.decide import Decision
-
-_PACKAGES = ("folder", "table", "text", "webdataset")
-_KINDS_OF_FILES = (*_PACKAGES, "model")
+    from nra_writer.sources.detection.candidate import Candidate
 
 
 def list_source(
@@ -41,15 +38,32 @@ def list_source(
     code: UserCode | None = None,
     room: Room | None = None,
     known_classes: Sequence[str] = (),
+    reading: int | None = None,
+    earlier_reading: bytes = b"",
 ) -> Listing:
     """`commit` pins a source on the Hub. `exclude` are this build's own files and folders, which are passed over.
 
     A source that is too much for `room` is cut into volumes. Class folders keep the numbers of `known_classes`.
+    `reading` is the number of one that a refusal has offered, and `earlier_reading` an earlier `Listing.reading`.
     """
     if code:
         found = locate(settings, commit, exclude) if settings.paths else SourceFiles([], str(settings.kind))
         return _chosen(custom.list_shards(code, found, settings), settings)
-    return decided_and_listed(settings, commit=commit, exclude=exclude, room=room, known_classes=known_classes)[1]
+    return decided_and_listed(
+        settings,
+        commit=commit,
+        exclude=exclude,
+        room=room,
+        known_classes=known_classes,
+        reading=reading,
+        earlier_reading=earlier_reading,
+    ).listing
+
+
+class Decided(NamedTuple):
+    candidate: "Candidate"
+    found: SourceFiles
+    listing: Listing
 
 
 def decided_and_listed(
@@ -59,26 +73,39 @@ def decided_and_listed(
     exclude: Sequence[Path | str] = (),
     room: Room | None = None,
     known_classes: Sequence[str] = (),
-) -> tuple["Decision", Listing]:
-    from nra_writer.sources.decision.decide import decide
+    reading: int | None = None,
+    earlier_reading: bytes = b"",
+) -> Decided:
+    from nra_writer.sources import choice, recorded
+    from nra_writer.sources.detection.propose import propose
 
     try:
         with checked_listing():
-            decision = decide(settings, commit, exclude)
-            module, complete = _module_of(str(decision.settings.kind)), decision.settings
-            decision.found.room, decision.found.known_classes = room, known_classes
-            listing: Listing = module.list_shards(decision.found, complete)
+            proposals = propose(settings, commit, exclude, known_classes)
+            candidate = choice.choose(proposals, settings, reading)
+            record = recorded.record_of(candidate.settings, settings, reading)
+            if earlier_reading:
+                recorded.require_same_reading(earlier_reading, record, proposals.examples, proposals.found.origin)
+            found = candidate.files_in(proposals.found)
+            found.room = room
+            listing = list_by(candidate.settings, settings, found)
     finally:
         drop_local_copies()
-    if complete.kind == "table" and complete.records != settings.records:
-        decided = {"records": complete.records}
-        listing.shards = [
-            replace(one, decided=decided, version=version_of(one.version, decided)) for one in listing.shards
-        ]
-    listing.read_as = decision.describe(_chosen(listing, settings))
-    if room and complete.kind in ("table", "text", "webdataset"):
+    listing.reading = record
+    listing.read_as = choice.described(candidate, proposals.containers, _chosen(listing, settings))
+    if room and candidate.settings.kind in ("table", "text", "arrays", "webdataset"):
         listing.shards = with_volume_starts(listing.shards, room)
-    return decision, listing
+    return Decided(candidate, found, listing)
+
+
+def notes_of(listing: Listing, remarks: Iterable[Reject | Skip | Notice] = ()) -> list[str]:
+    """Return the summary's lines that are for the user alone: the classes, one sample, and the private files."""
+    names = listing.features.get(listing.label_field or "", {}).get("names", [])
+    more = f" and {len(names) - _CLASSES_SHOWN:,} more" if len(names) > _CLASSES_SHOWN else ""
+    lines = [f"Classes: {', '.join(map(str, names[:_CLASSES_SHOWN]))}{more}."] if names else []
+    if listing.example:
+        lines.append(f"One sample: {listing.example}.")
+    return lines + source_notes([*listing.remarks, *remarks])
 
 
 def _chosen(listing: Listing, settings: SourceSettings) -> Listing:
@@ -95,7 +122,7 @@ def read_shard(
 ) -> Iterator[Record]:
     """`local` maps the address of each of the shard's downloads to its file."""
     settings = replace(settings, **shard.decided) if shard.decided else settings
-    read = partial(custom.read, code) if code else _module_of(shard.kind).read
+    read = partial(custom.read, code) if code else module_of(shard.kind).read
     records: Iterator[Record] = read(shard, settings, local)
     if settings.salvage:
         records = _salvaged(records, shard)
@@ -105,19 +132,15 @@ def read_shard(
 def read_batches(shard: Shard, settings: SourceSettings, local: Mapping[str, Path]) -> Iterator[Record | Rows]:
     """Of a table or of text: the same records, with runs of plain samples as columns."""
     settings = replace(settings, **shard.decided) if shard.decided else settings
-    records: Iterator[Record | Rows] = _module_of(shard.kind).read(shard, settings, local, in_batches=True)
+    records: Iterator[Record | Rows] = module_of(shard.kind).read(shard, settings, local, in_batches=True)
     return fields.chosen(records, shard, settings) if settings.fields or settings.rename else records
 
 
 def files_unchanged(shard: Shard, settings: SourceSettings) -> AbstractContextManager[None]:
     """Surround all the work on a shard's records, since a large file is read only when its sample is stored."""
-    if settings.is_users or shard.kind not in _KINDS_OF_FILES:
+    if settings.is_users or shard.kind not in KINDS_OF_FILES:
         return nullcontext()
-    return checked_afterwards(partial(_module_of(shard.kind).listed_files, shard))
-
-
-def _module_of(kind: str) -> ModuleType:
-    return importlib.import_module(f"{__name__}.{kind}{'.source' if kind in _PACKAGES else ''}")
+    return checked_afterwards(partial(module_of(shard.kind).listed_files, shard))
 
 
 def _salvaged(records: Iterator[Record], shard: Shard) -> Iterator[Record]:

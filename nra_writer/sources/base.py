@@ -1,12 +1,14 @@
 """What every source gives: a listing of shards, and the records of one shard."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import msgspec
 from blake3 import blake3
 from msgspec import Struct, field
 
+from nra_reader.errors import UsageError
+from nra_writer.manifest.source import SourceSettings
 from nra_writer.sample import Notice, Reject, Skip
 
 
@@ -70,6 +72,10 @@ class Listing(Struct):
     remarks: list[Reject | Skip | Notice] = field(default_factory=list)
     # What was joined to what, in words.
     joined: list[str] = field(default_factory=list)
+    # One sample, in words.
+    example: str = ""
+    # The source's section of a manifest with nothing left to detect, as JSON. Empty if nothing was detected.
+    reading: bytes = b""
     # How the source is read, in a few lines for the summary.
     read_as: list[str] = field(default_factory=list)
     # For a source that can be read only once: the shards after `shards`. Each holds its samples, and is made on demand.
@@ -78,3 +84,20 @@ class Listing(Struct):
 
 def version_of(*facts: Any) -> str:
     return blake3(msgspec.msgpack.encode(facts)).hexdigest(16)
+
+
+def makes_up_keys(shard: Shard, settings: SourceSettings) -> bool:
+    """Tell whether the shard's samples are rows that are named by their numbers."""
+    return shard.kind in ("table", "text", "arrays") and not (shard.decided or {}).get("key", settings.key)
+
+
+def numbered_classes(present: Collection[str], known: Sequence[str], settings: SourceSettings) -> list[str]:
+    """Return the classes that paths give, in the order of their numbers. Those of an earlier build come first."""
+    # With no class in common, it is another dataset under the same name.
+    kept = () if set(present).isdisjoint(known) else known
+    names = settings.label_names or list(dict.fromkeys([*kept, *sorted(present)]))
+    if unknown := sorted(set(present) - set(names)):
+        raise UsageError(
+            f'The class "{unknown[0]}" is not in source.label_names. Add it, or exclude it.', settings=["label_names"]
+        )
+    return names

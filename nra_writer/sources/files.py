@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from msgspec import Struct, field
+from msgspec.structs import replace
 
 from nra_reader.errors import DamagedShardError
 from nra_reader.limits import MiB
@@ -22,6 +23,7 @@ from nra_writer.sources.containers.members import Member, open_member
 from nra_writer.sources.containers.streams import UNPACKING_ERRORS
 from nra_writer.sources.cuts import Room
 
+NO_PATTERN = "a file that matches no pattern of source.files"
 # Shards of loose files and of lines are cut at these. They decide keys, so they never change.
 SHARD_BYTES = 32 * MiB
 SHARD_SAMPLES = 20_000
@@ -126,13 +128,19 @@ class SourceFiles(Struct):
     links: dict[str, str] = field(default_factory=dict)
     # What a dataset on the Hub says of itself: its kind, each file's split, its features, its config and its terms.
     kind: str | None = None
-    splits: dict[str, str] | None = None
+    splits: dict[str, str | None] | None = None
     features: dict[str, Any] | None = None
     config: str | None = None
     license: str = ""
+    # The fields that each file's path gives to its rows, by the file's name.
+    parts: dict[str, dict[str, str]] = field(default_factory=dict)
     # What the build asks of a listing: to be cut into volumes of this much, and to number these classes first.
     room: Room | None = None
     known_classes: Sequence[str] = ()
+
+    def copy(self) -> "SourceFiles":
+        """Return a copy from which files can be left out without a change to this one."""
+        return replace(self, remarks=list(self.remarks))
 
     def leave_out(self, files: Iterable[SourceFile], rule: str) -> None:
         if skipped := {file.name: Skip(file.name, rule) for file in files}:

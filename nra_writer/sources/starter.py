@@ -12,9 +12,8 @@ from nra_reader.format.values import type_name
 from nra_reader.units import counted, format_size
 from nra_writer.manifest.source import SourceSettings
 from nra_writer.sample import Blob, Sample
-from nra_writer.sources import decided_and_listed, read_shard
+from nra_writer.sources import decided_and_listed, notes_of, read_shard
 from nra_writer.sources.base import Listing
-from nra_writer.sources.discovery.private import source_notes
 from nra_writer.sources.files import SourceFiles
 
 _RECORDS_TO_LOOK_AT = 200
@@ -34,21 +33,21 @@ _NORMALIZING = {
 }
 
 
-def starter_manifest(settings: SourceSettings, name: str | None = None) -> str:
+def starter_manifest(settings: SourceSettings, name: str | None = None, reading: int | None = None) -> str:
     try:
-        decision, listing = decided_and_listed(settings)
+        candidate, found, listing = decided_and_listed(settings, reading=reading)
     except SourceError as error:
         # Only a manifest can settle how such a source is read, so its user needs one all the more.
         if not (keys := [key for key in error.settings if key in _EXAMPLES]):
             raise
         return _unsettled_manifest(settings, name or _name_for(settings.paths[0]), keys, str(error))
-    kind, found = str(decision.settings.kind), decision.found
+    kind = str(candidate.settings.kind)
     samples = _first_samples(listing, settings)
-    fields = _fields(samples) or _remote_columns(kind, found, settings)
+    fields = _fields(samples) or _remote_columns(kind, found, candidate.settings)
     splits = list(dict.fromkeys(shard.split for shard in listing.shards if shard.split))
     classes = listing.features.get(listing.label_field or "", {}).get("names", [])
     size = format_size(sum(shard.size for shard in listing.shards))
-    paths, how = settings.paths, [*listing.read_as, *source_notes(listing.remarks)]
+    paths, how = settings.paths, [*listing.read_as, *notes_of(listing)]
     lines = [
         *(f"# {_quoted(line)[1:-1]}".replace('\\"', '"') for line in how),
         f"# Found: {size} in {counted(len(listing.shards), 'shard')}. docs/manifests.md lists every key.",
@@ -63,9 +62,14 @@ def starter_manifest(settings: SourceSettings, name: str | None = None) -> str:
     ]
     if found.config not in (None, "default"):
         lines.append(f"  config: {_quoted(found.config)}")
-    decided = decision.as_manifest()
-    lines += [f"  {key}: {_quoted(decided[key])}" for key in ("unit", "encoding", "records") if key in decided]
-    lines += ["  join:", *(f"    - {_quoted(join)}" for join in decided["join"])] if "join" in decided else []
+    decided = candidate.as_manifest()
+    for key, value in decided.items():
+        if key == "join" and isinstance(value, list):
+            lines += ["  join:", *(f"    - {_quoted(join)}" for join in value)]
+        elif key == "files" and isinstance(value, dict):
+            lines += ["  files:", *(f"    {_quoted(field)}: {_quoted(some)}" for field, some in value.items())]
+        elif key not in ("path", "kind", "config"):
+            lines.append(f"  {key}: {_quoted(value)}")
     if listing.commit:
         lines += ["  # Builds follow the branch. To stay at today's commit:", f"  # revision: {listing.commit}"]
     if splits:
@@ -74,7 +78,7 @@ def starter_manifest(settings: SourceSettings, name: str | None = None) -> str:
         described = ", ".join(f"{_quoted(field)} ({kind})" for field, kind in islice(fields.items(), 50))
         lines += [f"  # Its fields: {described}. To keep only some, or to rename them:"]
         lines += [f"  # fields: {_quoted(list(fields)[:50])}", f"  # rename: {_quoted({next(iter(fields)): 'input'})}"]
-    if listing.label_field:
+    if listing.label_field and "label" not in decided:
         shown = f" has {len(classes):,} classes, such as {_quoted(classes[:3])}" if classes else " holds the class"
         lines += [f"  # {_quoted(listing.label_field)}{shown}. For no labels:", "  # label: false"]
     if kind == "table" and (numbers := _numeric_columns(samples)):

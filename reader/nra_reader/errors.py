@@ -2,23 +2,33 @@
 
 import errno
 from collections.abc import Sequence
+from typing import Any
 
 
 class NraError(Exception):
     """A failure that is reported in a message, without a traceback.
 
     `cause` is what went wrong, without the place or the `advice`. `settings` are the keys of a manifest's `source`
-    that would settle it, and `path` is a file that the message sends the user to.
+    that would settle it, and `path` is a file that the message sends the user to. `readings` are the ways in which
+    a refused source could be read, each as the `source` section of a manifest.
     """
 
     exit_status = 1
 
     # Only the message is positional, so that the error survives pickling on its way back from a worker.
     def __init__(
-        self, message: str = "", *, cause: str = "", advice: str = "", settings: Sequence[str] = (), path: str = ""
+        self,
+        message: str = "",
+        *,
+        cause: str = "",
+        advice: str = "",
+        settings: Sequence[str] = (),
+        path: str = "",
+        readings: Sequence[dict[str, Any]] = (),
     ) -> None:
         super().__init__(message)
         self.cause, self.advice, self.settings, self.path = cause or message, advice, tuple(settings), path
+        self.readings = list(readings)
 
 
 class UsageError(NraError):

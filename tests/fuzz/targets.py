@@ -1,5 +1,6 @@
 """The parsers that this project wrote, each as a function of bytes. Only an NraError may come out of one."""
 
+import io
 import struct
 import tempfile
 import warnings
@@ -13,6 +14,7 @@ from unittest import mock
 import numpy as np
 from blake3 import blake3
 from msgspec import msgpack
+from msgspec.structs import replace
 from safetensors.numpy import save
 
 import nra_writer
@@ -22,6 +24,7 @@ from nra_writer.manifest import Manifest, document
 from nra_writer.manifest.load import shipped_folder
 from nra_writer.publish.catalogue import schema as catalogue
 from nra_writer.sources import list_source, read_shard
+from nra_writer.sources.discovery.path_patterns import PathPattern
 from nra_writer.sources.download import fetch
 from tests.support.archives import manifest_for, stock_archive_of, write_tar
 from tests.support.archives import stock_archive as raw_stock_archive
@@ -39,7 +42,9 @@ def scratch():
 
 
 def written(name, content):
-    (path := Path(scratch().name, name)).write_bytes(content)
+    path = Path(scratch().name, name)
+    path.parent.mkdir(exist_ok=True)
+    path.write_bytes(content)
     return path
 
 
@@ -130,8 +135,8 @@ def published_catalogue(data):
         catalogue.parse(data)
 
 
-def read_all(name, data):
-    settings = manifest_for(written(name, data)).source
+def read_all(name, data, **source):
+    settings = replace(manifest_for(written(name, data)).source, **source)
     with suppress(nra_writer.NraError):
         for shard in list_source(settings).shards:
             local = {one.address: Path(scratch().name, "unpacked") for one in shard.downloads}
@@ -154,6 +159,50 @@ def json_table(data):
 
 def csv_table(data):
     read_all("rows.csv", data)
+
+
+def nested_json(data):
+    read_all("nested.json", data, records="data.parts.rows")
+
+
+def xml_table(data):
+    read_all("rows.xml", data, kind="table")
+
+
+def text_blocks(data):
+    read_all("blocks.conllu", data)
+
+
+def list_of_labels(data):
+    """Beside the photos that it may name, so that its columns are detected and joined."""
+    for name in ("a1.jpg", "b2.jpg"):
+        written(f"listed/{name}", b"photo")
+    settings = manifest_for(written("listed/labels.txt", data).parent).source
+    with suppress(nra_writer.NraError):
+        list_source(settings)
+
+
+def npy_array(data):
+    read_all("rows.npy", data, kind="arrays")
+
+
+def npz_arrays(data):
+    read_all("rows.npz", data, kind="arrays")
+
+
+def idx_array(data):
+    read_all("train-images-idx3-ubyte", data)
+
+
+def path_pattern(data):
+    pattern, _, name = data.decode(errors="replace").partition("\n")
+    with suppress(nra_writer.NraError):
+        PathPattern(pattern).match(name[:24])
+
+
+def saved(save, *arrays, **named):
+    save(file := io.BytesIO(), *arrays, **named)
+    return file.getvalue()
 
 
 def real_pages():
@@ -201,5 +250,13 @@ SEEDS = {
         b'{"a": 1}\n{"a": 2}',
     ],
     csv_table: lambda: [b'Title\n\nname;split\r\n"x\ny";train\r\nz;test\r\n', b'a\tb\n"x\t1\ny\t2\n'],
+    nested_json: lambda: [b'{"data": [{"t": 1, "parts": [{"t": 2, "rows": [{"a": 1}, 2]}]}]}'],
+    xml_table: lambda: [b'<?xml version="1.0" encoding="latin-1"?><a><i f="1"><b>x</b></i><i f="2"><b l="1"/></i></a>'],
+    text_blocks: lambda: [b"-DOCSTART-\n\n# one\n1\ta\n\n\n1\tb\r\n"],
+    list_of_labels: lambda: [b"2\nsize\na1.jpg 1\nb2.jpg 2\n", b"a1.jpg#0\tsome words\nb2.jpg#1\tmore\n"],
+    npy_array: lambda: [saved(np.save, np.ones((3, 2), "int16")), saved(np.save, np.zeros(2, "i1,f4"))],
+    npz_arrays: lambda: [saved(np.savez, x=np.ones((2, 2), "uint8"), y=np.arange(2))],
+    idx_array: lambda: [struct.pack(">4I", 0x803, 2, 2, 2) + bytes(8)],
+    path_pattern: lambda: [b"{split}/{label:*/*}/[ab]{id}_{x,y}.*\ntrain/a/b/a1_x.jpg"],
 }
 TARGETS = {target.__name__: target for target in SEEDS}

@@ -10,7 +10,7 @@ import nra_writer
 from nra_reader.errors import SourceError
 from nra_writer.pipeline.plan import plan_build
 from nra_writer.pipeline.tasks.convert import convert, fingerprint_shard
-from nra_writer.sources.decision import decide
+from nra_writer.sources.detection import propose
 from tests.sources.test_private_files import tarred
 from tests.support.sources import listed, manifest_for, picture, write, zipped
 
@@ -78,13 +78,13 @@ def test_a_change_while_a_shard_is_read_stops_the_build(tmp_path, name):
 
 @pytest.mark.parametrize("left", ["", "file_name,stars\n1.jpg,1\n"])
 def test_a_table_of_labels_that_is_cut_while_the_listing_reads_it_stops_the_build(tmp_path, monkeypatch, left):
-    locate = decide.locate
+    locate = propose.locate
 
     def locate_then_cut(*arguments):
         found = locate(*arguments)
         write(tmp_path, {"labels.csv": left})
         return found
 
-    monkeypatch.setattr(decide, "locate", locate_then_cut)
+    monkeypatch.setattr(propose, "locate", locate_then_cut)
     with pytest.raises(SourceError, match=r"labels\.csv changed during the build"):
         listed(write(tmp_path, PHOTOS | LABELS))

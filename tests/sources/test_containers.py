@@ -13,7 +13,7 @@ import pytest
 import zstandard
 
 from nra_writer import SourceError
-from nra_writer.sources.decision import containers
+from nra_writer.sources.detection import containers
 from tests.support.sources import build, picture, read, write, zipped
 
 PHOTOS = {

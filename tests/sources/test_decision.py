@@ -45,7 +45,7 @@ def test_json_tables(tmp_path, files):
 def test_a_table_in_doubt_is_never_stored_as_bytes(tmp_path, files, remedy):
     with pytest.raises(SourceError) as refusal:
         read(write(tmp_path, files))
-    assert {*remedy, "unit"} == set(refusal.value.settings)
+    assert ROWS in [read(**reading).rows for reading in refusal.value.readings]
     assert read(tmp_path, **remedy).rows == ROWS
     assert len(read(tmp_path, unit="file").samples) == len(files)
 

@@ -28,7 +28,7 @@ def places(result):
     [
         {"1": (None, None), "2": (None, None)},
         {"cat/1": (None, "cat"), "dog/1": (None, "dog")},
-        {"cat/1": (None, "cat")},
+        {"cat/1": (None, None)},
         {"train/1": ("train", None), "test/1": ("test", None)},
         {"Train/cat/1": ("train", "cat"), "val/dog/1": ("validation", "dog")},
         {"valid/cat/1": ("validation", "cat"), "TEST/dog/1": ("test", "dog")},
@@ -56,8 +56,7 @@ def places(result):
         {"images/train/1": ("train", None), "images/val/1": ("validation", None)},
         {"train/n1/images/1": ("train", "n1"), "train/n2/1": ("train", "n2"), "val/images/1": ("validation", None)},
         {"train/images/cat/1": ("train", "cat"), "val/dog/1": ("validation", "dog")},
-        {"images/1": (None, "images"), "masks/2": (None, "masks")},
-        {"loose": (None, None), "cat/1": (None, "cat"), "dog/1": (None, "dog")},
+        {"mask/1": (None, "mask"), "no_mask/2": (None, "no_mask")},
     ],
     ids=lambda expected: " ".join(expected),
 )
@@ -82,9 +81,8 @@ def test_notes_beside_media_make_no_class_and_no_split(tmp_path):
     photos(tmp_path, "train/cat/1.jpg", "val/dog/1.jpg")
     write(tmp_path, {"README.md": "Hello", "annotations/all.json": "{}", "test/e.bin": "x"})
     found = places(result := read(tmp_path))
-    assert sorted(key for key, _ in result.skipped) == ["README.md", "annotations/all.json"]
-    assert found["test/e"] == ("test", None)
-    assert found["val/dog/1"] == ("validation", "dog")
+    assert sorted(key for key, _ in result.skipped) == ["README.md", "annotations/all.json", "test/e.bin"]
+    assert found == {"train/cat/1": ("train", "cat"), "val/dog/1": ("validation", "dog")}
 
 
 def test_text_files_in_class_folders_have_labels_and_stay_whole(tmp_path):
@@ -97,15 +95,20 @@ def test_captions_join_their_image_and_odd_ones_are_reported(tmp_path):
     write(tmp_path, {"1.txt": "one", "1.json": '{"a": 1}', "2.jpg.txt": "two", "4.txt": "alone"})
     archive, summary = build(tmp_path / "out.nra", tmp_path)
     assert archive["1"] == {"__key__": "1", "image": picture(0), "text": "one", "json": {"a": 1}}
-    assert (archive["2"]["text"], archive["3"]["text"], archive["4"]["text"]) == ("two", None, "alone")
-    assert sorted(archive.file_ids()) == ["1.jpg", "1.json", "1.txt", "2.jpg", "2.jpg.txt", "3.jpg", "4.txt"]
-    assert sorted(summary.notices.values()) == [1, 1]
+    assert (archive["2"]["text"], archive["3"]["text"], summary.skipped) == ("two", None, 1)
+    assert sorted(archive.file_ids()) == ["1.jpg", "1.json", "1.txt", "2.jpg", "2.jpg.txt", "3.jpg"]
+    assert summary.notices == {
+        "a file with no text": 1,
+        "a file with no json": 2,
+        "a caption or other file whose sample is not there": 1,
+    }
 
 
 def test_media_of_one_stem_keep_their_extensions_and_share_a_caption(tmp_path):
     write(photos(tmp_path, "a.jpg", "a.png", "a.jpg.webp", "b.jpg"), {"a.txt": "both", "c.txt": "", "c.json": "1"})
     result = read(tmp_path)
-    assert set(result.samples) == {"a.jpg", "a.png", "a.jpg.webp", "b", "c.txt", "c.json"}
+    assert set(result.samples) == {"a.jpg", "a.png", "a.jpg.webp", "b"}
+    assert sorted(key for key, _ in result.skipped) == ["c.json", "c.txt"]
     assert [result.samples[key].fields["text"].id for key in ("a.jpg", "a.png")] == ["a.txt", "a.png.txt"]
 
 
@@ -236,7 +239,7 @@ def test_patterns_and_filters(tmp_path):
 
 
 def test_several_folders_keep_their_names_only_where_they_must(tmp_path):
-    photos(tmp_path, "a/cat/1.jpg", "b/cat/2.jpg", "x/a/cat/1.png", "x/a/dog/1.jpg", "train/cat/5.jpg", "val/cat/6.jpg")
+    photos(tmp_path, "a/cat/1.jpg", "b/cat/2.jpg", "x/a/cat/1.png", "x/a/dog/1.jpg", "train/cat/5.jpg", "val/dog/6.jpg")
     assert list(read([tmp_path / "a", tmp_path / "b", tmp_path / "a"]).samples) == ["cat/1", "cat/2"]
     assert places(read([tmp_path / "a", tmp_path / "x/a"])) == {
         "a/cat/1": (None, "cat"),
@@ -245,7 +248,7 @@ def test_several_folders_keep_their_names_only_where_they_must(tmp_path):
     }
     assert places(read([tmp_path / "train", tmp_path / "val"])) == {
         "train/cat/5": ("train", "cat"),
-        "val/cat/6": ("validation", "cat"),
+        "val/dog/6": ("validation", "dog"),
     }
 
 

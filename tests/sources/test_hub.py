@@ -106,7 +106,7 @@ def test_files_can_be_named_directly(hub, repo):
 
     assert names(f"{repo}/*/more-*") == ["de/more-0.parquet", "en/more-0.parquet"]
     assert names(f"{repo}/en/train-{{0..1}}.parquet") == ["en/train-0.parquet", "en/train-1.parquet"]
-    assert len(names(f"{repo}/en")) == 3
+    assert len(listed(f"{repo}/en", split="all").shards) == 3
     assert names(f"{hub.url}/datasets/me/data/blob/main/en/more-0.parquet") == ["en/more-0.parquet"]
     for path, message in (
         ("en/train-{0..2}.parquet", "train-2"),
@@ -194,7 +194,7 @@ def test_a_wrong_revision_and_wrong_mixtures_are_named(repo, tmp_path):
 @pytest.mark.parametrize("fault", [503, "reset", "html"])
 def test_a_listing_outlasts_a_passing_fault_and_gives_up_on_a_lasting_one(hub, repo, waits, fault):
     hub.fail("info", fault)
-    assert len(listed(f"{repo}/en").shards) == 3
+    assert len(listed(f"{repo}/en", split="all").shards) == 3
     hub.fail("info", fault, times=None)
     with pytest.raises(TransientError, match="me/data could not be fetched"):
         listed(f"{repo}/en")

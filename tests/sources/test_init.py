@@ -1,6 +1,7 @@
 import re
 
 import pytest
+from msgspec.structs import replace
 
 from nra_writer.manifest import load_manifest
 from nra_writer.sources import list_source
@@ -25,7 +26,7 @@ def test_the_command_prints_a_manifest_that_works_from_anywhere(tmp_path):
     text = commands.run("init", name, cwd=tmp_path).stdout
     manifest = loaded(text, tmp_path)
     assert (manifest.name, manifest.source.kind, manifest.archive.hides_names) == ("my-photos-1", "folder", True)
-    assert list_source(manifest.source) == listed(tmp_path / name)
+    assert replace(list_source(manifest.source), reading=b"") == replace(listed(tmp_path / name), reading=b"")
     assert '"label" has 2 classes' in text
     assert commands.run_json("init", name, "--name", "007", cwd=tmp_path)["manifest"].count('name: "007"') == 1
     assert "does not exist" in commands.run("init", tmp_path / "nothing", status=2).stderr
@@ -35,14 +36,14 @@ def test_the_command_prints_a_manifest_that_works_from_anywhere(tmp_path):
     ("path", "kind", "shown"),
     [
         ("speech", "folder", "rate: 16000"),
-        ("wikitext", "folder", "unit: line"),
+        ("wikitext", "text", 'unit: "line"'),
         ("parquet/spoken-digits.parquet", "table", '"audio" (audio)'),
         ("webdataset/image{1..4}.tar", "webdataset", '"jpg" (image)'),
         ("stock-archives/appended.nra", "archive", "kind: archive"),
     ],
 )
 def test_each_kind_gets_a_manifest_whose_comments_are_valid_settings(data, tmp_path, path, kind, shown):
-    text = starter_manifest(manifest_for(data / path).source)
+    text = starter_manifest(manifest_for(data / path).source, reading=1)
     assert shown in text
     assert list_source(loaded(text, tmp_path).source).shards[0].kind == kind
     assert loaded(uncommented(text), tmp_path).schedule.cron == "0 3 * * 0"

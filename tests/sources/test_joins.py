@@ -5,7 +5,7 @@ import json
 import pytest
 
 from nra_writer import SourceError
-from nra_writer.sources.decision.decide import decide
+from nra_writer.sources import decided_and_listed
 from tests.support.made_data import clip
 from tests.support.sources import manifest_for, picture, read, write
 
@@ -96,7 +96,7 @@ def test_a_layout_is_found_and_its_manifest_reads_it_the_same(tmp_path, name):
     files, expected = LAYOUTS[name]
     result = read(write(tmp_path, files))
     assert (found(result), result.rejected) == (expected, {})
-    assert found(read(**decide(manifest_for(tmp_path).source).as_manifest())) == expected
+    assert found(read(**decided_and_listed(manifest_for(tmp_path).source).candidate.as_manifest())) == expected
 
 
 def test_files_without_a_row_and_rows_without_a_file_are_counted(tmp_path):
@@ -109,12 +109,12 @@ def test_files_without_a_row_and_rows_without_a_file_are_counted(tmp_path):
     [
         ({"input/1.jpg": A, "target/1.jpg": B}, {"join": "target"}, 1),
         ({"input/1.jpg": A, "target/1.jpg": B}, {"join": False}, 2),
-        ({"1.jpg": A, "labels.csv": "who,label\nx,cat\n"}, {"join": False}, 2),
+        ({"1.jpg": A, "labels.csv": "who,label\nx,cat\n"}, {"join": False}, 1),
         ({"a.jpg": A, "b.jpg": B, "t.csv": "one,two\na,b\nb,a\n"}, {"join": {"table": "t.csv", "column": "two"}}, 2),
     ],
 )
-def test_two_readings_are_refused_with_the_key_that_picks_one(tmp_path, files, remedy, samples):
+def test_two_readings_are_refused_and_a_key_picks_one(tmp_path, files, remedy, samples):
     with pytest.raises(SourceError) as refusal:
         read(write(tmp_path, files))
-    assert "join" in refusal.value.settings
+    assert samples in [len(read(**reading).samples) for reading in refusal.value.readings]
     assert len(read(tmp_path, **remedy).samples) == samples

@@ -10,6 +10,7 @@ import pytest
 
 from nra_reader.errors import DamagedShardError, SourceError, UsageError
 from nra_writer.sources import list_source, read_shard
+from nra_writer.sources.detection.candidate import UNCLAIMED
 from nra_writer.sources.table import arrow_rows
 from nra_writer.sources.table import links as table_links
 from nra_writer.sources.table import source as table
@@ -63,7 +64,7 @@ def test_a_table_of_paths_is_cut_by_its_media_and_follows_their_edits(tmp_path, 
     assert result.values == {
         f"cat/00000-00000{n}": {"file_name": f"{n}.jpg", "label": "cat", "image": picture(n)} for n in range(5)
     }
-    assert [key for key, rule in result.skipped if rule == "not a table"] == ["5.jpg"]
+    assert [key for key, rule in result.skipped if rule == UNCLAIMED] == ["5.jpg"]
     write(tmp_path, {"2.jpg": picture(2) + b"more"})
     pairs = zip(result.listing.shards, listed(tmp_path, kind="table").shards, strict=True)
     assert [before.version == after.version for before, after in pairs] == [True, False, True]

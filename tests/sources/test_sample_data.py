@@ -26,7 +26,9 @@ def packed(source, tmp_path, **options):
     [("speech", "audio"), ("audio-encodings", "audio"), ("odd-images", "image"), ("wikitext", "text")],
 )
 def test_folders_keep_every_byte(data, tmp_path, name, field):
-    archive, _ = packed(data / name, tmp_path)
+    # The digits are in the clips' names, and each text holds many samples, so these two need a word.
+    options = {"speech": {"label": False}, "wikitext": {"unit": "file"}}.get(name, {})
+    archive, _ = packed(data / name, tmp_path, **options)
     files = {str(path.relative_to(data / name)): path.read_bytes() for path in (data / name).rglob("*.*")}
     assert {id: archive.read_file(id) for id in archive.file_ids()} == files
     assert (len(archive), archive.features[field]["type"]) == (len(files), field)

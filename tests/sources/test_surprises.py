@@ -4,6 +4,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from nra_writer import SourceError
 from nra_writer.manifest import load_manifest
 from nra_writer.sources import list_source
 from nra_writer.sources.starter import starter_manifest
@@ -19,10 +20,7 @@ ROWS = "text\nhello\n"
     [
         ({"train/Cat/1.jpg": PHOTO, "val/cat/1.jpg": PHOTO}, {}, "cat", "only in case"),
         ({"train/caf\xe9/1.jpg": PHOTO, "val/cafe\u0301/1.jpg": PHOTO}, {}, "caf\xe9", "Unicode form"),
-        ({"1.jpg": PHOTO, "more.7z": b"7z"}, {}, "more", "stored as one file"),
-        ({"1.jpg": PHOTO, "prices.csv": "item,cost\ntea,two\n"}, {}, "prices", "names none of the other files"),
         ({"a.csv": "file_name,label\n1.jpg,cat\n"}, {}, "a.csv", "only the names are stored"),
-        ({"1.jpg": PHOTO, "old.nra": b"NRA", ".old.nra.work/remarks.jsonl": "{}"}, {}, "old", "an archive inside"),
         ({"all.tar": tar([("train/cat/1.jpg", PHOTO)])}, {}, "all.tar", "not read as splits"),
         ({"a.tar": tar([("1.cls", b"3")])}, {"label": "class"}, "a.tar", 'no field "class"'),
     ],
@@ -49,9 +47,19 @@ def test_an_ordinary_source_is_not(tmp_path, files, settings):
     assert read(write(tmp_path, files), **settings).noticed == {}
 
 
-def test_tables_in_class_folders_are_noticed_and_can_be_kept_whole(tmp_path):
+@pytest.mark.parametrize("name", ["more.7z", "prices.csv", "old.nra"])
+def test_a_container_or_a_table_among_photos_is_left_out_by_name(tmp_path, name):
+    result = read(write(tmp_path, {"1.jpg": PHOTO, name: "item,cost\ntea,two\n"}))
+    assert (list(result.samples), result.listing.read_as[-1]) == (["1"], f"Left out: {name}.")
+
+
+def test_tables_in_class_folders_are_offered_as_rows_and_whole(tmp_path):
     write(tmp_path, {"run/1.csv": ROWS, "walk/1.csv": ROWS})
-    assert "`unit: file`" in read(tmp_path).noticed[tmp_path.name]
+    with pytest.raises(SourceError) as refusal:
+        read(tmp_path)
+    as_rows, whole = refusal.value.readings
+    assert [row["subset"] for row in read(**as_rows).rows] == ["run", "walk"]
+    assert [row["label"] for row in read(**whole).rows] == [0, 1]
     assert [row["label"] for row in read(tmp_path, unit="file").rows] == [0, 1]
 
 
@@ -84,8 +92,9 @@ def test_media_that_cannot_be_converted_is_noticed(tmp_path):
 
 def test_init_gives_a_manifest_to_settle_an_unclear_csv_in(tmp_path):
     write(tmp_path, {"a.csv": "1,2\n3,4\n"})
-    text = starter_manifest(manifest_for(tmp_path / "a.csv").source)
-    assert "seems to have no header" in text.splitlines()[0]
-    write(tmp_path, {"a.yaml": text.replace("# columns", "columns")})
+    settings = manifest_for(tmp_path / "a.csv").source
+    with pytest.raises(SourceError, match="seems to have no header"):
+        starter_manifest(settings)
+    write(tmp_path, {"a.yaml": starter_manifest(settings, reading=1)})
     source = load_manifest(str(tmp_path / "a.yaml")).source
-    assert (source.columns, len(list_source(source).shards)) == (["first", "second"], 1)
+    assert (source.columns, len(list_source(source).shards)) == (["column_1", "column_2"], 1)

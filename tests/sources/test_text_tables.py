@@ -201,9 +201,9 @@ TEXT = "\n = One = \n\n naïve 007 \n = a row of a table = \n more\n = = Part = 
     ],
     ids=range(6),
 )
-def test_text_is_whole_unless_split_and_splits_alike_however_saved(tmp_path, content):
+def test_text_is_kept_whole_or_splits_alike_however_saved(tmp_path, content):
     write(tmp_path, {"wiki.valid.txt": content})
-    assert read(tmp_path).rows == [{"text": (tmp_path / "wiki.valid.txt").read_bytes()}]
+    assert read(tmp_path, unit="file").rows == [{"text": (tmp_path / "wiki.valid.txt").read_bytes()}]
     assert read(tmp_path, unit="line").values == {
         f"validation/00000-{number:06d}": {"text": line} for number, line in enumerate(TEXT.split("\n"))
     }

@@ -51,7 +51,8 @@ def main() -> None:
         failure = explain_os_error(error) if isinstance(error, OSError) else error
         note(f"Error: {failure}")
         if "--json" in sys.argv:
-            show({"error": str(failure)}, "", as_json=True)
+            offered = {"readings": failure.readings} if failure.readings else {}
+            show({"error": str(failure), **offered}, "", as_json=True)
         sys.exit(failure.exit_status)
 
 

@@ -46,6 +46,10 @@ _SECONDS_BETWEEN_LOG_LINES = 10
 # A name from a source may hold line ends or a terminal's escape codes.
 _CONTROLS = {code: f"\\x{code:02x}" for code in (*range(32), *range(127, 160))}
 _CONTROLS_BUT_LAYOUT = {code: text for code, text in _CONTROLS.items() if chr(code) not in "\n\t"}
+Reading = Annotated[
+    int | None, typer.Option(min=1, metavar="N", help="Take this one of the readings that a refusal has offered.")
+]
+ZipEncoding = Annotated[str | None, typer.Option(metavar="NAME", help="Of the names in a zip. Default: UTF-8.")]
 
 
 def dependencies_of(given: list[str] | None) -> list[str] | None:

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from nra_flows.cli.common import Json, show
+from nra_flows.cli.common import Json, Reading, ZipEncoding, show
 
 app = typer.Typer()
 
@@ -14,6 +14,7 @@ app = typer.Typer()
 class Unit(StrEnum):
     file = "file"
     line = "line"
+    block = "block"
     article = "article"
 
 
@@ -29,6 +30,8 @@ def init(
     config: Annotated[str | None, typer.Option(help="Which config of a Hub dataset.")] = None,
     unit: Annotated[Unit | None, typer.Option(help="What one sample of text is.")] = None,
     encoding: Annotated[str | None, typer.Option(help="Of text and tables, such as cp1252.")] = None,
+    reading: Reading = None,
+    zip_encoding: ZipEncoding = None,
     as_json: Json = False,
 ) -> None:
     """Look at a source, and print a commented manifest for it."""
@@ -38,6 +41,7 @@ def init(
     # A manifest's relative paths count from its own folder, and nobody knows yet where this one will be saved.
     paths = [path if "://" in path else os.path.abspath(os.path.expanduser(path)) for path in sources]
     source = {"path": paths, "config": config, "unit": unit and unit.value, "encoding": encoding}
+    source["zip_encoding"] = zip_encoding
     settings = parse_manifest({"name": name or "init", "source": source}, "The call").source
-    text = starter_manifest(settings, name)
+    text = starter_manifest(settings, name, reading)
     show({"manifest": text + "\n"}, text, as_json)

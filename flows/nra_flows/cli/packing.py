@@ -1,6 +1,10 @@
 """The commands that write one archive, and make keys."""
 
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+import re
+import sys
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar
 
 import msgspec
 import typer
@@ -12,17 +16,20 @@ from nra_flows.cli.common import (
     Json,
     KeyOption,
     OpaqueNames,
+    Reading,
+    ZipEncoding,
     dependencies_of,
     note,
     progress_bar,
     show,
 )
-from nra_reader.errors import EncryptionKeyError, UsageError
+from nra_reader.errors import EncryptionKeyError, NraError, UsageError
 
 if TYPE_CHECKING:
     from nra_writer.pipeline.interfaces import Summary
 
 app = typer.Typer()
+T = TypeVar("T")
 # Text, since a Path would turn an address into a folder named `hf:`.
 Output = Annotated[str, typer.Option("--output", "-o", metavar="FILE.nra", help="The archive to write.")]
 Workers = Annotated[int | None, typer.Option(min=1, metavar="N", help="Worker processes. Default: one a core.")]
@@ -35,6 +42,30 @@ def _text(metavar: str, help: str) -> Any:
 
 def _or_false(name: str | None) -> str | Literal[False] | None:
     return False if name == "false" else name
+
+
+def _patterns_of(given: list[str]) -> dict[str, list[str]] | None:
+    """Turn the values of `--files` into source.files. A bare pattern puts each file in the field of its kind."""
+    patterns: dict[str, list[str]] = {}
+    for text in given:
+        named = re.fullmatch(r"(\w+|\*)=(.+)", text, re.DOTALL)
+        patterns.setdefault(named[1] if named else "*", []).append(named[2] if named else text)
+    return patterns or None
+
+
+def _asking(run: Callable[[int | None], T], reading: int | None, as_json: bool) -> T:
+    """Run with the chosen reading. On a terminal, a refusal that offers readings becomes a question."""
+    try:
+        return run(reading)
+    except NraError as error:
+        if as_json or "--reading N" not in error.advice or not (sys.stdin.isatty() and sys.stderr.isatty()):
+            raise
+        note(str(error))
+        numbers = [str(number + 1) for number in range(len(error.readings))]
+        answer = typer.prompt("Which reading? Enter stops", default="", show_default=False, err=True).strip()
+        if answer not in numbers:
+            raise UsageError("No reading was chosen, so nothing was written.") from None
+    return run(int(answer))
 
 
 @app.command()
@@ -63,22 +94,31 @@ def pack(
     ] = "files",
     verify: Annotated[bool, typer.Option("--verify", help="Verify in full before the file gets its name.")] = False,
     unit: Annotated[
-        Literal["file", "line", "article"] | None, typer.Option(help="What one sample of text is. Default: a file.")
+        Literal["file", "line", "block", "article"] | None,
+        typer.Option(help="What one sample of text is. Default: a file."),
     ] = None,
+    reading: Reading = None,
+    files: Annotated[
+        list[str] | None,
+        _text("FIELD=PATTERN", "A field's files, as in image={split}/{label}/{id}.jpg. May be repeated."),
+    ] = None,
+    zip_encoding: ZipEncoding = None,
     encoding: Annotated[str | None, typer.Option(metavar="NAME", help="Of text and tables. Default: UTF-8.")] = None,
     label: Annotated[
         str | None, typer.Option(metavar="FIELD", help="The field that holds the class, or `false`.")
     ] = None,
     split: Annotated[str | None, typer.Option(metavar="NAME", help="Put every sample in this split.")] = None,
     salvage: Annotated[bool, typer.Option("--salvage", help="Keep what precedes the damage in a shard.")] = False,
-    kind: Annotated[str | None, _text("KIND", "folder, table, text, webdataset or model. Default: detected.")] = None,
+    kind: Annotated[
+        str | None, _text("KIND", "folder, table, text, arrays, webdataset or model. Default: detected.")
+    ] = None,
     include: Annotated[list[str] | None, _text("GLOB", "Take only the files that match. May be repeated.")] = None,
     exclude: Annotated[list[str] | None, _text("GLOB", "Leave out the files that match. May be repeated.")] = None,
-    records: Annotated[str | None, _text("KEY", "The key of a JSON document that holds the rows.")] = None,
+    records: Annotated[str | None, _text("KEY", "The path to the rows in JSON or XML.")] = None,
     join: Annotated[str | None, _text("TABLE|FOLDER", "What describes the media files, or `false`.")] = None,
     join_column: Annotated[str | None, _text("NAME", "The column of that table that names the files.")] = None,
     split_column: Annotated[str | None, _text("NAME", "The column that gives each row's split, or `false`.")] = None,
-    delimiter: Annotated[str | None, _text("CHAR", "Between a CSV's cells. `tab` is a tab.")] = None,
+    delimiter: Annotated[str | None, _text("CHAR", "Between a CSV's cells. Also `tab` or `whitespace`.")] = None,
     header_line: Annotated[int | None, _text("N", "The line of a CSV's header.")] = None,
     columns: Annotated[str | None, _text("A,B,...", "The columns' names, for a CSV that has no header.")] = None,
     quoted: Annotated[
@@ -107,6 +147,7 @@ def pack(
     source |= {"join": {"table": join, "column": join_column} if join_column else _or_false(join)}
     source |= {"delimiter": "\t" if delimiter in ("tab", "\\t") else delimiter, "header_line": header_line}
     source |= {"columns": columns and [name.strip() for name in columns.split(",")], "quoted": quoted}
+    source |= {"files": _patterns_of(files or []), "zip_encoding": zip_encoding}
     if dry_run:
         from nra_writer.pipeline.preview import preview_pack
 
@@ -115,31 +156,36 @@ def pack(
         )
         manifest = packing.with_dependencies(manifest, dependencies_of(depends_on))
         with packing.in_words_of_pack():
-            preview = preview_pack(manifest, transform)
+            preview = _asking(partial(preview_pack, manifest, transform), reading, as_json)
         show(preview, str(preview), as_json)
         return
     if output is None:
         raise UsageError("Name the archive to write, as in -o data.nra, or look first with --dry-run.")
-    with progress_bar() as on_progress:
-        summary = packing.pack(
-            sources,
-            output,
-            encrypt=encrypt,
-            key=key,
-            opaque_names=opaque_names,
-            check=check,
-            max_rejected=max_rejected,
-            workers=workers,
-            volume_size=volume_size,
-            rows=rows,
-            verify=verify,
-            transform=transform,
-            depends_on=dependencies_of(depends_on),
-            force=force,
-            on_progress=on_progress,
-            announce=note,
-            **source,
-        )
+
+    def write(reading: int | None) -> "Summary":
+        with progress_bar() as on_progress:
+            return packing.pack(
+                sources,
+                output,
+                encrypt=encrypt,
+                key=key,
+                opaque_names=opaque_names,
+                check=check,
+                max_rejected=max_rejected,
+                workers=workers,
+                volume_size=volume_size,
+                rows=rows,
+                verify=verify,
+                reading=reading,
+                transform=transform,
+                depends_on=dependencies_of(depends_on),
+                force=force,
+                on_progress=on_progress,
+                announce=note,
+                **source,
+            )
+
+    summary = _asking(write, reading, as_json)
     _show_written(summary, output, verify, as_json)
     if rows == "files" and summary.would_gain_from_groups:
         note("Most of this archive is the index of its small rows. --rows grouped makes it far smaller, and faster.")

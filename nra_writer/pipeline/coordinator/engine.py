@@ -31,7 +31,8 @@ from nra_writer.pipeline.tasks.grouping import would_gain_from_groups
 from nra_writer.pipeline.tasks.staging import staged
 from nra_writer.quality.duplicates import policy
 from nra_writer.quality.duplicates.counts import count_duplicates
-from nra_writer.sources.discovery.private import PRIVATE_RULES, source_notes
+from nra_writer.sources import notes_of
+from nra_writer.sources.discovery.private import PRIVATE_RULES
 
 T = TypeVar("T")
 # Each takes about 300 bytes of the catalogue.
@@ -174,7 +175,7 @@ class _BuildRun:
         size = work.sizes(work.volumes)[root] + sum(file.size for file in files)
         summary = Summary.of(contents, tally, archive_bytes=size, volumes=len(done), quality=quality)
         summary.seconds, summary.read_as = time.monotonic() - self._started, plan.listing.read_as
-        summary.source_notes = source_notes([*plan.listing.remarks, *skips_in_shards(remarks, PRIVATE_RULES)])
+        summary.source_notes = notes_of(plan.listing, skips_in_shards(remarks, PRIVATE_RULES))
         summary.new_labels = new_labels(plan)
         summary.kept_volumes = volumes.kept if len(done) > 1 else 0
         summary.would_gain_from_groups = would_gain_from_groups(plan, contents, size)

@@ -20,7 +20,7 @@ from nra_writer.pipeline.tasks.part_blocks import BlockFile, BufferAddress, read
 from nra_writer.quality.duplicates.thorough.features import with_features
 from nra_writer.sample import RawSample, Record, Reject, Sample
 from nra_writer.sources import files_unchanged, read_shard
-from nra_writer.sources.base import Shard
+from nra_writer.sources.base import Shard, makes_up_keys
 from nra_writer.transforms import normalized
 from nra_writer.transforms.user import with_numbered_labels
 from nra_writer.writer.groups import GroupWriter
@@ -151,7 +151,7 @@ def records_of(context: BuildContext, shard: Shard, downloaded: Mapping[str, Pat
         is_users = transform or context.source_code or shard.kind == "python"
         records = with_numbered_labels(records, label, names) if is_users and label and names else records
         if context.erased:
-            counts_rows = shard.kind in ("table", "text") and context.source.key is None
+            counts_rows = makes_up_keys(shard, context.source)
             records = drop_erased(records, context.erased, context.naming, counts_rows=counts_rows)
         yield from records
 

@@ -9,7 +9,7 @@ from nra_writer.pipeline.plan import BuildContext, Plan, ShardTask
 from nra_writer.pipeline.state.record_log import RecordLog
 from nra_writer.sample import RawSample, Rows, Sample
 from nra_writer.sources import read_batches
-from nra_writer.sources.base import Shard
+from nra_writer.sources.base import Shard, makes_up_keys
 from nra_writer.writer.groups import GroupWriter
 from nra_writer.writer.part import WriteBlocks
 
@@ -64,4 +64,4 @@ def _computes_keys(context: BuildContext, shard: Shard) -> bool:
         return False
     if shard.kind == "archive":
         return bool(shard.spec.get("computed_keys"))
-    return shard.kind in _KINDS_OF_ROWS and context.source.key is None and "rows" not in shard.spec
+    return shard.kind in _KINDS_OF_ROWS and makes_up_keys(shard, context.source) and "rows" not in shard.spec

@@ -9,7 +9,7 @@ from typing import Any
 
 import msgspec
 from blake3 import blake3
-from msgspec import UNSET, Struct, inspect
+from msgspec import UNSET, Struct, UnsetType, inspect
 from msgspec.structs import replace
 
 from nra_reader.errors import PublishError
@@ -27,6 +27,7 @@ from nra_writer.publish.catalogue.sealing import sealed, unsealed
 # The sections of a manifest that decide an archive's bytes.
 _SECTIONS = ("source", "normalize", "archive", "quality")
 _SETTINGS = "record of the settings"
+_READING = "record of the reading"
 _LIBRARIES = (
     "nra-pipeline", "blake3", "cryptography", "datasets", "msgspec", "numpy", "pillow", "pyarrow", "pyfastcdc",
     "soundfile", "soxr", "tokenizers", "zstandard",
@@ -82,7 +83,21 @@ def provenance(plan: Plan) -> Build:
         conversion=conversion_of(plan),
         cut_by_name=plan.may_cut_by_name or UNSET,
         label_names=recorded_labels(plan.label_names, key),
+        reading=_recorded_reading(plan.listing.reading, key),
     )
+
+
+def _recorded_reading(reading: bytes, key: Key | None) -> str | UnsetType:
+    if not reading:
+        return UNSET
+    return sealed(reading, key, _READING) if key else reading.decode()
+
+
+def reading_of(build: Build, key: Key | None) -> bytes:
+    """`key` is the archive's own."""
+    if not build.reading:
+        return b""
+    return unsealed(build.reading, key, _READING) if key else build.reading.encode()
 
 
 def revealed(build: Build, key: Key | None) -> Build:

@@ -81,6 +81,8 @@ class Build(Struct, kw_only=True):
     cut_by_name: bool | UnsetType = UNSET
     # Each label's name, by its number. Sealed for an encrypted archive.
     label_names: list[str] | str | UnsetType = UNSET
+    # How the source was read, as JSON. Sealed for an encrypted archive.
+    reading: str | UnsetType = UNSET
 
 
 class FieldSummary(Struct, omit_defaults=True):

@@ -36,7 +36,7 @@ def expand_braces(text: str) -> list[str]:
 def matcher(globs: Iterable[str], *, anywhere: bool = False) -> Callable[[str], object]:
     """Tells whether a path, or a folder above it, matches a glob. `anywhere` lets a bare name match at any depth."""
     expressions = [
-        ("(?:.*/)?" if anywhere and "/" not in glob else "") + "".join(map(_translate, _TOKEN.findall(glob)))
+        ("(?:.*/)?" if anywhere and "/" not in glob else "") + expression_of(glob.removeprefix("/"))
         for glob in (glob.removeprefix("./").rstrip("/") for glob in globs)
     ]
     try:
@@ -54,6 +54,11 @@ def folder_matcher(globs: Iterable[str]) -> Callable[[str], bool]:
     return lambda folder: any(
         all(step(part) for step, part in zip(steps, folder.split("/"), strict=False)) for steps in stairs
     )
+
+
+def expression_of(glob: str) -> str:
+    """Return the regular expression that matches what the glob does."""
+    return "".join(map(_translate, _TOKEN.findall(glob)))
 
 
 def _translate(token: str) -> str:

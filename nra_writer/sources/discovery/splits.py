@@ -25,6 +25,8 @@ CONTAINERS = frozenset(
     | {"data", "dataset", "set", "split", "part", "shard", "chunk", "files"}
 )
 _SHARD_NUMBERS = re.compile(r"[-_.]\d+[-_]of[-_]\d+([-_][0-9a-f]{8,})?|[-_.](?!(19|20)\d\d$)\d+$")
+# As in `trainset` and `devImages`, a split's word may run into the next.
+_RUN_TOGETHER = re.compile(r"(?<![a-z])(train|test|val|valid|dev)(images?|imgs?|list|set|data)(?![a-z])")
 _VALID = re.compile(r"\w[\w.-]{0,99}")
 
 
@@ -56,11 +58,14 @@ def splits_among(names: Collection[str], *, are_files: bool = False) -> dict[str
         splits_by_affix[one.before, one.after].add(_WORDS[one.word][0])
     leading = {_WORDS[one.word][1] for one in parsed.values() if not one.before}
     all_lead = len(parsed) == len(names) and not any(one.before for one in parsed.values())
+    # As in_domain_train.tsv beside out_of_domain_dev.tsv, where each name ends in a split.
+    ending = {_WORDS[one.word][1] for one in parsed.values() if not one.after}
+    all_end = are_files and len(parsed) == len(names) and "train" in ending and len(ending) > 1
     has_whole_name = any(not one.before + one.after for one in parsed.values())
 
     def is_split(one: _Name) -> bool:
         # As `train`; as `seg_train` beside `seg_test`; as `test_a` beside `train`, or beside nothing but `test_b`.
-        if not one.before + one.after or len(splits_by_affix[one.before, one.after]) > 1:
+        if not one.before + one.after or len(splits_by_affix[one.before, one.after]) > 1 or all_end:
             return True
         if not one.before and ((len(leading) > 1 and "train" in leading) or (all_lead and len(splits_by_affix) > 1)):
             return are_files or all_lead or (has_whole_name and len(parsed) * 2 > len(names))
@@ -78,13 +83,33 @@ def splits_among(names: Collection[str], *, are_files: bool = False) -> dict[str
     return splits | {name: split for name in names if (split := _of_partition(name))}
 
 
-def splits_of_values(values: Collection[str], *, is_named: bool) -> dict[str, str] | None:
-    """For the values of a column. None if they are no splits."""
-    names = [value for value in values if value]
+def splits_of_values(values: Collection[str], settings: SourceSettings) -> dict[str, str | None] | None:
+    """Return the split of each value of a column, or None if the values are no splits."""
+    stated = _stated_splits(settings)
+    names = [value for value in values if value and value not in stated]
     known = splits_among(names)
+    is_named = bool(settings.split_column or stated)
     if (not known and not is_named) or not all(name in known or _VALID.fullmatch(name) for name in names):
         return None
-    return {name: known.get(name, name) for name in names}
+    return {name: known.get(name, name) for name in names} | stated
+
+
+def splits_of_parts(values: Collection[str], settings: SourceSettings) -> dict[str, str | None]:
+    """Return the split of each text that a pattern's `{split}` has matched."""
+    known = splits_among(values)
+    return {value: known.get(value, value) for value in values} | _stated_splits(settings)
+
+
+def _stated_splits(settings: SourceSettings) -> dict[str, str | None]:
+    return {str(value): split for value, split in (settings.split_values or {}).items()}
+
+
+def splits_of_lists(names: Collection[str]) -> dict[str, str | None]:
+    """Return the split of the files that each list names. By itself, `eval` is what a list is for, and no split."""
+    splits = splits_of_files(names)
+    if all(split is None or "eval" in words_of(name) for name, split in splits.items()):
+        return dict.fromkeys(names)
+    return splits
 
 
 def splits_of_files(names: Collection[str]) -> dict[str, str | None]:
@@ -107,7 +132,7 @@ def files_by_split(
     found: SourceFiles, files: Iterable[SourceFile], settings: SourceSettings
 ) -> list[tuple[str | None, SourceFile]]:
     files = list(files)
-    splits = found.splits or splits_of_files([file.name for file in files])
+    splits = splits_of_files([file.name for file in files]) if found.splits is None else found.splits
     pairs = [(settings.split or splits.get(file.name), file) for file in files]
     return sorted(pairs, key=lambda pair: split_order(pair[0]))
 
@@ -125,7 +150,8 @@ def _of_partition(name: str) -> str | None:
 
 
 def _parse(name: str, is_file: bool) -> _Name | None:
-    stem = name.lower()
+    # MNIST and its kin call their test set t10k.
+    stem = _RUN_TOGETHER.sub(r"\1_\2", name.lower()).replace("t10k", "test")
     if is_file:
         stem, extension = split_extension(stem)
         stem = (

@@ -1,5 +1,6 @@
-"""Loose files: flat, by class, or by split and class, with their captions and metadata."""
+"""Loose files, each of which is a sample or a field of one, with the tables that are joined to them."""
 
+import unicodedata
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack
 from itertools import pairwise
@@ -7,58 +8,38 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
+import zstandard
 
 from nra_reader.batching import batched_by_size
 from nra_reader.errors import SourceError, UsageError
-from nra_reader.format.values import decode_values
-from nra_writer.formats import SIDE_EXTENSIONS, TABLE_EXTENSIONS, inner_extension, is_documentation, kind_by_content
-from nra_writer.manifest.source import JoinSettings, SourceSettings
-from nra_writer.sample import Blob, Kind, Notice, Record, Reject, Sample, Skip
-from nra_writer.sources.base import Listing, Shard, version_of
+from nra_reader.format.values import decode_values, encode_values
+from nra_writer.formats import kind_by_content
+from nra_writer.manifest.source import SourceSettings
+from nra_writer.sample import Blob, Kind, Notice, Record, Reject, Sample
+from nra_writer.sources.base import Listing, Shard, numbered_classes, version_of
 from nra_writer.sources.changes import ListedFile
 from nra_writer.sources.containers.members import Member
 from nra_writer.sources.cuts import Room, rank_of, volume_starts
-from nra_writer.sources.discovery.layout import Layout
-from nra_writer.sources.discovery.patterns import expand_braces, matcher
-from nra_writer.sources.discovery.splits import split_named, split_order, splits_among, splits_of_files
+from nra_writer.sources.discovery.path_patterns import FilePatterns
+from nra_writer.sources.discovery.splits import split_order
 from nra_writer.sources.files import SHARD_BYTES, SHARD_SAMPLES, SourceFile, SourceFiles, as_utf8, load
 from nra_writer.sources.folder.groups import FileGroup, group_files
-from nra_writer.sources.folder.trees import join_tree
-
-_UNOPENED = ("zip", "7z", "rar", "tar")
-_DESCRIBING = {*SIDE_EXTENSIONS, *TABLE_EXTENSIONS, "txt", "xml", "cff", "xlsx", ""}
-_NO_SAMPLE = "a file that only describes the dataset: source.unit `file` stores it"
-# With more than this, and more than a tenth of all, such files are data of another kind.
-_MOST_STRAYS = 30
+from nra_writer.sources.folder.join import TableJoin, named_by
+from nra_writer.sources.table.column_types import Converter, converters_for
 
 
 def list_shards(found: SourceFiles, settings: SourceSettings) -> Listing:
-    """`settings.join` is as the decision has completed it."""
+    """`settings` are a whole reading: `files` is stated, and each join has its columns."""
     listing = Listing([], found.origin, found.commit, remarks=found.remarks)
-    groups, columns = _joined(found, settings, listing)
-    # Where there is media, a stray README or a folder of notes makes no class.
-    folders = {group.folder for group in groups if group.media} or {group.folder for group in groups}
-    layout = Layout(folders, prefixed=found.prefixed)
-    labels = _choose_labels(listing, layout, columns, found, settings)
-    listing.remarks += layout.lookalike_classes() if labels else []
-    splits = set(map(layout.split, folders))
-    if settings.unit != "file" and (labels or listing.joined or (splits - {None} and any(one.media for one in groups))):
-        groups = _without_strays(groups, folders, layout if labels else None, listing)
-    listing.remarks += _left_unopened(groups) if settings.unit != "file" else []
+    groups, columns = samples_of_folder(found, settings, listing)
+    labels = _number_classes(listing, groups, columns, found, settings)
+    listing.example = _in_words(groups[0], labelled=bool(labels)) if groups else ""
     by_split: dict[str | None, list[FileGroup]] = {}
-    places: dict[str, tuple[str | None, int | None]] = {}
     for group in groups:
-        if (place := places.get(group.folder)) is None:
-            split = layout.split(group.folder)
-            # A folder of annotations beside the splits is not one more split.
-            split = split if split in splits or split_named(split or "") else None
-            place = places[group.folder] = split, labels.get(layout.class_name(group.folder))
-        split, group.label = place
-        if found.splits:
-            split = found.splits.get(group.files[0][3].name)
-        if group.split not in (None, split):
-            split, listing.split_in_ids = group.split, False
-        by_split.setdefault(settings.split or split, []).append(group)
+        split = group.path_split if found.splits is None else found.splits.get(group.files[0][3].name)
+        if (given := group.split or split or settings.rest_split) != split:
+            listing.split_in_ids = False
+        by_split.setdefault(settings.split or given, []).append(group)
     wanted = [split for split in sorted(by_split, key=split_order) if not settings.splits or split in settings.splits]
     starts = _first_keys_of_volumes([group for split in wanted for group in by_split[split]], found.room)
     for split in sorted(by_split, key=split_order):
@@ -68,7 +49,7 @@ def list_shards(found: SourceFiles, settings: SourceSettings) -> Listing:
             for number, run in enumerate(_runs(groups[first:end], by_name=bool(starts))):
                 # A shard's name is in its volume's list of rejects, so there it must not count the shards before it.
                 name = f"files-{rank_of(run[0].key):016x}" if starts else f"files-{number:05d}"
-                listing.shards.append(_shard(split, name, run, run[0].key in starts, labelled=bool(labels)))
+                listing.shards.append(_shard(split, name, run, run[0].key in starts, labels))
     return listing
 
 
@@ -89,86 +70,39 @@ def _first_keys_of_volumes(groups: list[FileGroup], room: Room | None) -> set[st
     return {groups[at].key for at in volume_starts([rank_of(group.key) for group in groups], sizes, files, room)}
 
 
-def named_by(join: JoinSettings, files: list[SourceFile]) -> list[SourceFile]:
-    names = [join.table] if isinstance(join.table, str) else join.table or [join.tree or ""]
-    wanted = set(names)
-    if len(exact := [file for file in files if file.name in wanted]) == len(wanted):
-        return exact
-    matches = matcher([glob for name in names for glob in expand_braces(name)], anywhere=True)
-    if not (matched := [file for file in files if matches(file.name) and not is_documentation(file.name)]):
-        raise UsageError(
-            f"No file of the source matches {', '.join(names[:3])}. Change source.join.", settings=["join"]
-        )
-    return matched
-
-
-def _joined(found: SourceFiles, settings: SourceSettings, listing: Listing) -> tuple[list[FileGroup], set[str]]:
-    """The samples, and the columns that tables have given them."""
+def samples_of_folder(
+    found: SourceFiles, settings: SourceSettings, listing: Listing
+) -> tuple[list[FileGroup], set[str]]:
+    """Return the samples, and the columns that tables have given them."""
+    assert settings.files
     joins = [(join, named_by(join, found.files)) for join in settings.join] if isinstance(settings.join, list) else []
-    taken = {file.name for _, files in joins for file in files}
-    groups = group_files([file for file in found.files if file.name not in taken], listing.remarks)
-    for join, files in joins:
-        if join.tree:
-            join_tree(groups, files, join, listing)
-    if not (of_tables := [(join, files) for join, files in joins if join.table]):
-        return groups, set()
-    from nra_writer.sources.folder.tables import TableJoin
-
-    tables = TableJoin(groups, settings, listing)
-    splits = splits_of_files([file.name for _, files in of_tables for file in files])
-    for join, files in of_tables:
-        tables.add(join, files, splits)
-    return tables.samples(), tables.columns
-
-
-def _without_strays(
-    groups: list[FileGroup], folders: set[str], classes: Layout | None, listing: Listing
-) -> list[FileGroup]:
-    """A README or a script would be a sample with neither data nor a label."""
-
-    def in_a_split(folder: str) -> bool:
-        return any(map(split_named, folder.split("/")))
-
-    has_rows, has_splits = any(group.values for group in groups), any(map(in_a_split, folders))
-
-    def is_stray(group: FileGroup) -> bool:
-        if group.media or group.values:
-            return False
-        if inner_extension(group.files[0][2]) not in _DESCRIBING:
-            # Only in a folder apart from the data, such as a model's.
-            return bool(group.folder) and group.folder not in folders and not (has_splits and in_a_split(group.folder))
-        if classes and classes.class_name(group.folder) not in classes.classes:
-            return True
-        return group.folder not in folders or is_documentation(group.files[0][2]) or (has_rows and not group.folder)
-
-    strays = {group.key: group for group in groups if is_stray(group)}
-    if len(strays) > max(_MOST_STRAYS, len(groups) // 10):
-        return groups
-    listing.remarks = [one for one in listing.remarks if not (isinstance(one, Notice) and one.key in strays)]
-    listing.remarks += [Skip(group.files[0][2], _NO_SAMPLE) for group in strays.values()]
-    return [group for group in groups if group.key not in strays]
+    tables = {file.name for _, files in joins for file in files}
+    patterns = FilePatterns(settings.files)
+    groups = group_files([file for file in found.files if file.name not in tables], patterns, settings, listing.remarks)
+    listing.joined += [f"the files of {field}" for field in patterns.fields[1:]]
+    listing.features |= {field: {"names": names} for field, names in (settings.class_names or {}).items()}
+    if joins:
+        joined = TableJoin(groups, settings, listing)
+        joined.add_all(joins)
+        return joined.samples(), joined.columns
+    converters = converters_for(dict(settings.types or {}))
+    for group in groups:
+        if group.parts:
+            group.values = encode_values(_typed(group.key, group.parts, converters))
+    return groups, set()
 
 
-def _left_unopened(groups: list[FileGroup]) -> Iterator[Notice]:
-    """Files whose contents a user may expect to find as samples or as labels."""
-    others = [group for group in groups if not group.media]
-    for group in others:
-        if (extension := inner_extension(group.files[0][2])) in _UNOPENED:
-            yield Notice(group.key, "a zip or a tar among loose files, stored as one file: name it alone to read it")
-        elif extension == "nra":
-            yield Notice(group.key, "an archive inside the source, stored as one file: move it out to leave it out")
-        elif extension in TABLE_EXTENSIONS:
-            yield Notice(group.key, "a table that names none of the other files, stored as one file")
-        elif extension == "txt" and splits_among([group.files[0][2].rpartition("/")[2]], are_files=True):
-            yield Notice(
-                group.key, "a split's text, stored as one file: source.unit `line` makes a sample of each line"
-            )
+def _typed(key: str, parts: dict[str, str], converters: dict[str, Converter]) -> dict[str, Any]:
+    try:
+        return {name: converters.get(name, str)(value) for name, value in parts.items()}
+    except ValueError as error:
+        raise UsageError(f"In the path of {key}, {error}. Change source.types.", settings=["types"]) from None
 
 
-def _choose_labels(
-    listing: Listing, layout: Layout, columns: set[str], found: SourceFiles, settings: SourceSettings
+def _number_classes(
+    listing: Listing, groups: list[FileGroup], columns: set[str], found: SourceFiles, settings: SourceSettings
 ) -> dict[str | None, int]:
-    """Names the label field, and returns each class folder's number if the labels are to come from folders."""
+    """Name the label field. Return each class's number, unless the labels are a table's own values."""
     if settings.label is False:
         return {}
     field = settings.label or "label"
@@ -177,29 +111,46 @@ def _choose_labels(
         if settings.label_names:
             listing.features[field] = {"type": "label", "names": settings.label_names}
         return {}
-    if field != "label" or (not layout.classes and (settings.label or settings.label_names)):
-        raise UsageError(
-            f'{found.origin} has no metadata column "{field}" (it has: {", ".join(sorted(columns)) or "none"}). '
-            "Labels from class folders are always in `label`. Change source.label.",
-            settings=["label"],
-        )
-    # One folder beside a metadata file, such as images/, is only where the files are kept.
-    if len(layout.classes) < (2 if listing.joined else 1):
+    # The name of one sample's folder tells whether the stock client can find a class in the ids.
+    folders = {group.class_name: group.key for group in groups if group.class_name is not None}
+    if not folders:
+        if settings.label or settings.label_names:
+            raise UsageError(
+                f'{found.origin} has no metadata column "{field}" (it has: {", ".join(sorted(columns)) or "none"}), '
+                f"and no pattern has the part {{{field}}}. Change source.label.",
+                settings=["label"],
+            )
         return {}
-    # With no class in common, it is another dataset under the same name.
-    known = () if set(layout.classes).isdisjoint(found.known_classes) else found.known_classes
-    names = settings.label_names or list(dict.fromkeys([*known, *layout.classes]))
-    if unknown := sorted(set(layout.classes) - set(names)):
-        raise UsageError(
-            f'The class folder "{unknown[0]}" is not in source.label_names. Add it, or exclude it.',
-            settings=["label_names"],
-        )
+    names = numbered_classes(folders, found.known_classes, settings)
     listing.label_field = field
+    listing.label_in_ids &= field == "label" and all(name in key.split("/")[:-1] for name, key in folders.items())
     listing.features[field] = {"type": "label", "names": names}
+    listing.remarks += _lookalike_classes(sorted(folders))
     return {name: number for number, name in enumerate(names)}
 
 
-def _shard(split: str | None, name: str, groups: list[FileGroup], starts_volume: bool, *, labelled: bool) -> Shard:
+def _lookalike_classes(classes: list[str]) -> list[Notice]:
+    """Such classes stay apart, since `A` and `a` are two classes of handwriting."""
+    first: dict[str, str] = {}
+    return [
+        Notice(name, "a class whose name differs from another's only in case, spaces or Unicode form")
+        for name in classes
+        if first.setdefault(unicodedata.normalize("NFC", name).casefold().strip(), name) != name
+    ]
+
+
+def _in_words(group: FileGroup, *, labelled: bool) -> str:
+    fields = [f"{field or 'file'} {file.name}" for field, _, _, file in group.files]
+    if labelled:
+        fields.append(f"label {group.class_name}")
+    if group.values:
+        fields += [f"{name} {value!r:.40}" for name, value in decode_values(group.values).items()]
+    return ", ".join(fields[:8])
+
+
+def _shard(
+    split: str | None, name: str, groups: list[FileGroup], starts_volume: bool, labels: dict[str | None, int]
+) -> Shard:
     files = [entry[3] for group in groups for entry in group.files]
     # The roots are kept apart from the version: on the Hub they hold the commit.
     roots = {root: index for index, root in enumerate(dict.fromkeys(file.root for file in files))}
@@ -207,7 +158,7 @@ def _shard(split: str | None, name: str, groups: list[FileGroup], starts_volume:
         [
             (
                 group.key,
-                group.label,
+                labels.get(group.class_name),
                 group.values,
                 [
                     (field, kind, id, roots[file.root], file.path, file.size, *([file.member] if file.member else []))
@@ -220,20 +171,30 @@ def _shard(split: str | None, name: str, groups: list[FileGroup], starts_volume:
     stamps = {file.location: file.stamp for file in files if file.member or file.remote}
     # Packed, the stamps of a million files take 9 MB.
     listed = msgspec.msgpack.encode([None if file.remote else file.stamp for file in files])
+    version = version_of(split, samples, bool(labels), [file.stamp for file in files])
+    # A large join's rows would otherwise be in memory twice, here and in the groups.
+    for group in groups:
+        group.values = None
+    spec = {"roots": list(roots), "samples": zstandard.compress(samples, 1), "labelled": bool(labels)}
     return Shard(
         name=f"{split}/{name}" if split else name,
         kind="folder",
         split=split,
         size=sum(file.size for file in files),
-        version=version_of(split, samples, labelled, [file.stamp for file in files]),
-        spec={"roots": list(roots), "samples": samples, "labelled": labelled, "stamps": stamps, "listed": listed},
+        version=version,
+        spec=spec | {"stamps": stamps, "listed": listed},
         downloads=tuple(dict.fromkeys(one for file in files if file.remote or file.member for one in file.downloads)),
         starts_volume=starts_volume,
     )
 
 
+def listed_samples(shard: Shard) -> list[Any]:
+    """Return each sample's key, label, encoded values and files."""
+    return list(msgspec.msgpack.decode(zstandard.decompress(shard.spec["samples"])))
+
+
 def listed_files(shard: Shard) -> Iterator[ListedFile]:
-    roots, samples = shard.spec["roots"], msgspec.msgpack.decode(shard.spec["samples"])
+    roots, samples = shard.spec["roots"], listed_samples(shard)
     places = (file[3:5] for *_, files in samples for file in files)
     stamps = msgspec.msgpack.decode(shard.spec["listed"])
     # The members of a container all stand for that one file.
@@ -245,7 +206,7 @@ def listed_files(shard: Shard) -> Iterator[ListedFile]:
 def read(shard: Shard, settings: SourceSettings, local: Mapping[str, Path]) -> Iterator[Record]:
     roots, labelled, split = shard.spec["roots"], shard.spec["labelled"], shard.split
     stamps, scratch = shard.spec["stamps"], ExitStack()
-    for key, label, values, files in msgspec.msgpack.decode(shard.spec["samples"]):
+    for key, label, values, files in listed_samples(shard):
         fields: dict[str, Any] = {}
         try:
             for field, kind, id, root, path, size, *member in files:
@@ -262,7 +223,7 @@ def read(shard: Shard, settings: SourceSettings, local: Mapping[str, Path]) -> I
                     content = as_utf8(content, settings.encoding)
                 fields[field] = Blob(kind, id, content)
             if labelled:
-                fields["label"] = label
+                fields[settings.label or "label"] = label
             if values:
                 fields |= decode_values(values)
         except (PermissionError, FileNotFoundError) as error:

@@ -1,1 +1,1 @@
-"""Parquet, Arrow, JSON and CSV."""
+"""Parquet, Arrow, JSON, XML and CSV."""

@@ -17,8 +17,13 @@ from nra_writer.sources.files import HEAD_BYTES
 
 _DELIMITERS = ",;\t|"
 _ROWS_TO_LOOK_AT = 200
+_WORDS_OF_A_NAME = 5
 # The line that a row ends on, counted from one, and its cells.
 _Rows = list[tuple[int, list[str]]]
+
+
+class NoHeaderError(SourceError):
+    """A table's first row looks like the rows under it."""
 
 
 class CsvHeader(Struct):
@@ -92,6 +97,8 @@ def find_header(name: str, head: str, settings: SourceSettings) -> CsvHeader | N
         return CsvHeader(dialect, settings.columns, [], first_line - 1, [cells for _, cells in filled])
     rows = parse(delimiter, skipinitialspace=spaced)
     filled = [(line, cells) for line, cells in rows if _trimmed(cells)]
+    if not settings.header_line and _is_row_with_a_gap(filled):
+        raise _no_header(name, filled[0][0], max(filled[0][1], key=len))
     line, cells = filled[0] if settings.header_line else _find_header_row(name, filled, delimiter)
     body = [cells for end, cells in filled if end > line]
     if not settings.header_line:
@@ -103,7 +110,7 @@ def find_header(name: str, head: str, settings: SourceSettings) -> CsvHeader | N
 
 def _has_stray_quotes(head: str, first_line: int, delimiter: str) -> bool:
     """Many programs write tabs and pipes with no quoting: each line is a whole row, and its quotes do not pair up."""
-    lines = [line for line in list(io.StringIO(head, newline=""))[first_line - 1 : _ROWS_TO_LOOK_AT] if line.strip()]
+    lines = [line for line in list(io.StringIO(head, newline=""))[first_line - 1 :] if line.strip()]
     whole = lines[:-1] if len(head) > HEAD_BYTES // 4 else lines
     if '"' not in head or len({line.count(delimiter) for line in whole}) != 1 or delimiter not in whole[0]:
         return False
@@ -133,18 +140,48 @@ def _require_names(name: str, line: int, cells: list[str], body: list[list[str]]
         and numbers in ([str(n + first) for n in range(len(numbers))] for first in {0, len(numbers) < len(cells)})
     ):
         numbers = []
+    # A word above a column of numbers is a name, whatever the rest of its row looks like.
+    names_numbers = any(
+        values and cell.strip() and not _is_number(cell) and all(map(_is_number, values))
+        for cell, values in zip(cells, columns, strict=True)
+    )
     for cell, values in zip(cells, columns, strict=True):
         is_value = cell.strip() in numbers and all(map(_is_number, values))
-        is_class = not _is_number(cell) and len(cell) > 1 and values.count(cell) >= max(2, len(values) / 20)
-        is_file = field_of(cell.strip()) in MEDIA_FIELDS and all(
-            field_of(one.strip()) in MEDIA_FIELDS for one in values
+        is_word = not _is_number(cell) and len(cell) > 1
+        is_class = is_word and values.count(cell) >= max(1 + names_numbers, len(values) / 20)
+        is_file = bool(values) and all(field_of(one.strip()) in MEDIA_FIELDS for one in [cell, *values])
+        if is_value or is_class or is_file or (not names_numbers and _is_prose_like_the_rest(cell, values)):
+            raise _no_header(name, line, cell)
+
+
+def _is_prose_like_the_rest(cell: str, values: list[str]) -> bool:
+    """A questionnaire's header has sentences too, but its answers are short, or repeat."""
+
+    def is_prose(text: str) -> bool:
+        return len(text.split()) > _WORDS_OF_A_NAME or bool(
+            re.search(r"[^\W\d]{3} ?[.!?]\s*$|[\u3002\uff01\uff1f]", text)
         )
-        if is_value or is_class or (values and is_file):
-            raise SourceError(
-                f"{name} seems to have no header: line {line} holds {cell.strip()!r:.40}, like the rows under it. Name "
-                f"the columns in source.columns, or set source.header_line to {line} if it is the header.",
-                settings=["columns", "header_line"],
-            )
+
+    return is_prose(cell) and 2 * sum(map(is_prose, set(values))) > len(values)
+
+
+def _is_row_with_a_gap(rows: _Rows) -> bool:
+    """Tell whether the first row is as wide as all the rest, and has an empty cell where a name would be."""
+    first = rows[0][1]
+    # The last row may be cut short, where the start of the file ends.
+    whole = [cells for _, cells in rows[:-1]]
+    if not whole or any(len(cells) != len(first) for cells in whole) or all(map(str.strip, _trimmed(first)[1:])):
+        return False
+    return any(all(_is_number(cells[at]) for cells in whole) for at in range(len(first)))
+
+
+def _no_header(name: str, line: int, cell: str) -> NoHeaderError:
+    return NoHeaderError(
+        f"{name} seems to have no header: line {line} holds {cell.strip()!r:.40}, like the rows under it. Name "
+        f"the columns in source.columns, or set source.header_line to {line} if it is the header.",
+        cause=f"{name} seems to have no header: line {line} holds {cell.strip()!r:.40}, like the rows under it",
+        settings=["columns", "header_line"],
+    )
 
 
 def _require_several_columns(name: str, rows: _Rows, line: int, delimiter: str, spaced: bool) -> None:

@@ -107,7 +107,7 @@ def add_shards(
     numbers: dict[str | None, int] = {}
     for split, file in files_by_split(found, tables, settings):
         number = numbers[split] = numbers.get(split, -1) + 1
-        with open_table(file, None, settings) as table:
+        with open_table(file, None, settings, found.parts.get(file.name)) as table:
             encoded, first_row = _encoded(table.rows(), file, columns, settings, private), 0
             for run in batched_by_size(
                 encoded, attrgetter("size"), SHARD_BYTES, SHARD_SAMPLES, attrgetter("is_numbered")

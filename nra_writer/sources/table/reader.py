@@ -7,14 +7,15 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 from urllib.parse import unquote
 
-from nra_reader.errors import SourceError
+from nra_reader.errors import SourceError, UsageError
 from nra_writer.formats import inner_extension
-from nra_writer.manifest.source import SourceSettings
+from nra_writer.manifest.source import WHITESPACE, SourceSettings
 from nra_writer.sources.changes import note_reading
 from nra_writer.sources.files import SourceFile
-from nra_writer.sources.table import csv_rows
+from nra_writer.sources.table import csv_rows, list_rows
 from nra_writer.sources.table.json_rows import is_json_lines, json_rows
 from nra_writer.sources.table.rows import Row, RowBatch
+from nra_writer.sources.table.xml_rows import declared_encoding, xml_rows
 from nra_writer.sources.text.lines import WHOLE, Span, TextFile
 
 if TYPE_CHECKING:
@@ -28,6 +29,8 @@ def format_of(file: SourceFile, text: TextFile | None = None) -> str:
     extension = inner_extension(file.name)
     if extension in ("parquet", "pq", "arrow", "feather"):
         return "parquet" if extension in ("parquet", "pq") else "arrow"
+    if extension == "xml":
+        return "xml"
     return "json" if extension in ("jsonl", "ndjson", "json") or (text and is_json_lines(text.head)) else "csv"
 
 
@@ -42,19 +45,29 @@ def partitions_of(name: str) -> dict[str, str | None]:
 
 
 class TableReader:
-    def __init__(self, file: SourceFile, source: "ArrowTable | TextFile", settings: SourceSettings) -> None:
+    def __init__(
+        self, file: SourceFile, source: "ArrowTable | TextFile", settings: SourceSettings, parts: dict[str, str]
+    ) -> None:
         self._file, self._source, self._settings = file, source, settings
-        # None for JSON, whose rows need not agree.
+        # None for JSON and XML, whose rows need not agree.
         self.columns: list[str] | None = None
         self.features: dict[str, Any] = {}
         if not isinstance(source, TextFile):
             self.columns, self.features = source.schema.names, source.features
             if len(set(source.schema.names)) < len(source.schema.names):
                 raise SourceError(f"{file.name} has two columns of one name. Rename one of them.")
+        elif format_of(file, source) == "csv" and settings.delimiter == WHITESPACE:
+            self.columns = list_rows.columns_of(source, settings)
         elif format_of(file, source) == "csv" and (header := csv_rows.header_of(file, source, settings)):
             self.columns = [name or f"column_{number}" for number, name in enumerate(header.names, 1)]
         self._stored = self.columns or []
-        self._partitions = {name: value for name, value in partitions_of(file.name).items() if name not in self._stored}
+        if clashes := [name for name in parts if name in self._stored]:
+            raise UsageError(
+                f'{file.name} has a column "{clashes[0]}", which is also a part of its pattern. Rename the part.',
+                settings=["files"],
+            )
+        in_path = partitions_of(file.name) | parts
+        self._partitions = {name: value for name, value in in_path.items() if name not in self._stored}
         if self.columns is not None:
             self.columns = [*self.columns, *self._partitions]
 
@@ -96,7 +109,11 @@ class TableReader:
         if not isinstance(self._source, TextFile):
             return self._source.rows(span, self._stored_columns(wanted))
         if format_of(self._file, self._source) == "json":
-            return json_rows(self._file, self._source, span, self._settings.records)
+            return json_rows(self._file, self._source, span, self._settings)
+        if format_of(self._file) == "xml":
+            return xml_rows(self._file, self._source, self._settings.records)
+        if self._settings.delimiter == WHITESPACE:
+            return list_rows.list_rows(self._source, span, self._settings)
         return csv_rows.csv_rows(self._file, self._source, span, self._settings)
 
 
@@ -112,15 +129,19 @@ def _gathered(rows: Iterator[Row]) -> Iterator[RowBatch | list[Row]]:
 
 
 @contextmanager
-def open_table(file: SourceFile, path: Path | None, settings: SourceSettings) -> Iterator[TableReader]:
-    if format_of(file) in ("json", "csv"):
-        yield TableReader(file, TextFile(file, path, settings.encoding), settings)
+def open_table(
+    file: SourceFile, path: Path | None, settings: SourceSettings, parts: dict[str, str] | None = None
+) -> Iterator[TableReader]:
+    """`parts` are the fields that the file's path gives to every row."""
+    if format_of(file) in ("json", "csv", "xml"):
+        encoding = settings.encoding or (declared_encoding(file, path) if format_of(file) == "xml" else None)
+        yield TableReader(file, TextFile(file, path, encoding), settings, parts or {})
         return
     from nra_writer.sources.table.arrow_rows import ArrowTable
 
     note_reading(file.listed)
     source = ArrowTable(file, path)
     try:
-        yield TableReader(file, source, settings)
+        yield TableReader(file, source, settings, parts or {})
     finally:
         source.close()

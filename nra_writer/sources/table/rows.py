@@ -187,7 +187,9 @@ class RowConverter:
         if key is None:
             label = None if self._columns.label is None else self._class_folder(row.get(self._columns.label))
             key = f"{folder}{label}/{name}" if label else folder + name
-        if "__key__" in row:
+        if self._key_column == "__key__":
+            del row["__key__"]
+        elif "__key__" in row:
             row["source_key"] = row.pop("__key__")
         files = [item for item in row.items() if type(item[1]) in (bytes, dict) or item[0] in self._media]
         if files or self._columns.links:

@@ -1,4 +1,4 @@
-"""Tables: Parquet, Arrow, JSON Lines and CSV. A row is a sample."""
+"""Tables: Parquet, Arrow, JSON, XML and CSV. A row is a sample."""
 
 import re
 from collections.abc import Iterable, Iterator, Mapping
@@ -10,16 +10,16 @@ from typing import Any
 import msgspec
 
 from nra_reader.errors import DamagedShardError, UsageError
-from nra_writer.manifest.source import SourceSettings
-from nra_writer.sample import Notice, Record, Rows
+from nra_writer.manifest.source import WHITESPACE, SourceSettings
+from nra_writer.sample import Record, Rows
 from nra_writer.sources.base import Listing, Shard
 from nra_writer.sources.changes import ListedFile
-from nra_writer.sources.discovery.layout import Layout
+from nra_writer.sources.discovery.row_files import classes_in_paths, take_matching
 from nra_writer.sources.discovery.splits import files_by_split
 from nra_writer.sources.files import SHARD_BYTES, SourceFile, SourceFiles
 from nra_writer.sources.table import csv_rows, links
 from nra_writer.sources.table.column_types import Converter, converters_for, label_converter
-from nra_writer.sources.table.reader import format_of, open_table, partitions_of
+from nra_writer.sources.table.reader import format_of, open_table
 from nra_writer.sources.table.rows import Columns, Row, RowConverter, SplitRows
 from nra_writer.sources.table.split_column import split_by_column
 from nra_writer.sources.text.lines import WHOLE, Span, is_packed, lines_in, pieces_of
@@ -45,6 +45,11 @@ class TablePreview(msgspec.Struct):
 
 def list_shards(found: SourceFiles, settings: SourceSettings) -> Listing:
     listing = Listing([], found.origin, found.commit, remarks=found.remarks)
+    if any(len(group.names) > 1 for group in take_matching(found, settings)):
+        raise UsageError(
+            "Tables are not read side by side. Give source.files one field, with a list of patterns if need be.",
+            settings=["files"],
+        )
     files = [file for _, file in files_by_split(found, found.files, settings)]
     seen = preview_table(found, files, settings)
     columns = _settle_columns(seen, found, settings)
@@ -61,7 +66,8 @@ def list_shards(found: SourceFiles, settings: SourceSettings) -> Listing:
     for name, feature in seen.features.items():
         if names := _class_names(feature[0] if isinstance(feature, list) else feature.get("feature")):
             listing.features[name] = {"type": "tensor", "names": names}
-    listing.remarks += _classes_in_folders(found, files, columns)
+    listing.split_in_ids = settings.key is None
+    listing.example = f"the first row of {seen.name}, with {', '.join(seen.columns[:12])}" if seen.columns else ""
     listing.remarks += links.not_followed(seen.name, seen.rows, columns)
     if linked:
         links.add_shards(listing, found, files, columns, settings)
@@ -78,7 +84,10 @@ def list_shards(found: SourceFiles, settings: SourceSettings) -> Listing:
 def _add_shards(
     listing: Listing, found: SourceFiles, files: list[SourceFile], columns: Columns, settings: SourceSettings
 ) -> None:
-    cut_lines = pieces_of([file for file in files if format_of(file) == "json"])
+    def is_by_line(file: SourceFile) -> bool:
+        return format_of(file) == "json" or (format_of(file) == "csv" and settings.delimiter == WHITESPACE)
+
+    cut_lines = pieces_of(list(filter(is_by_line, files)))
 
     def cut(file: SourceFile) -> list[Span]:
         if is_packed(file) or settings.records:
@@ -86,7 +95,7 @@ def _add_shards(
         if (format := format_of(file)) == "parquet":
             starts = list(range(0, max(1, file.size - SHARD_BYTES), _PARQUET_PIECE_BYTES))
             return list(zip(starts, [*starts[1:], None], strict=True))
-        return cut_lines(file) if format == "json" else csv_rows.cut(file, settings) if format == "csv" else [WHOLE]
+        return cut_lines(file) if is_by_line(file) else csv_rows.cut(file, settings) if format == "csv" else [WHOLE]
 
     more = msgspec.to_builtins(columns)
     listing.shards += shards_of(
@@ -113,14 +122,6 @@ def _rows_in(file: SourceFile) -> int:
     return 0
 
 
-def _classes_in_folders(found: SourceFiles, files: list[SourceFile], columns: Columns) -> list[Notice]:
-    """As in walk/1.csv and run/1.csv, where a file is more likely the sample than a row is."""
-    folders = {file.name.rpartition("/")[0] for file in files if not partitions_of(file.name)}
-    if columns.label or found.splits or len(Layout(folders, prefixed=found.prefixed).classes) < 2:
-        return []
-    return [Notice(found.origin, "rows do not keep their tables' folders: `unit: file` makes those the classes")]
-
-
 def listed_files(shard: Shard) -> list[ListedFile]:
     if "rows" in shard.spec:
         return links.listed_files(shard)
@@ -136,7 +137,7 @@ def read(
     piece = msgspec.convert(shard.spec, Piece)
     columns = msgspec.convert(piece.more, Columns)
     with (
-        open_table(piece.file, piece.file.on_disk(local), settings) as table,
+        open_table(piece.file, piece.file.on_disk(local), settings, piece.parts) as table,
         links.following(piece.file, settings) as follow,
     ):
         if table.columns is not None:
@@ -157,13 +158,13 @@ def read(
 
 
 def preview_table(found: SourceFiles, files: list[SourceFile], settings: SourceSettings) -> TablePreview:
-    if found.features and files and format_of(files[0]) == "parquet":
+    if found.features and files and not found.parts and format_of(files[0]) == "parquet":
         # The card says enough, so an unchanged dataset is listed without touching its files.
         simple = [name for name, feature in found.features.items() if _could_be_label(feature)]
         return TablePreview(found.origin, list(found.features), True, found.features, simple)
     for file in files:
         try:
-            with open_table(file, None, settings) as table:
+            with open_table(file, None, settings, found.parts.get(file.name)) as table:
                 binary_and_remote = file.remote and table.label_columns is not None
                 rows = [] if binary_and_remote else _first_rows(table.rows())
         except DamagedShardError:
@@ -236,6 +237,8 @@ def _settle_columns(seen: TablePreview, found: SourceFiles, settings: SourceSett
         plain = "label" in seen.label_columns and columns.types.get("label", "int") in ("int", "string")
         candidates = ["label"] * plain + list(columns.names)
         columns.label = next((name for name in candidates if not settings.fields or name in settings.fields), None)
+    if (classes := classes_in_paths(found, settings)) and columns.label:
+        columns.names[columns.label] = classes
     if settings.label_names:
         if columns.label is None:
             raise UsageError(

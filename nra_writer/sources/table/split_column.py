@@ -30,7 +30,7 @@ def split_by_column(listing: Listing, column: str, settings: SourceSettings) -> 
                 break
         if len(values := values | held[-1]) > _MAX_SPLITS:
             break
-    splits = splits_of_values(values, is_named=bool(settings.split_column)) if len(values) <= _MAX_SPLITS else None
+    splits = splits_of_values(values, settings) if len(values) <= _MAX_SPLITS else None
     if splits is None:
         if settings.split_column or any(value.lower() == "train" for value in values):
             raise UsageError(
@@ -60,7 +60,8 @@ def _rows(shard: Shard, column: str, settings: SourceSettings) -> Iterator[Row]:
     piece = msgspec.convert(shard.spec, Piece)
     is_fetched = piece.file.remote and format_of(piece.file) != "parquet"
     try:
-        with open_table(piece.file, local_copy(piece.file.downloads[0]) if is_fetched else None, settings) as table:
+        path = local_copy(piece.file.downloads[0]) if is_fetched else None
+        with open_table(piece.file, path, settings, piece.parts) as table:
             yield from table.rows(piece.span, {column})
     except DamagedShardError:
         if not settings.salvage:

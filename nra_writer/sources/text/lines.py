@@ -74,6 +74,7 @@ class TextFile:
     """One file's text. `head` is its start, decoded."""
 
     def __init__(self, file: SourceFile, path: Path | None, encoding: str | None) -> None:
+        self.name = file.name
         self._file, self._path, self._start = file, path, 0
         if not file.size and not file.remote and split_extension(file.name)[1] in COMPRESSIONS:
             raise damaged(file.name, "at its start", "it has no bytes at all")

@@ -27,6 +27,8 @@ class Piece(Struct):
     span: Span
     # What the kind's reader needs besides.
     more: Any = None
+    # The fields that the file's path gives to every row.
+    parts: dict[str, str] = {}
 
 
 def data_files(
@@ -60,14 +62,15 @@ def shards_of(
                 numbers[split] = (
                     _number_by_name(split, file.name, index, taken) if by_name else numbers.get(split, -1) + 1
                 )
-            piece = Piece(file, numbers[split], (start, end), more)
+            piece = Piece(file, numbers[split], (start, end), more, found.parts.get(file.name, {}))
+            facts = [split, file.name, file.size, file.stamp, piece.number, piece.span, more]
             size = (file.size if end is None else end) - start
             yield Shard(
                 name=file.name if len(spans) == 1 else f"{file.name} (part {index + 1} of {len(spans)})",
                 kind=kind,
                 split=split,
                 size=size,
-                version=version_of(split, file.name, file.size, file.stamp, piece.number, piece.span, more),
+                version=version_of(*facts, piece.parts) if piece.parts else version_of(*facts),
                 spec=msgspec.to_builtins(piece, builtin_types=(bytes,)),
                 downloads=file.downloads,
                 files=rows.get(file.name, 0) * size // max(file.size, 1),

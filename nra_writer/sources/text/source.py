@@ -1,24 +1,40 @@
-"""Text files split into lines or articles."""
+"""Text files cut into lines, blocks or articles. Line N of several files may be one sample."""
 
 import re
 from collections.abc import Iterable, Iterator, Mapping
-from itertools import chain, pairwise, repeat
+from contextlib import ExitStack
+from itertools import chain, groupby, pairwise, repeat, zip_longest
 from operator import contains
 from pathlib import Path
+from typing import Any
 
 import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
 
+from nra_reader.errors import SourceError
 from nra_writer.formats import BY_EXTENSION, inner_extension, is_documentation
 from nra_writer.manifest.source import SourceSettings
 from nra_writer.sample import Record, Reject, Rows, Sample
-from nra_writer.sources.base import Listing, Shard
+from nra_writer.sources.base import Listing, Shard, version_of
 from nra_writer.sources.changes import ListedFile
+from nra_writer.sources.discovery.path_patterns import ANY_FIELD
+from nra_writer.sources.discovery.row_files import classes_in_paths, take_matching
 from nra_writer.sources.files import SourceFile, SourceFiles
-from nra_writer.sources.text.lines import INVALID, TextFile, lines_in, pieces_of
+from nra_writer.sources.text.lines import INVALID, MAX_LINE_BYTES, WHOLE, TextFile, lines_in, pieces_of
 from nra_writer.sources.text.pieces import Piece, data_files, first_rows, shards_of
 
 # WikiText's. A row of a table can look like a title too, but has no blank line after it.
-_ARTICLE_START = r" ?= [^=\n].* = ?\n[ \t]*$"
+ARTICLE_START = r" ?= [^=\n].* = ?\n[ \t]*$"
+# CoNLL-2003 and its kin put this between documents, as a block of its own.
+_DOCUMENT_START = "-DOCSTART-"
+
+
+class _Fields(Struct):
+    """What a shard's samples hold, where that is more than the `text` of one file."""
+
+    files: dict[str, SourceFile]
+    values: dict[str, Any]
 
 
 def list_shards(found: SourceFiles, settings: SourceSettings) -> Listing:
@@ -27,60 +43,135 @@ def list_shards(found: SourceFiles, settings: SourceSettings) -> Listing:
         return len(found.files) == 1 or (kind in ("text", "json") and not is_documentation(file.name))
 
     listing = Listing([], found.origin, found.commit, remarks=found.remarks)
-    files = data_files(found, listing, is_text, "not a text file to split")
-    listing.shards += shards_of(
-        "text",
-        found,
-        files,
-        settings,
-        pieces_of(files),
-        rows_in=lambda file: lines_in(file) if settings.unit == "line" else 0,
-    )
+    groups = {group.first: group for group in take_matching(found, settings)}
+    by_name = {file.name: file for file in found.files}
+    files = [by_name[name] for name in groups] or data_files(found, listing, is_text, "not a text file to split")
+    label = settings.label or "label"
+    if classes := classes_in_paths(found, settings):
+        listing.label_field, listing.label_in_ids = label, False
+        listing.features[label] = {"type": "label", "names": classes}
+    # Offsets in one file say nothing of the lines of another, so aligned files are read whole.
+    is_aligned = any(len(group.names) > 1 for group in groups.values())
+    cut = (lambda file: [WHOLE]) if is_aligned else pieces_of(files)
+    rows_in = lines_in if settings.unit == "line" else lambda file: 0
+    for shard in shards_of("text", found, files, settings, cut, rows_in=rows_in):
+        group = groups.get(msgspec.convert(shard.spec, Piece).file.name)
+        if group and (group.parts or group.names.keys() - {ANY_FIELD, "text"}):
+            values: dict[str, Any] = dict(group.parts)
+            if classes and label in values:
+                values[label] = classes.index(values[label])
+            named = {"text" if field == ANY_FIELD else field: by_name[name] for field, name in group.names.items()}
+            shard = _with_fields(shard, _Fields(named, values))
+        listing.shards.append(shard)
+    if groups:
+        first = next(iter(groups.values()))
+        listing.example = f"the first {settings.unit or 'line'} of {' and '.join(first.names.values())}"
     return listing
 
 
+def _with_fields(shard: Shard, fields: _Fields) -> Shard:
+    files = list(fields.files.values())
+    versions = [(field, file.name, file.size, file.stamp) for field, file in fields.files.items()]
+    return replace(
+        shard,
+        size=shard.size + sum(file.size for file in files[1:]),
+        version=version_of(shard.version, versions, fields.values),
+        spec=shard.spec | {"more": msgspec.to_builtins(fields)},
+        downloads=tuple(dict.fromkeys(download for file in files for download in file.downloads)),
+    )
+
+
+def _fields_of(piece: Piece) -> _Fields:
+    return msgspec.convert(piece.more, _Fields) if piece.more else _Fields({"text": piece.file}, {})
+
+
 def listed_files(shard: Shard) -> list[ListedFile]:
-    return msgspec.convert(shard.spec, Piece).file.listed
+    files = _fields_of(msgspec.convert(shard.spec, Piece)).files
+    return [listed for file in files.values() for listed in file.listed]
 
 
 def read(
     shard: Shard, settings: SourceSettings, local: Mapping[str, Path], in_batches: bool = False
 ) -> Iterator[Record | Rows]:
     piece = msgspec.convert(shard.spec, Piece)
-    text = TextFile(piece.file, piece.file.on_disk(local), settings.encoding)
-    opens = re.compile(settings.article_start or _ARTICLE_START, re.MULTILINE).match
-    by_article = settings.unit == "article"
-    split = shard.split
-    stem = f"{piece.number:05d}"
+    fields = _fields_of(piece)
+    texts = [TextFile(file, file.on_disk(local), settings.encoding) for file in fields.files.values()]
+    split, stem = shard.split, f"{piece.number:05d}"
     prefix = f"{split}/{stem}-" if split else f"{stem}-"
 
-    def records(rows: Iterable[str], first: int = 0) -> Iterator[Record]:
+    def records(rows: Iterable[tuple[str, ...]], first: int = 0) -> Iterator[Record]:
         for number, row in enumerate(rows, first):
             key = f"{prefix}{number:06d}"
-            if INVALID in row:
-                yield Reject(key, text.invalid)
+            if any(map(contains, row, repeat(INVALID))):
+                yield Reject(key, texts[0].invalid)
             else:
-                yield Sample(key, split, {"text": row if by_article else row.removesuffix("\n")})
+                yield Sample(key, split, dict(zip(fields.files, row, strict=True), **fields.values))
 
-    def articles(lines: Iterable[str]) -> Iterator[str]:
-        held: list[str] = []
-        has_words = False
-        for line, following in pairwise(chain(lines, [""])):
-            # Blank lines before the first title belong to its article.
-            if has_words and opens(line + following):
-                yield "".join(held)
-                held = []
-            held.append(line)
-            has_words = has_words or not line.isspace()
-        if held:
-            yield "".join(held)
-
-    if in_batches and not by_article and text.can_be_cut:
+    if in_batches and not piece.more and settings.unit in (None, "line") and texts[0].can_be_cut:
         first = 0
-        for batch in text.line_batches(piece.span):
+        for batch in texts[0].line_batches(piece.span):
             is_valid = not any(map(contains, batch, repeat(INVALID)))
-            yield from [Rows(split, stem, first, {"text": batch})] if is_valid else records(batch, first)
+            yield from [Rows(split, stem, first, {"text": batch})] if is_valid else records(zip(batch), first)
             first += len(batch)
         return
-    with text.lines(piece.span, opens=opens if by_article else None) as lines:
-        yield from first_rows(records(articles(lines) if by_article else lines), settings.first_rows)
+    with ExitStack() as files:
+        names = [file.name for file in fields.files.values()]
+        units = [_units(name, text, piece, settings, files) for name, text in zip(names, texts, strict=True)]
+        rows = zip(*units, strict=True) if len(units) == 1 else _side_by_side(names, units, settings.unit or "line")
+        yield from first_rows(records(rows), settings.first_rows)
+
+
+def _units(name: str, text: TextFile, piece: Piece, settings: SourceSettings, files: ExitStack) -> Iterator[str]:
+    """Return the file's lines, blocks or articles."""
+    if settings.unit == "article":
+        opens = re.compile(settings.article_start or ARTICLE_START, re.MULTILINE)
+        return _articles(files.enter_context(text.lines(piece.span, opens=opens.match)), opens)
+    if settings.unit == "block":
+        at_blank_line = re.compile(r"[^\S\n]*\n").match
+        return _blocks(name, files.enter_context(text.lines(piece.span, opens=at_blank_line)))
+    return map(str.removesuffix, files.enter_context(text.lines(piece.span)), repeat("\n"))
+
+
+def _articles(lines: Iterable[str], opens: re.Pattern[str]) -> Iterator[str]:
+    held: list[str] = []
+    has_words = False
+    for line, following in pairwise(chain(lines, [""])):
+        # Blank lines before the first title belong to its article.
+        if has_words and opens.match(line + following):
+            yield "".join(held)
+            held = []
+        held.append(line)
+        has_words = has_words or not line.isspace()
+    if held:
+        yield "".join(held)
+
+
+def _blocks(name: str, lines: Iterable[str]) -> Iterator[str]:
+    for is_blank, run in groupby(lines, lambda line: not line.strip()):
+        if is_blank:
+            continue
+        held, size = [], 0
+        for line in run:
+            held.append(line)
+            size += len(line)
+            if size > MAX_LINE_BYTES:
+                raise SourceError(
+                    f"{name} has a block over the limit of {MAX_LINE_BYTES:,} characters. If no blank lines part its "
+                    "samples, set source.unit to line.",
+                    settings=["unit"],
+                )
+        if len(held) > 1 or not held[0].startswith(_DOCUMENT_START):
+            yield "".join(held).removesuffix("\n")
+
+
+def _side_by_side(names: list[str], units: list[Iterator[str]], unit: str) -> Iterator[tuple[str, ...]]:
+    """One missing line would pair every later one wrongly, so files of different lengths are refused."""
+    for count, row in enumerate(zip_longest(*units)):
+        if None not in row:
+            yield row
+        # An editor may leave blank lines at the end of one file.
+        elif longer := [name for name, text in zip(names, row, strict=True) if text and text.strip()]:
+            raise SourceError(
+                f"{names[row.index(None)]} ends before {longer[0]} does, whose {unit} {count + 1:,} has no partner. "
+                "Mend the files, so that they have the same length."
+            )

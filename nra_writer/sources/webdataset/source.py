@@ -8,10 +8,11 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, BinaryIO
+from urllib.parse import unquote
 
 import msgspec
 
-from nra_reader.errors import SourceError
+from nra_reader.errors import SourceError, UsageError
 from nra_reader.text import decode_text
 from nra_writer.formats import BY_EXTENSION, inner_extension, kind_by_content
 from nra_writer.manifest.source import SourceSettings
@@ -22,6 +23,7 @@ from nra_writer.sources.containers import tar
 from nra_writer.sources.containers.members import open_stretches
 from nra_writer.sources.containers.streams import unpacked
 from nra_writer.sources.discovery.private import Privacy
+from nra_writer.sources.discovery.row_files import take_matching
 from nra_writer.sources.discovery.splits import files_by_split, split_named
 from nra_writer.sources.files import IN_MEMORY_BYTES, SourceFile, SourceFiles, as_utf8, copy_bytes, spooled
 from nra_writer.sources.table.column_types import label_converter
@@ -30,6 +32,7 @@ from nra_writer.sources.webdataset.samples import TarSamples
 
 def list_shards(found: SourceFiles, settings: SourceSettings) -> Listing:
     listing = Listing([], found.origin, found.commit, remarks=found.remarks)
+    take_matching(found, settings)
     files = [file for file in found.files if inner_extension(file.name) == "tar"] or found.files
     names = {file.name for file in files}
     listing.remarks += [Skip(file.name, "not a tar") for file in found.files if file.name not in names]
@@ -41,6 +44,9 @@ def list_shards(found: SourceFiles, settings: SourceSettings) -> Listing:
         version = version_of(split, prefix, file.size, file.stamp, *asked_for)
         spec = {"file": msgspec.to_builtins(file), "prefix": prefix}
         listing.shards.append(Shard(file.name, "webdataset", split, file.size, version, spec, file.downloads))
+    if settings.key not in (None, "__key__"):
+        raise UsageError("For WebDataset shards, source.key can only be `__key__`.", settings=["key"])
+    listing.split_in_ids = settings.key is None
     if settings.label or settings.label_names:
         listing.label_field, listing.label_in_ids = "label", False
         if settings.label_names:
@@ -53,7 +59,7 @@ def listed_files(shard: Shard) -> list[ListedFile]:
 
 
 def read(shard: Shard, settings: SourceSettings, local: Mapping[str, Path]) -> Iterator[Record]:
-    file, prefix = msgspec.convert(shard.spec["file"], SourceFile), shard.spec["prefix"] + "/"
+    file, prefix = msgspec.convert(shard.spec["file"], SourceFile), "" if settings.key else shard.spec["prefix"] + "/"
     path = file.on_disk(local)
     # A first pass over the headers brings each sample's members together, wherever in the tar they are.
     index = TarSamples(prefix, Privacy(settings.include))
@@ -75,7 +81,8 @@ def read(shard: Shard, settings: SourceSettings, local: Mapping[str, Path]) -> I
             stream = copy
         contents = _MemberReader(stream, stack)
         for stem, members in index.samples.items():
-            key = prefix + stem
+            # Our own export spells out the dots of a key, which would end its stem.
+            key = unquote(stem) if settings.key else prefix + stem
             if stem in index.faults:
                 yield Reject(key, index.faults[stem])
                 continue
@@ -85,7 +92,7 @@ def read(shard: Shard, settings: SourceSettings, local: Mapping[str, Path]) -> I
                 content = contents.take(start, size)
                 if start in index.sparse:
                     content = contents.filled_out(content, *index.sparse[start])
-                fields[field] = Blob(_kind_of(field, content), prefix + name, content)
+                fields[field] = Blob(_kind_of(field, content), key + name.removeprefix(stem), content)
             try:
                 if settings.encoding:
                     for blob in (blob for blob in fields.values() if blob.kind == "text"):
@@ -108,7 +115,7 @@ def _missing_labels_and_splits(shard: Shard, index: TarSamples, settings: Source
             yield Notice(shard.name, f'a shard with no field "{member}", so its labels are None: check source.label')
     folders = {stem.rpartition("/")[0] for stem in index.samples}
     splits = {split_named(name) for name in {name for folder in folders for name in folder.split("/")}}
-    if not settings.split and splits - {None, shard.split}:
+    if not (settings.split or settings.key) and splits - {None, shard.split}:
         yield Notice(
             shard.name, "a shard whose folders are not read as splits or classes: source.kind `folder` reads them so"
         )
@@ -133,7 +140,9 @@ def _add_label(fields: dict[str, Any], settings: SourceSettings) -> None:
         fields["label.txt"] = fields.pop("label")
     text = decode_text(member.read()).strip() if member else ""
     if settings.label_names:
-        fields["label"] = label_converter(settings.label_names)(text)
+        # In our own export, the member holds the class's number, also where the classes are named by numbers.
+        is_number = bool(settings.key and re.fullmatch(r"-?[0-9]{1,18}", text))
+        fields["label"] = label_converter(settings.label_names, numbered=is_number)(int(text) if is_number else text)
     else:
         fields["label"] = int(text) if re.fullmatch(r"0|-?[1-9][0-9]{0,17}", text) else text or None
 

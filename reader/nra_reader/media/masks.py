@@ -3,8 +3,8 @@
 import re
 
 _MASK_WORDS = re.compile(
-    r"(masks?|seg|segmaps?|segmentations?|semantic|instances?|panoptic|labels?|labelmaps?|labelids|annotations?"
-    r"|trimaps?|gt|groundtruth|segmentationclass|segmentationobject)"
+    r"(masks?|seg|segmaps?|segmentations?|semantic|instances?|panoptic|labels?|labelmaps?|label(train)?ids|annot(ation)?s?"
+    r"|instanceids|trimaps?|gt|gtfine|gtcoarse|groundtruth|segmentationclass|segmentationobject)"
 )
 
 

@@ -78,7 +78,10 @@ def write_parquet(
                 summary.splits[name] = summary.splits.get(name, 0) + len(rows)
                 done_bytes += size
                 on_progress(Progress("extracting", done_bytes, total_bytes, done_bytes / (time.monotonic() - started)))
-        write_whole(card, _card(summary.splits, _digest_of(aside)))
+        write_whole(
+            card,
+            _card({name: split for split, name in names.items() if name in counts}, summary.splits, _digest_of(aside)),
+        )
         move_into_place(aside, data)
     except OSError as error:
         raise explain_os_error(error) from None
@@ -150,11 +153,14 @@ def _digest_of(folder: Path) -> str:
     return hasher.hexdigest(16)
 
 
-def _card(splits: dict[str, int], digest: str) -> bytes:
+def _card(own_names: dict[str, str | None], splits: dict[str, int], digest: str) -> bytes:
     """JSON is YAML, and keeps a split called `no` or `2024` a name.
 
     `datasets` caches a folder by its name and its card. The digest keeps it from taking one export for another.
+    `nra_splits` has each split's own name, so that packing the folder gives it back.
     """
     files = [{"split": name, "path": f"data/{name}-*.parquet"} for name in splits]
     config = {"config_name": "default", "description": f"Export {digest}", "data_files": files}
-    return f"---\nconfigs: {json.dumps([config], ensure_ascii=False)}\n---\n".encode()
+    keys = {"configs": [config], "nra_splits": own_names}
+    lines = [f"{key}: {json.dumps(value, ensure_ascii=False)}" for key, value in keys.items()]
+    return "\n".join(["---", *lines, "---", ""]).encode()

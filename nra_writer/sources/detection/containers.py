@@ -4,7 +4,7 @@ import posixpath
 import re
 import stat
 import zipfile
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import islice, pairwise
@@ -21,6 +21,7 @@ from nra_writer.sample import Reject, Skip
 from nra_writer.sources.containers import tar
 from nra_writer.sources.containers.members import Member
 from nra_writer.sources.containers.streams import UNPACKING_ERRORS, unpacked
+from nra_writer.sources.detection.words import is_code, is_figure
 from nra_writer.sources.discovery.locate import apply_filters, is_one_container, leave_out_private
 from nra_writer.sources.discovery.private import glob_for
 from nra_writer.sources.discovery.walk import JUNK, TOOL_FOLDERS, is_junk, printable
@@ -38,25 +39,45 @@ def open_containers(
 ) -> list[str]:
     """Puts each one's members in its place, and returns the names of those that it opened."""
     tars = [file for file in containers if inner_extension(file.name) == "tar"]
-    has_media = any(field_of(file.name) in MEDIA_FIELDS for file in found.files)
+    has_media = any(field_of(file.name) in MEDIA_FIELDS and not is_figure(file.name) for file in found.files)
     if kind is None and tars and not has_media and _are_shards(tars):
         return []
     filters = settings if is_one_container(found) else replace(settings, include=None)
-    opened, members = [], list[SourceFile]()
+    opened: list[tuple[SourceFile, list[_Entry]]] = []
     for container in containers:
         entries = _zip_entries(container, settings) if container not in tars else _tar_entries(container)
         # Among loose media it is more likely a backup of them.
         if not (has_media and any(field_of(name) in MEDIA_FIELDS for name, _, _ in entries)):
-            opened.append(container)
-            is_alone = all(file is container or is_documentation(file.name) for file in found.files[:100])
-            members += _members(container, entries, found, is_alone=is_alone)
-    names = {container.name for container in opened}
+            opened.append((container, entries))
+    pieces = _pieces_of_one_folder(opened)
+    members: list[SourceFile] = []
+    for container, entries in opened:
+        is_alone = all(file is container or _is_stray(file.name) for file in found.files[:100])
+        members += _members(container, entries, found, is_alone=is_alone, is_piece=container.name in pieces)
+    names = {container.name for container, _ in opened}
     loose = [file for file in found.files if file.name not in names]
     found.files = sorted([*loose, *members], key=lambda file: file.name) if opened else loose
     leave_out_private(found)
     _require_no_copy(loose, [file for file in found.files if file.member])
     apply_filters(found, filters)
     return sorted(names)
+
+
+def _is_stray(name: str) -> bool:
+    return is_documentation(name) or is_code(name) or is_figure(name)
+
+
+def _pieces_of_one_folder(opened: list[tuple[SourceFile, list[_Entry]]]) -> set[str]:
+    """Return the containers that each hold some of one folder, as the zips of a large download do.
+
+    Their names differ only in numbers, and they share a top folder.
+    """
+    series: defaultdict[tuple[str, str], list[str]] = defaultdict(list)
+    for container, entries in opened:
+        paths = (_inside(name) for name, _, _ in entries if not is_junk(name))
+        for top in {path.partition("/")[0] for path in paths if "/" in path}:
+            series[re.sub(r"\d+| ?\(\d+\)", "", container.name), top].append(container.name)
+    return {name for names in series.values() if len(names) > 1 for name in names}
 
 
 def _are_shards(tars: list[SourceFile]) -> bool:
@@ -119,12 +140,12 @@ def _zip_entries(container: SourceFile, settings: SourceSettings) -> list[_Entry
 
     try:
         # The format's own default is cp437, but tools write UTF-8 without saying so, or their system's encoding.
-        infos = listed(settings.encoding or "utf-8")
+        infos = listed(settings.zip_encoding or "utf-8")
     except UnicodeError:
         raise SourceError(
-            f"{container.name} has names that are not UTF-8. Set source.encoding to theirs, which from Windows is "
-            "often cp437 or cp850, or unpack it.",
-            settings=["encoding"],
+            f"{container.name} has names that are not {settings.zip_encoding or 'UTF-8'}. Set source.zip_encoding to "
+            "theirs, which from Windows is often cp437, cp850, cp932 or gbk, or unpack it.",
+            settings=["zip_encoding"],
         ) from None
     except (zipfile.BadZipFile, NotImplementedError, ValueError, OverflowError) as error:
         raise _unreadable(container, f"it is cut short, damaged, or no zip ({error})") from None
@@ -194,7 +215,7 @@ class _Counted:
 
 
 def _members(
-    container: SourceFile, entries: list[_Entry], found: SourceFiles, *, is_alone: bool
+    container: SourceFile, entries: list[_Entry], found: SourceFiles, *, is_alone: bool, is_piece: bool
 ) -> Iterator[SourceFile]:
     for name, _, _ in entries:
         if ".." in name.split("/") or re.match(r"/|[A-Za-z]:/", name):
@@ -206,14 +227,12 @@ def _members(
     real = [name for name in names if not is_junk(name)]
     # A folder that was zipped with its name, and a file that was zipped under its own, are not wrapped once more.
     top = f"{posixpath.basename(stem)}/"
-    top = top if all(name.startswith(top) for name in real) else ""
-    prefix = (
-        ""
-        if is_alone
-        else posixpath.join(posixpath.dirname(stem), "")
-        if real == [posixpath.basename(stem)]
-        else f"{stem}/"
-    )
+    top = top if not is_piece and all(name.startswith(top) for name in real) else ""
+    prefix = f"{stem}/"
+    if is_alone:
+        prefix = ""
+    elif is_piece or real == [posixpath.basename(stem)]:
+        prefix = posixpath.join(posixpath.dirname(stem), "")
     if prefix == f"{stem}/":
         # The container was taken, so its own name hides none of its members.
         found.asked_for.append(glob_for(stem))
@@ -237,11 +256,15 @@ def _require_no_copy(loose: list[SourceFile], members: list[SourceFile]) -> None
     for file in members:
         if copy := known.get((posixpath.basename(file.name), file.size)) or names.get(file.name):
             raise SourceError(
-                f"{copy.name} is there both loose and in {posixpath.basename(file.path) or 'a container'}, and would "
-                "be read twice. Name one of the two as the source, or leave the other out with source.exclude.",
+                f"{copy.name} is there both {_place_of(copy)} and {_place_of(file)}, and would be read twice. "
+                "Name one of the two as the source, or leave the other out with source.exclude.",
                 settings=["exclude"],
             )
         names[file.name] = file
+
+
+def _place_of(file: SourceFile) -> str:
+    return f"in {posixpath.basename(file.path) or 'a container'}" if file.member else "loose"
 
 
 def _require_modest(container: SourceFile, members: int, size: int) -> None:

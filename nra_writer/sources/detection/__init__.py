@@ -1,0 +1,1 @@
+"""Surveys a source's files, proposes readings of them, and checks each. Nothing here reads a sample."""

@@ -1,0 +1,126 @@
+"""The checks that every candidate reading goes through. Each gives its evidence against the reading, or nothing."""
+
+import re
+from collections import Counter
+from contextlib import suppress
+
+from nra_reader.errors import SourceError
+from nra_reader.text import decode_text
+from nra_reader.units import counted
+from nra_writer.formats import MEDIA_FIELDS, TABLE_EXTENSIONS, field_of, inner_extension, split_extension
+from nra_writer.sources.detection.candidate import UNCLAIMED, Candidate
+from nra_writer.sources.detection.joins import could_be_joined
+from nra_writer.sources.detection.survey import MOST_FIGURES, MOST_STRAYS, Survey, spread, stem_of
+from nra_writer.sources.detection.words import is_side_name, seems_to_describe
+from nra_writer.sources.discovery.splits import splits_of_files
+from nra_writer.sources.files import SourceFile
+from nra_writer.sources.text.lines import head_of
+
+# Files in these formats often hold labels or splits, and are not joined.
+_OPAQUE_EXTENSIONS = frozenset({"mat", "pkl", "pickle", "p", "npy", "npz", "h5", "hdf5", "xls", "xlsx", "ods", "db"})
+_CONTAINERS = frozenset({"zip", "tar", "7z", "rar"})
+
+
+def evidence_against(candidate: Candidate, survey: Survey) -> list[str]:
+    """Return why a reading does not account for all of the source. What the user has stated is not questioned."""
+    settings = survey.settings
+    if settings.unit == "file" or settings.files:
+        return candidate.doubts
+    found = [_leaves_out_too_much(candidate, survey)]
+    if candidate.settings.kind == "folder" and settings.join is None:
+        found += [_leaves_a_description_unjoined(candidate, survey), _stores_a_table_whole(candidate, survey)]
+    return [*candidate.doubts, *filter(None, found)]
+
+
+def _leaves_out_too_much(candidate: Candidate, survey: Survey) -> str:
+    """A guess never leaves out more than it keeps."""
+    left, kept = candidate.left_out.get(UNCLAIMED, []), candidate.samples
+    is_stated = survey.settings.kind or survey.found.kind or survey.settings.join is not None
+    if not left or (is_stated and candidate.settings.kind != "folder"):
+        return ""
+    evidence = f"it leaves out {counted(len(left), 'file')}, such as {max(left, key=lambda file: file.size).name}"
+    media = [file for file in left if field_of(file.name) in MEDIA_FIELDS]
+    if len(media) > MOST_FIGURES or len(left) > max(MOST_STRAYS, len(kept) // 10):
+        return evidence
+    others = [file for file in left if not is_side_name(file.name) and field_of(file.name) not in MEDIA_FIELDS]
+    if candidate.settings.kind == "folder":
+        return evidence if len(others) + len(media) > len(kept) + 2 else ""
+    splits = splits_of_files([file.name for file in [*others, *kept]])
+    stems = {split_extension(file.name)[0] for file in kept}
+    # A split in a format of its own would be lost. One that has a namesake among the samples is a copy.
+    if any(splits[file.name] and split_extension(file.name)[0] not in stems for file in others):
+        return evidence
+    is_larger = sum(file.size for file in others) > sum(file.size for file in kept)
+    return evidence if is_larger and len(others) > len(kept) + 2 else ""
+
+
+def _leaves_a_description_unjoined(candidate: Candidate, survey: Survey) -> str:
+    left = candidate.left_out.get(UNCLAIMED, [])
+    has_joins = bool(candidate.settings.join)
+    stems: set[str] = set()
+    for file in spread(left, MOST_STRAYS):
+        extension = inner_extension(file.name)
+        if extension in _CONTAINERS and not file.member and file.size > sum(one.size for one in candidate.samples) * 2:
+            return f"it leaves out {file.name}, which is larger than all of the samples"
+        if "submission" in file.name.lower() or not could_be_joined(file.name):
+            if extension in _OPAQUE_EXTENSIONS and re.search(
+                "label|annot|truth|split|setid|list|meta", file.name.lower()
+            ):
+                return f"{file.name} seems to describe the samples, and its format is not joined"
+            continue
+        stems = stems or {
+            stem for stem in map(stem_of, candidate.samples) if len(stem) > 2 and not stem.isdecimal()
+        } | {one.name.rpartition("/")[2] for one in candidate.samples}
+        head = _text_of(file, survey)
+        if not re.search(r"\w", head):
+            continue
+        tokens = [
+            token for line in head.splitlines() if len(cells := re.findall(r"[\w.-]+", line)) > 1 for token in cells
+        ]
+        named = {token for token in tokens if token in stems}
+        has_more = any("/" not in line or len(line.split()) > 1 or "," in line for line in head.splitlines()[:5])
+        if has_more and len(named) >= min(max(len(candidate.samples) // 2, 1), 20):
+            return f"{file.name} names the samples, and is not joined"
+        is_table = extension in (*TABLE_EXTENSIONS, "json", "xml")
+        is_plain = (
+            has_joins
+            or is_side_name(file.name)
+            or (len(candidate.settings.files or ()) > 1 and not isinstance(candidate.settings.files, str))
+        )
+        if (
+            seems_to_describe(file.name)
+            and not is_plain
+            and (is_table or _has_a_line_for_each(head, candidate.samples))
+        ):
+            return f"{file.name} seems to describe the samples, but none of its columns names them"
+    return ""
+
+
+def _has_a_line_for_each(head: str, samples: list[SourceFile]) -> bool:
+    """Line N of such a list is likely the label of file N, which only the order of the names would tell."""
+    counts = Counter(file.name.rpartition("/")[0] for file in samples)
+    lines = len(head.strip().splitlines())
+    is_one_for_each_class = lines == len({folder.rpartition("/")[2] for folder in counts})
+    return not is_one_for_each_class and lines > 2 and lines in (len(samples), *counts.values())
+
+
+def _stores_a_table_whole(candidate: Candidate, survey: Survey) -> str:
+    """No record hides in a file: a table is neither one sample, nor left out beside a few other files."""
+    if survey.settings.kind or survey.found.kind:
+        return ""
+    left = [file for file in candidate.left_out.get(UNCLAIMED, ()) if inner_extension(file.name) in TABLE_EXTENSIONS]
+    if left and field_of(candidate.samples[0].name) not in MEDIA_FIELDS:
+        largest = max(left, key=lambda file: file.size)
+        if largest.size >= sum(file.size for file in candidate.samples):
+            return f"it leaves out the table {largest.name}, which is larger than all of the samples"
+    if len(candidate.samples) <= MOST_STRAYS * 100:
+        tables = [file for file in candidate.samples if inner_extension(file.name) in TABLE_EXTENSIONS]
+        if 2 * len(tables) > len(candidate.samples):
+            return f"it stores {tables[0].name} whole, although it is a table"
+    return ""
+
+
+def _text_of(file: SourceFile, survey: Survey) -> str:
+    with suppress(OSError, SourceError):
+        return decode_text(head_of(file), survey.settings.encoding or "utf-8", "replace")
+    return ""

@@ -1,0 +1,174 @@
+"""Spells out a pairing and a meaning for the folders as the patterns of `source.files`."""
+
+import re
+from collections import defaultdict
+from collections.abc import Callable
+
+from nra_writer.formats import field_of
+from nra_writer.sources.detection import words
+from nra_writer.sources.detection.candidate import choice_of, one_or_all
+from nra_writer.sources.detection.levels import SPLIT_PART, Levels
+from nra_writer.sources.detection.pairs import is_sidecar, own_names
+from nra_writer.sources.detection.strands import Affixes, Overlap, Strand
+from nra_writer.sources.discovery.path_patterns import ANY_FIELD, FilePatterns, literal
+from nra_writer.sources.discovery.splits import splits_among
+
+_PARTS = ("id", "label", "split", "group", "subgroup")
+Files = dict[str, str | list[str]]
+
+
+class PatternWriter:
+    """`stated_field` gives the name that the user or a well-known layout has for a strand, if either has one."""
+
+    def __init__(
+        self, mains: list[Strand], overlaps: list[Overlap], stated_field: Callable[[Strand], str | None]
+    ) -> None:
+        self._mains, self._overlaps = mains, overlaps
+        self.others = [overlap.other for overlap in overlaps]
+        self._affixes: dict[Strand, Affixes] = {}
+        for overlap in overlaps:
+            known = self._affixes.get(overlap.main, Affixes())
+            longest = (max(pair, key=len) for pair in zip(known, overlap.main_affixes, strict=True))
+            self._affixes[overlap.main] = Affixes(*longest)
+        self.main_field = self._name_of_main()
+        self._fields = self._names_of_others(stated_field)
+
+    def files(self, levels: Levels, stem: str = "{id}") -> tuple[Files, dict[str, str | None] | None]:
+        """Return source.files, and source.split_values where the names of the splits' folders do not suffice."""
+        patterns: defaultdict[str, list[str]] = defaultdict(list)
+        for strand in self._mains:
+            prefix, suffix = self._affixes.get(strand, Affixes())
+            name = f"{literal(prefix)}{stem}{literal(suffix)}{self._extension_of_main(strand)}"
+            patterns[self.main_field].append(levels.pattern_of(strand.family.folder) + name)
+        aliases: dict[str, str] = {}
+        for overlap, field in sorted(zip(self._overlaps, self._fields, strict=True), key=_order_of_fields):
+            patterns[field].append(self._folder_of(overlap, levels, aliases) + self._name_of(overlap))
+        files = {field: one_or_all(some) for field, some in patterns.items()}
+        self._settle_clashes(files, levels)
+        if not aliases:
+            return files, dict(levels.split_values) or None
+        names = {levels.split_folder(strand.family.folder) for strand in self._mains} - {""}
+        splits = {name: name for name in sorted(names)} | splits_among(names) | levels.split_values
+        return files, {**splits, **{alias: splits[name] for alias, name in aliases.items()}}
+
+    def _name_of_main(self) -> str:
+        media = {strand.family.media for strand in self._mains}
+        are_named = all(strand.family.media == field_of(strand.family.files[0].name) for strand in self._mains)
+        field = media.pop() if len(media) == 1 and are_named else ""
+        halves = [one for one in self._overlaps if one.main.family.media == one.other.family.media and _is_half(one)]
+        names = {_plain_name([*own_names(one.main, one.other), *one.main_affixes]) for one in halves}
+        if len(names) == 1 and names.isdisjoint(("", *_PARTS)):
+            return names.pop()
+        return field or ANY_FIELD
+
+    def _extension_of_main(self, strand: Strand) -> str:
+        takes_its_kind = self.main_field in (ANY_FIELD, strand.family.media)
+        return ".*" if takes_its_kind or not strand.family.extension else f".{literal(strand.family.extension)}"
+
+    def _names_of_others(self, stated_field: Callable[[Strand], str | None]) -> list[str]:
+        names = [stated_field(overlap.other) or _field_of(overlap) for overlap in self._overlaps]
+        folders: defaultdict[tuple[Strand, str], set[str]] = defaultdict(set)
+        for overlap, name in zip(self._overlaps, names, strict=True):
+            folders[overlap.main, name].add(overlap.other.family.folder)
+        shared = {name for (_, name), some in folders.items() if len(some) > 1}
+        fields = []
+        for overlap, name in zip(self._overlaps, names, strict=True):
+            if name in shared and not stated_field(overlap.other):
+                name = "_".join(_plain_name([one]) for one in own_names(overlap.other, overlap.main))
+            is_taken = name in (self.main_field, *_PARTS) or (
+                name == "text" and self.main_field == ANY_FIELD and not overlap.main.family.media
+            )
+            fields.append(f"{name or 'other'}_{overlap.other.family.extension}" if is_taken or not name else name)
+        return fields
+
+    def _folder_of(self, overlap: Overlap, levels: Levels, aliases: dict[str, str]) -> str:
+        main = overlap.main
+        if overlap.other.path == main.path:
+            return levels.pattern_of(main.family.folder)
+        shared = dict(zip(main.path, levels.pieces[main.family.folder], strict=True))
+        split = levels.split_folder(main.family.folder)
+        pieces = []
+        for name in overlap.other.path:
+            if name in shared:
+                pieces.append(shared[name])
+            elif split and split in name:
+                before, _, after = name.partition(split)
+                pieces.append(literal(before) + SPLIT_PART + literal(after))
+            elif split and split not in overlap.other.path and words.split_words(name):
+                aliases[name] = split
+                pieces.append(f"{{split:{choice_of(name)}}}")
+            else:
+                pieces.append(literal(name))
+        return "".join(f"{piece}/" for piece in pieces if piece)
+
+    def _name_of(self, overlap: Overlap) -> str:
+        """The id is what the longest affixes leave of the sample's name, so the rest of those is added here."""
+        whole, used, own = self._affixes[overlap.main], overlap.main_affixes, overlap.other_affixes
+        prefix = own.prefix + whole.prefix.removeprefix(used.prefix)
+        suffix = whole.suffix.removesuffix(used.suffix) + own.suffix
+        extension = overlap.other.family.extension
+        return f"{literal(prefix)}{{id}}{literal(suffix)}" + (f".{literal(extension)}" if extension else "")
+
+    def _settle_clashes(self, files: Files, levels: Levels) -> None:
+        """Spell out the folders that another folder's pattern would take, as `*/images` does a class `images`."""
+        own = files[self.main_field]
+        if isinstance(own, str):
+            return
+        patterns = FilePatterns({self.main_field: own})
+        for strand in self._mains:
+            folder = strand.family.folder
+            match = patterns.match(strand.family.files[0].name)
+            expected = levels.pattern_of(folder)
+            if match and match.pattern.text.rpartition("/")[0] != expected.removesuffix("/"):
+                spelt = map(_spelt_out, levels.pieces[folder], strand.path)
+                own.append("".join(f"{piece}/" for piece in spelt if piece) + match.pattern.text.rpartition("/")[2])
+
+
+def _spelt_out(piece: str, name: str) -> str:
+    return f"{piece[:-1]}:{choice_of(name)}}}" if re.fullmatch(r"\{\w+\}", piece) else piece
+
+
+def _is_half(overlap: Overlap) -> bool:
+    """Tell whether two files are equals, such as `left` and `right`, and not a sample and its annotation."""
+    mine = [*own_names(overlap.main, overlap.other), *overlap.main_affixes]
+    theirs = [*own_names(overlap.other, overlap.main), *overlap.other_affixes]
+    is_annotated = any(map(words.holds_samples, mine)) or any(map(words.names_annotations, theirs))
+    return not is_annotated and any(map(words.own_words, mine))
+
+
+def _field_of(overlap: Overlap) -> str:
+    other = overlap.other
+    if is_sidecar(overlap):
+        if other.family.media and other.family.media != overlap.main.family.media:
+            return other.family.media
+        # Only a mask's own field keeps its pixels from being blended.
+        is_mask = other.family.media == "image" and other.family.extension == "png"
+        return (
+            "mask"
+            if is_mask
+            else {"txt": "text", "label": "labels"}.get(other.family.extension, other.family.extension)
+        )
+    folders = own_names(other, overlap.main)
+    affixes = list(filter(None, overlap.other_affixes))
+    names = [*affixes, *folders] if other.mark else [*folders, *affixes]
+    if other.mark and len(affixes) == 1:
+        names = affixes
+    if roles := list(filter(words.names_annotations, names)):
+        return words.field_named_after(roles[0])
+    named = [name for name in folders if words.own_words(name)]
+    return _plain_name(names if other.mark else named or names)
+
+
+def _plain_name(names: list[str]) -> str:
+    """Return the last of these names as a field's name. It keeps a number, as `x2` and `view1` need."""
+    name = next((name for name in reversed(names) if name), "")
+    if re.search(r"\d", name) and not words.split_words(name):
+        return re.sub(r"\W+", "_", name.lower()).strip("_")
+    return words.field_named_after(name)
+
+
+def _order_of_fields(named: tuple[Overlap, str]) -> tuple[bool, str]:
+    overlap, field = named
+    if is_sidecar(overlap):
+        return False, overlap.other.family.extension
+    return True, {"annotations": "0", "mask": "1", "instance_mask": "2"}.get(field, field)

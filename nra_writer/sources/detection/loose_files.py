@@ -1,0 +1,316 @@
+"""Proposes readings in which a file is a sample, with the other files and the rows that belong to it."""
+
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+from msgspec.structs import replace
+
+from nra_reader.errors import UsageError
+from nra_writer.formats import TABLE_EXTENSIONS, inner_extension, split_extension
+from nra_writer.manifest.source import JoinSettings
+from nra_writer.sources.detection import words
+from nra_writer.sources.detection.candidate import UNCLAIMED, Candidate
+from nra_writer.sources.detection.conventions import Convention, convention_of
+from nra_writer.sources.detection.file_patterns import PatternWriter
+from nra_writer.sources.detection.joined import Joined, join_tables
+from nra_writer.sources.detection.joins import METADATA, could_be_joined, stated_joins
+from nra_writer.sources.detection.levels import Levels, propose_levels
+from nra_writer.sources.detection.name_parts import patterns_of_names
+from nra_writer.sources.detection.pairs import Evidence, PairFinder, Pairing, is_sidecar, own_names
+from nra_writer.sources.detection.sample_folders import propose_sample_folders
+from nra_writer.sources.detection.strands import Strand, strands_of
+from nra_writer.sources.detection.survey import (
+    MOST_FIGURES,
+    MOST_STRAYS,
+    Survey,
+    count_of,
+    files_of,
+    spread,
+    stands_out,
+    stem_of,
+    without,
+)
+from nra_writer.sources.discovery.path_patterns import ANY_FIELD, FilePatterns
+from nra_writer.sources.files import SourceFile
+from nra_writer.sources.folder.join import named_by
+
+OUTSIDE = "a file outside the folders of the classes and splits: source.unit `file` stores it"
+_NAMES_LOOKED_AT = 2000
+# Beside photos, such a file describes them or is a copy of them.
+_NEVER_AMONG_MEDIA = (*TABLE_EXTENSIONS, "zip", "7z", "rar", "tar", "tgz", "nra")
+
+
+def propose_files(survey: Survey) -> list[Candidate]:
+    """Return the likeliest reading first."""
+    is_open = survey.settings.join is None and survey.settings.unit != "file"
+    by_folder = propose_sample_folders(survey) if is_open else None
+    if by_folder and not by_folder.doubts:
+        return [by_folder]
+    candidates = _Proposer(survey).candidates()
+    if by_folder:
+        return [by_folder, *(candidate.doubted(by_folder.doubts[0]) for candidate in candidates)]
+    return candidates
+
+
+class _Proposer:
+    def __init__(self, survey: Survey) -> None:
+        self._survey, settings = survey, survey.settings
+        self._stores_all = settings.unit == "file"
+        is_open = settings.join is None and not self._stores_all
+        has_media = any(family.media for family in survey.families)
+        self._convention = convention_of(survey) if is_open and has_media else Convention()
+        stated = stated_joins(survey.found.files, settings)
+        self._trees = [(join, {file.name for file in named_by(join, survey.files)}) for join in stated if join.tree]
+        self._tables = [join for join in stated if join.table] + self._convention.joins
+        tables = [file for join in self._tables for file in named_by(join, survey.found.files)]
+        families = without(survey.families, [*tables, *self._convention.spare])
+        suffixes = [join.suffix for join, _ in self._trees if join.suffix]
+        strands = [strand for family in families for strand in strands_of(family, suffixes)]
+        in_trees = [strand for strand in strands if self._tree_of(strand)]
+        self._finder = PairFinder(strands, None if is_open else in_trees)
+
+    def candidates(self) -> list[Candidate]:
+        certain = self._finder.pairing(Evidence.CERTAIN)
+        self._require_trees(certain)
+        samples, others = self._samples_among(certain)
+        if not samples:
+            return []
+        joined = self._join(certain, samples, others)
+        candidates = list(self._of_pairing(certain, samples, joined))
+        # A table that gives each file a row says that each is a sample.
+        if joined.joins or self._survey.settings.label:
+            return candidates
+        likely = self._finder.pairing(Evidence.LIKELY)
+        is_likely = len(likely.overlaps) > len(certain.overlaps)
+        more = likely if is_likely else self._finder.pairing(Evidence.POSSIBLE)
+        new = [overlap for overlap in more.overlaps if overlap.other in set(samples)]
+        if not new:
+            return candidates
+        one, other = next(iter(new[0].pairs.values()))
+        doubt = f"{one.name} and {other.name} could be two samples, or belong to one"
+        mains = set(more.mains)
+        paired = [one.doubted(doubt) for one in self._of_pairing(more, [s for s in samples if s in mains], joined)]
+        return [*paired[:2], *(one.doubted(doubt) for one in candidates)] if is_likely else [*candidates, paired[0]]
+
+    def _tree_of(self, strand: Strand) -> JoinSettings | None:
+        return next((join for join, names in self._trees if strand.family.files[0].name in names), None)
+
+    def _stated_field(self, strand: Strand) -> str | None:
+        if join := self._tree_of(strand):
+            name = split_extension(words.base_of(str(join.tree).rstrip("/")))[0]
+            return join.field or words.field_named_after(name) or "file"
+        return next((field for folder, field in self._convention.fields.items() if folder in strand.path), None)
+
+    def _require_trees(self, pairing: Pairing) -> None:
+        for join, _ in self._trees:
+            if not any(self._tree_of(overlap.other) is join for overlap in pairing.overlaps):
+                raise UsageError(
+                    f"No file in {join.tree} has the stem of a file outside it. Say in source.files which files belong "
+                    "together, or change source.join.",
+                    settings=["files", "join"],
+                )
+
+    def _samples_among(self, pairing: Pairing) -> tuple[list[Strand], list[Strand]]:
+        """Divide the strands that belong to no other into those of samples and the rest."""
+        roles = {name for one in pairing.overlaps for name in own_names(one.other, one.main)}
+        roles = set(filter(words.names_annotations, roles))
+        paired = {overlap.main for overlap in pairing.overlaps}
+        # Masks whose photos are all missing are no samples. The reader rejects them.
+        free = [
+            one for one in pairing.mains if one in paired or (roles.isdisjoint(one.path) and not self._tree_of(one))
+        ]
+        if self._stores_all:
+            samples = [
+                strand for strand in free if not all(METADATA.fullmatch(one.name) for one in strand.family.files)
+            ]
+        else:
+            samples = _likely_samples(free, has_pairs=bool(paired))
+        chosen = set(samples or free)
+        return samples or free, [strand for strand in pairing.mains if strand not in chosen]
+
+    def _join(self, pairing: Pairing, samples: list[Strand], others: list[Strand]) -> Joined:
+        files = files_of(strand.family for strand in others)
+        if self._stores_all:
+            tables = [file for file in self._survey.files if METADATA.fullmatch(file.name)]
+        elif self._survey.settings.join is None:
+            # A list may lie among the samples, with their extension.
+            few = [strand.family for strand in samples if not strand.family.media]
+            has_media = len(few) < len(samples)
+            among = files_of(few) if has_media and count_of(few) <= MOST_STRAYS else []
+            tables = [file for file in [*files, *among] if could_be_joined(file.name)]
+            tables = [
+                file
+                for file in tables
+                if has_media or inner_extension(file.name) != "txt" or words.seems_to_describe(file.name)
+            ]
+        else:
+            tables = []
+        described = [strand.family for strand in [*samples, *(overlap.other for overlap in pairing.overlaps)]]
+        joined = join_tables(self._survey, self._tables, tables, described)
+        taken = {file.name for file in joined.tables}
+        joined.unclaimed = [file for file in files if file.name not in taken and file.name not in joined.repeating]
+        return joined
+
+    def _of_pairing(self, pairing: Pairing, samples: list[Strand], joined: Joined) -> Iterator[Candidate]:
+        samples = _without(samples, [*joined.tables, *joined.repeating.values()], pairing)
+        levels = self._levels(pairing, samples, joined)
+        left_out = {**self._survey.strays, UNCLAIMED: joined.unclaimed, **self._spare(joined)}
+        outside = [] if self._stores_all else _outside(samples, levels[0], joined)
+        if outside and _are_strays(outside, samples):
+            samples = [strand for strand in samples if strand not in outside]
+            # A list of the classes' folders may lie there too, so the checks look at what is no media.
+            left_out[OUTSIDE] = files_of(strand.family for strand in outside if strand.family.media)
+            left_out[UNCLAIMED] = [*joined.unclaimed, *files_of(one.family for one in outside if not one.family.media)]
+            levels, outside = self._levels(pairing, samples, joined), []
+        kept = set(samples)
+        overlaps = [overlap for overlap in pairing.overlaps if overlap.main in kept]
+        writer = PatternWriter(samples, overlaps, self._stated_field)
+        files = files_of(strand.family for strand in samples)
+        base = Candidate(self._survey.settings, files, left_out, layout=self._convention.name)
+        candidates = [one for meaning in levels for one in self._spelt_out(base, writer, meaning, joined)]
+        if outside:
+            name = outside[0].family.files[0].name
+            doubt = f"{name} lies outside the folders that give the other samples a class or a split"
+            yield from (candidate.doubted(doubt) for candidate in candidates[:-1] or candidates)
+            inside = [strand for strand in samples if strand not in outside]
+            for candidate in list(self._of_pairing(pairing, inside, joined))[:1]:
+                left = {**candidate.left_out, OUTSIDE: files_of(strand.family for strand in outside)}
+                yield replace(candidate, left_out=left).doubted(doubt)
+            return
+        has_labels = joined.joins or overlaps or any(levels[0].has("label", folder) for folder in levels[0].pieces)
+        is_settled = has_labels or self._stores_all or self._survey.settings.label is False
+        stems = [] if is_settled else patterns_of_names([stem_of(file) for file in spread(files, _NAMES_LOOKED_AT)])
+        stems = [stem for stem in stems if "{split" not in stem or not levels[0].has("split", samples[0].family.folder)]
+        doubt = f"a part of names such as {files[0].name} varies by group, and may be a label" if stems else ""
+        for stem in stems:
+            yield from (one.doubted(doubt) for one in self._spelt_out(base, writer, levels[0], joined, stem))
+        yield from (candidate.doubted(doubt) for candidate in candidates)
+
+    def _spare(self, joined: Joined) -> dict[str, list[SourceFile]]:
+        taken = {file.name for file in joined.tables}
+        return {
+            f"a list that the {self._convention.name} layout does not need": [
+                file for file in self._convention.spare if file.name not in taken
+            ],
+            "a list that only repeats what the folders or another list say": list(joined.repeating.values()),
+        }
+
+    def _levels(self, pairing: Pairing, samples: list[Strand], joined: Joined) -> list[Levels]:
+        found, settings = self._survey.found, self._survey.settings
+        families = [strand.family for strand in samples]
+        # Where there is media, a folder of notes makes no class.
+        media = [family for family in families if family.media] if self._stores_all else []
+        wants_label = "label" if settings.label_names and not joined.joins else None
+        label: Any = settings.label if settings.label is False or not joined.joins else None
+        levels = propose_levels(
+            media or families,
+            prefixed=found.prefixed,
+            known_classes=[*found.known_classes, *(settings.label_names or ())],
+            label=wants_label if label is None else label,
+            has_trees=not all(map(is_sidecar, pairing.overlaps)),
+            stated_splits=self._convention.splits,
+        )
+        for meaning in levels:
+            meaning.cover(family.folder for family in families)
+        return levels
+
+    def _spelt_out(
+        self, base: Candidate, writer: PatternWriter, levels: Levels, joined: Joined, stem: str = "{id}"
+    ) -> Iterator[Candidate]:
+        settings = self._survey.settings
+        files, split_values = writer.files(levels, stem)
+        class_names = self._convention.class_names | {
+            str(self._stated_field(overlap)): join.names
+            for overlap in writer.others
+            if (join := self._tree_of(overlap)) and join.names
+        }
+        only = files.get(ANY_FIELD) if len(files) == 1 else None
+        candidate = base.doubted(levels.doubt).with_settings(
+            kind="folder",
+            files=only if isinstance(only, str) else files,
+            split_values=settings.split_values or split_values,
+            class_names=settings.class_names
+            or {name: some for name, some in class_names.items() if name in files}
+            or None,
+            join=False if settings.join is False else None,
+        )
+        if len(files) > 1:
+            # The reader reports a caption whose photo is gone.
+            patterns = FilePatterns(files)
+            others = [pattern for pattern in patterns.patterns if pattern not in patterns.main]
+            unclaimed = [file for file in base.left_out[UNCLAIMED] if not patterns.match(file.name, others)]
+            candidate = replace(candidate, left_out={**base.left_out, UNCLAIMED: unclaimed})
+        has_splits = any(levels.has("split", folder) for folder in levels.pieces)
+        yield from joined.applied_to(candidate, has_splits=has_splits)
+
+
+def _likely_samples(strands: list[Strand], *, has_pairs: bool) -> list[Strand]:
+    """Return the strands that hold samples, where the others may be tables, lists or strays."""
+    media = [strand for strand in strands if strand.family.media]
+    pictures = [strand for strand in media if strand.family.media == "image"]
+    clips = count_of(strand.family for strand in media) - count_of(strand.family for strand in pictures)
+    if clips >= 5 * count_of(strand.family for strand in pictures) <= 5 * MOST_FIGURES:
+        media = [strand for strand in media if strand not in pictures]
+    if not media:
+        return _likely_documents(strands)
+    count = count_of(strand.family for strand in media)
+    folders = {strand.family.folder for strand in media}
+    beside = [one for one in strands if not one.family.media and one.family.folder in folders]
+    beside = [strand for strand in beside if strand.family.extension not in _NEVER_AMONG_MEDIA]
+    # A folder of mixed files is stored as it is. A few other files among many photos are strays.
+    is_mixed = not has_pairs and 10 * count_of(strand.family for strand in beside) > count
+    return [strand for strand in strands if strand in set(media + beside)] if is_mixed else media
+
+
+def _likely_documents(strands: list[Strand]) -> list[Strand]:
+    counts: Counter[str] = Counter()
+    for strand in strands:
+        counts[strand.family.extension] += len(strand.family.files)
+    most = max(counts.values(), default=0)
+    rare = {extension for extension, count in counts.items() if count <= min(MOST_STRAYS, most / 3)}
+    folders = {strand.family.folder for strand in strands if strand.family.extension not in rare}
+
+    def is_sample(strand: Strand) -> bool:
+        family = strand.family
+        if family.extension in TABLE_EXTENSIONS:
+            return counts[family.extension] == most and len(counts) == 1
+        return family.extension not in rare or (family.folder in folders and not family.media)
+
+    return list(filter(is_sample, strands))
+
+
+def _without(strands: list[Strand], files: list[SourceFile], pairing: Pairing) -> list[Strand]:
+    names = {file.name for file in files}
+    paired = {overlap.main for overlap in pairing.overlaps}
+    kept = []
+    for strand in strands:
+        if strand.family.media or strand in paired or not any(file.name in names for file in strand.family.files):
+            kept.append(strand)
+        else:
+            kept += map(Strand, without([strand.family], files))
+    return kept or strands
+
+
+def _outside(samples: list[Strand], levels: Levels, joined: Joined) -> list[Strand]:
+    """Return the strands that lack the class or the split which others have. A whole split may lack classes."""
+    if joined.joins:
+        return [strand for strand in samples if not strand.family.media and not strand.path and len(levels.pieces) > 1]
+    splits = {folder: levels.split_folder(folder) for folder in levels.pieces}
+    labelled = {split for folder, split in splits.items() if levels.has("label", folder)}
+    has_splits = any(splits.values())
+
+    def is_outside(folder: str) -> bool:
+        lacks_class = splits[folder] in labelled and not levels.has("label", folder)
+        return lacks_class or (has_splits and not splits[folder])
+
+    return [strand for strand in samples if is_outside(strand.family.folder)]
+
+
+def _are_strays(outside: list[Strand], samples: list[Strand]) -> bool:
+    files = files_of(strand.family for strand in outside)
+    inside = [strand.family for strand in samples if strand not in outside]
+    most = MOST_FIGURES if any(strand.family.media for strand in outside) else MOST_STRAYS
+    if len(files) > min(most, count_of(inside)):
+        return False
+    return 20 * len(files) <= count_of(inside) or all(stands_out(file, inside) for file in files)

@@ -1,0 +1,218 @@
+"""Sorts a source's files into families, and sets aside what belongs to the project around the data."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from statistics import median
+from typing import TypeVar
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from nra_reader.errors import SourceError
+from nra_writer.formats import BY_EXTENSION, MEDIA_FIELDS, media_extension, split_extension
+from nra_writer.manifest.source import SourceSettings
+from nra_writer.sources.detection.words import base_of, has_figure_name, is_code, is_note, is_project_folder
+from nra_writer.sources.files import SourceFile, SourceFiles
+
+NOTE = "a file that only describes the dataset: source.unit `file` stores it"
+CODE = "a script or a project's file: source.unit `file` stores it"
+FIGURE = "a picture that only illustrates the dataset: source.unit `file` stores it"
+# With more files than these, a family may well be the data.
+MOST_STRAYS = 30
+MOST_FIGURES = 10
+_MOST_SNIFFED = 100
+_LARGEST_SCRIPT = 1 << 20
+_NOTE_EXTENSIONS = ("txt", "md", "rst", "html", "pdf", "json", "")
+T = TypeVar("T")
+
+
+class Family(Struct):
+    """The files of one extension in one folder."""
+
+    folder: str
+    extension: str
+    # `image`, `audio` or `video`, and empty for any other file.
+    media: str
+    files: list[SourceFile]
+
+
+class Survey(Struct):
+    found: SourceFiles
+    settings: SourceSettings
+    # What may be data.
+    families: list[Family]
+    # What is set aside, by the rule that names it.
+    strays: dict[str, list[SourceFile]]
+
+    @property
+    def files(self) -> list[SourceFile]:
+        return files_of(self.families)
+
+
+def files_of(families: Iterable[Family]) -> list[SourceFile]:
+    files: list[SourceFile] = []
+    for family in families:
+        files += family.files
+    return files
+
+
+def count_of(families: Iterable[Family]) -> int:
+    return sum(len(family.files) for family in families)
+
+
+def stem_of(file: SourceFile) -> str:
+    return split_extension(base_of(file.name))[0]
+
+
+def spread(items: Sequence[T], most: int) -> Sequence[T]:
+    """Return up to `most` items, evenly spread."""
+    return items[:: -(-len(items) // most) or 1]
+
+
+def start_of(file: SourceFile, size: int) -> bytes:
+    # Reading the file as a sample says why it cannot be opened.
+    with suppress(PermissionError, FileNotFoundError), file.open() as opened, file.explaining_damage():
+        return opened.read(size)
+    return b""
+
+
+def families_of(files: Iterable[SourceFile]) -> list[Family]:
+    by_place: defaultdict[tuple[str, str], list[SourceFile]] = defaultdict(list)
+    for file in files:
+        folder, _, base = file.name.rpartition("/")
+        stem, _, extension = base.rpartition(".")
+        by_place[folder, extension.lower() if stem else ""].append(file)
+    return [Family(folder, extension, _media_of(extension), some) for (folder, extension), some in by_place.items()]
+
+
+def survey_of(found: SourceFiles, settings: SourceSettings, families: list[Family]) -> Survey:
+    survey = Survey(found, settings, _with_unnamed_media(families), {})
+    if settings.unit != "file" and not settings.files:
+        _set_aside(survey, NOTE, _notes(survey.families))
+        _set_aside(survey, FIGURE, _figures(survey.families))
+        _set_aside(survey, CODE, _project_files(survey.families))
+    return survey
+
+
+def without(families: list[Family], files: Iterable[SourceFile]) -> list[Family]:
+    names = {file.name for file in files}
+    folders = {name.rpartition("/")[0] for name in names}
+    kept = []
+    for family in families:
+        if family.folder in folders:
+            family = replace(family, files=[file for file in family.files if file.name not in names])
+        if family.files:
+            kept.append(family)
+    return kept
+
+
+def stands_out(file: SourceFile, others: list[Family]) -> bool:
+    """Tell whether a file has another extension than the others, or lacks the number that all of them have."""
+    extension = split_extension(file.name)[1]
+    alike = [family for family in others if family.extension == extension]
+    stems = [stem_of(one) for family in spread(alike, 20) for one in spread(family.files, 20) if one is not file]
+    are_numbered = all(re.search(r"\d", stem) for stem in stems)
+    return not stems or (are_numbered and not re.search(r"\d", stem_of(file)))
+
+
+def _media_of(extension: str) -> str:
+    field = BY_EXTENSION.get(extension, ("", ""))[1]
+    return field if field in MEDIA_FIELDS else ""
+
+
+def _with_unnamed_media(families: list[Family]) -> list[Family]:
+    """A few photos that have lost their extensions must not be taken for strays."""
+    unnamed = [family for family in families if family.extension not in BY_EXTENSION]
+    if count_of(unnamed) > _MOST_SNIFFED or not any(family.media for family in families):
+        return families
+    media: list[Family] = []
+    for family in unnamed:
+        for file in family.files:
+            with suppress(SourceError):
+                if extension := media_extension(start_of(file, 64)):
+                    media.append(replace(family, media=_media_of(extension), files=[file]))
+    return without(families, files_of(media)) + media
+
+
+def _set_aside(survey: Survey, rule: str, files: list[SourceFile]) -> None:
+    """What the user named, a caption of a photo, and the last files of a source are never strays."""
+    named = {base_of(path) for path in [*survey.settings.paths, *(survey.settings.include or ())]}
+    folders = {file.name.rpartition("/")[0] for file in files}
+    beside = [family for family in survey.families if family.media and family.folder in folders]
+    stems = {split_extension(file.name)[0] for file in files_of(beside)} if rule != FIGURE else set()
+    files = [file for file in files if base_of(file.name) not in named and split_extension(file.name)[0] not in stems]
+    if files and (rest := without(survey.families, files)):
+        survey.families, survey.strays[rule] = rest, files
+
+
+def _notes(families: list[Family]) -> list[SourceFile]:
+    notes = []
+    for family in families:
+        # Among many texts in a folder, `notice.txt` is one more of them.
+        is_among_texts = bool(family.folder) and len(family.files) > 3 and family.extension in _NOTE_EXTENSIONS
+        if family.media:
+            continue
+        if is_among_texts or len(family.files) > 1000:
+            notes += [file for file in family.files if "readme" in base_of(file.name).lower()]
+        else:
+            notes += [file for file in family.files if is_note(file.name)]
+    return notes
+
+
+def _in_project_folders(families: list[Family]) -> list[Family]:
+    """Return the families in folders such as `docs`, unless such a folder looks like one more class."""
+    inside = [family for family in families if is_project_folder(family.folder)]
+    if not inside:
+        return []
+    others = [family for family in families if not is_project_folder(family.folder)]
+    sizes: defaultdict[str, list[int]] = defaultdict(list)
+    for family in others:
+        sizes[family.extension].append(len(family.files))
+    usual = {extension: median(counts) for extension, counts in sizes.items()}
+    # A photo of any format may be a sample where the samples are photos.
+    return [family for family in inside if 2 * len(family.files) < usual.get(family.extension, MOST_STRAYS)]
+
+
+def _figures(families: list[Family]) -> list[SourceFile]:
+    pictures = [family for family in families if family.media == "image"]
+    figures = {file.name: file for file in files_of(_in_project_folders(families)) if _is_picture(file)}
+    for family in pictures:
+        if len(family.files) <= MOST_FIGURES:
+            named = [file for file in family.files if has_figure_name(file.name)]
+            is_apart = not family.folder and len(named) == len(family.files)
+            figures |= {file.name: file for file in named if is_apart or stands_out(file, pictures)}
+        elif not family.folder:
+            # Names that start with a word sort before or after the numbered ones.
+            ends = [*family.files[:MOST_FIGURES], *family.files[-MOST_FIGURES:]]
+            figures |= {file.name: file for file in ends if has_figure_name(file.name) and stands_out(file, [family])}
+    rest = without(families, figures.values())
+    # Beside nothing but scripts or one small file, the pictures are the data.
+    is_outnumbered = sum(not is_code(family.files[0].name) and len(family.files) for family in rest) > 0
+    return list(figures.values()) if len(figures) <= MOST_STRAYS and is_outnumbered else []
+
+
+def _is_picture(file: SourceFile) -> bool:
+    return _media_of(split_extension(file.name)[1]) == "image"
+
+
+def _project_files(families: list[Family]) -> list[SourceFile]:
+    others = [family for family in families if not family.media]
+    files = {file.name: file for family in others for file in _code_in(family)}
+    pages = [family for family in _in_project_folders(families) if family.extension in ("md", "rst", "html", "pdf", "")]
+    files |= {file.name: file for file in files_of(pages)}
+    # Many files of one such kind, which outnumber all the rest, may be a dataset of code.
+    kinds = Counter(split_extension(name)[1] for name in files)
+    rest = count_of(families) - len(files)
+    return [file for name, file in files.items() if kinds[split_extension(name)[1]] <= max(MOST_STRAYS, rest // 10)]
+
+
+def _code_in(family: Family) -> list[SourceFile]:
+    if len(family.files) > MOST_STRAYS and not is_code(f"x.{family.extension}"):
+        return []
+    return [
+        file
+        for file in family.files
+        if is_code(file.name) and (file.size < _LARGEST_SCRIPT or family.extension == "ipynb")
+    ]
