@@ -9,7 +9,7 @@ from nra_reader.errors import NraError, SourceError, TransientError, UsageError
 from nra_reader.storage.addresses import public_address
 from nra_reader.units import counted
 from nra_writer.manifest.source import SourceSettings
-from nra_writer.sample import Sample, Skip
+from nra_writer.sample import Reject, Sample, Skip
 from nra_writer.sources.base import Listing
 from nra_writer.sources.detection.candidate import Candidate
 from nra_writer.sources.detection.propose import Proposals
@@ -128,6 +128,8 @@ def _lines_of(candidate: Candidate, listing: Listing) -> list[str]:
     left_out = [
         skip.key for skip in listing.remarks if isinstance(skip, Skip) and skip.rule not in (JUNK, *PRIVATE_RULES)
     ]
+    if rejects := [remark for remark in listing.remarks if isinstance(remark, Reject)]:
+        lines.append(f"Rejects {len(rejects):,}, such as {rejects[0].key}: {rejects[0].reason}")
     if left_out:
         lines.append(f"Leaves out: {some_of(left_out)}")
     return lines

@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import islice
 from typing import Any
 
@@ -75,29 +76,33 @@ class JoinFinder:
         """Return the joins of those files that name samples. The tables of the splits are one join."""
         splits = splits_of_lists([file.name for file in files])
         alike: dict[tuple[str, str], tuple[JoinSettings, list[str]]] = {}
-        unjoined = []
-        for table, name in _tables_or_globs(files):
-            join = self._describe_unless_odd(table, splits[table.name])
-            if join is None:
-                unjoined.append(table)
-            elif join.columns != ["file_name"] or splits[table.name]:
+        described = [
+            (table, name, self._describe_unless_odd(table, splits[table.name]))
+            for table, name in _tables_or_globs(files)
+        ]
+        chained = self._chained({table.name: join for table, _, join in described}, files)
+        for table, name, join in described:
+            is_useful = join and (join.columns != ["file_name"] or splits[table.name])
+            if join and is_useful and table.name not in chained:
                 kin = "" if splits[table.name] else re.sub(r"\d+", "", base_of(table.name))
                 alike.setdefault((kin, repr(replace(join, table="-"))), (join, []))[1].append(name)
         joins = [replace(join, table=names[0] if len(names) == 1 else names) for join, names in alike.values()]
-        return joins + list(self._chained(joins, unjoined, files))
+        return [*joins, *chained.values()]
 
-    def _chained(
-        self, joins: list[JoinSettings], unjoined: list[SourceFile], files: list[SourceFile]
-    ) -> Iterator[JoinSettings]:
-        """Give the lists that know the samples only by the ids of another list, as CUB's do."""
-        for join in joins:
-            if join.columns and join.columns[0] == "id" and join.column != "id":
-                values = {str(row.get("id")) for row in first_rows(named_by(join, files)[0], join, self._settings)}
-                for table in unjoined:
-                    is_list = inner_extension(table.name) in LIST_EXTENSIONS and base_of(table.name) != "classes.txt"
-                    if is_list and (chained := describe_chained(table.name, self._head(table), "id", values)):
-                        yield chained
-                return
+    def _chained(self, joins: dict[str, JoinSettings | None], files: list[SourceFile]) -> dict[str, JoinSettings]:
+        """Return the joins of the lists that know the samples only by the ids of another list, as CUB's do."""
+        with_ids = {name: join for name, join in joins.items() if join and (join.columns or [""])[0] == "id"}
+        if not with_ids:
+            return {}
+        join = next(iter(with_ids.values()))
+        values = {str(row.get("id")) for row in first_rows(named_by(join, files)[0], join, self._settings)}
+        chained = {}
+        for table in files:
+            is_list = inner_extension(table.name) in LIST_EXTENSIONS and base_of(table.name) != "classes.txt"
+            if is_list and table.name in joins.keys() - with_ids.keys():
+                with suppress(SourceError):
+                    chained[table.name] = describe_chained(table.name, self._head(table), "id", values)
+        return {name: join for name, join in chained.items() if join}
 
     def _describe_unless_odd(self, table: SourceFile, split: str | None) -> JoinSettings | None:
         try:

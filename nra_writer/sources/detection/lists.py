@@ -50,7 +50,10 @@ def describe_chained(name: str, head: str, column: str, values: set[str]) -> Joi
     if len(rows) < min(len(values), _LINES_LOOKED_AT) / 2:
         return None
     columns = [column, *_names_of_values(name, [row[1:] for row in rows], WHITESPACE)]
-    return JoinSettings(name, column=column, to=column, columns=columns, delimiter=WHITESPACE)
+    # Several rows for one id, as of a bird's parts, are a list in one sample.
+    are_several = len({row[0] for row in rows}) < len(rows)
+    field = re.sub(r"\W+", "_", base_of(name).partition(".")[0].lower()) if are_several else None
+    return JoinSettings(name, column=column, to=column, columns=columns, delimiter=WHITESPACE, field=field)
 
 
 def _cells(line: str, delimiter: str) -> list[str]:

@@ -5,13 +5,15 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from nra_writer.sources.detection.candidate import choice_of
-from nra_writer.sources.discovery.path_patterns import MAX_WILDCARDS_A_NAME, literal
+from nra_writer.sources.discovery.path_patterns import MAX_WILDCARDS_A_NAME
 from nra_writer.sources.discovery.splits import split_named
 
 # Fewer files to a value than this is no group.
 _SMALLEST_GROUP = 3
-_SEPARATOR = re.compile(r"([-_. ]+)")
-_WORD_AND_NUMBER = re.compile(r"(\D+?)([-_. ]*\(?)\d+\)?")
+_SEPARATORS = "_.- "
+# A pattern spells out no more classes than this.
+_MOST_LISTED = 100
+_WORD_AND_NUMBER = re.compile(r"(.*?[^-_. \d]|.+(?=[-_. ]))([-_. ]*\(?)\d+\)?")
 # Cameras and tools put these in front of their own counters.
 _MEANINGLESS = re.compile(
     r"img|image|images|dscn?|dscf|pxl|pic|photo|p|vid|mov|rec|audio|clip|frame|file|doc|scan|screenshot|copy|rf|jpe?g|png"
@@ -22,28 +24,42 @@ _MEANINGLESS = re.compile(
 
 def patterns_of_names(stems: Sequence[str]) -> list[str]:
     """Return patterns for the stems that make a label or a split of a part which varies by group."""
-    cut = [_SEPARATOR.split(stem) for stem in stems]
-    separators = {tuple(pieces[1::2]) for pieces in cut}
-    if len(separators) == 1 and 1 < len(cut[0][::2]) <= MAX_WILDCARDS_A_NAME:
-        columns = [list(column) for column in zip(*(pieces[::2] for pieces in cut), strict=True)]
-        return list(_of_columns(columns, cut[0][1::2]))
+    patterns: list[str] = []
+    # A class may hold the other separators, as in `red-fox.12`.
+    for separators in (_SEPARATORS, *_SEPARATORS):
+        cut = [re.split(f"([{re.escape(separators)}]+)", stem) for stem in stems]
+        if len({tuple(pieces[1::2]) for pieces in cut}) == 1 and 1 < len(cut[0][::2]) <= MAX_WILDCARDS_A_NAME:
+            columns = [list(column) for column in zip(*(pieces[::2] for pieces in cut), strict=True)]
+            patterns += _of_columns(columns, cut[0][1::2])
+            if separators == _SEPARATORS:
+                return patterns
+    return list(dict.fromkeys([*patterns, *_of_word_and_number(stems)])) or _of_ends(stems)
+
+
+def _of_word_and_number(stems: Sequence[str]) -> list[str]:
     matches = [match for stem in stems if (match := _WORD_AND_NUMBER.fullmatch(stem))]
     words, marks = [match[1] for match in matches], {match[2] for match in matches}
-    if len(matches) == len(stems) and len(marks) == 1 and _are_groups(words):
-        mark = marks.pop()
-        part = "split" if all(map(split_named, set(words))) else "label"
-        choices = (
-            "" if mark else ":" + ",".join(map(choice_of, sorted(set(words), key=lambda word: (-len(word), word))))
-        )
-        return [f"{{{part}{choices}}}{literal(mark)}{{id}}"]
-    # The first or the last word may be a class, whatever the rest is like.
-    if all(len(pieces) > 1 for pieces in cut):
-        if len({pieces[-2] for pieces in cut}) == 1 and _are_groups([pieces[-1] for pieces in cut], of_numbers=False):
-            return [f"{{id}}{cut[0][-2]}{{label}}"]
-        firsts = [pieces[0] for pieces in cut]
-        if len({pieces[1] for pieces in cut}) == 1 and len(set(firsts)) <= 100 and _are_groups(firsts):
-            return [f"{{label:{','.join(map(choice_of, sorted(set(firsts))))}}}{cut[0][1]}{{id}}"]
-    return []
+    if len(matches) < len(stems) or len(marks) > 1 or not _are_groups(words):
+        return []
+    mark = marks.pop()
+    part = "split" if all(map(split_named, set(words))) else "label"
+    if mark:
+        return [f"{{{part}}}{mark}{{id}}"]
+    longest_first = sorted(set(words), key=lambda word: (-len(word), word))
+    return [f"{{{part}:{','.join(map(choice_of, longest_first))}}}{{id}}"] if len(longest_first) <= _MOST_LISTED else []
+
+
+def _of_ends(stems: Sequence[str]) -> list[str]:
+    """The first or the last word may be a class, whatever the rest of a name is like."""
+    patterns = []
+    for separator in _SEPARATORS:
+        if all(separator in stem for stem in stems):
+            firsts = [stem.partition(separator)[0] for stem in stems]
+            if len(set(firsts)) <= _MOST_LISTED and _are_groups(firsts):
+                patterns.append(f"{{label:{','.join(map(choice_of, sorted(set(firsts))))}}}{separator}{{id}}")
+            if _are_groups([stem.rpartition(separator)[2] for stem in stems], of_numbers=False):
+                patterns.append(f"{{id}}{separator}{{label}}")
+    return patterns
 
 
 def _of_columns(columns: list[list[str]], separators: list[str]) -> Iterator[str]:

@@ -53,6 +53,8 @@ def _shared_roles(by_sample: dict[str, list[Family]]) -> list[str]:
     is_most = sum(counts[role] for role in shared) >= 0.8 * counts.total()
     stems = {_stem_of(role) for role in shared}
     are_counted = words.are_counters(stems) and any(re.search(r"\d|^.$", stem) for stem in stems)
+    # As 1.jpg, 1_mask.png, 2.jpg and 2_mask.png, which are the samples of a class.
+    are_counted |= 2 * len({re.sub(r"\d+", "", role) for role in shared}) <= len(shared)
     if not 1 < len(shared) <= _MOST_FIELDS or not is_most or are_counted:
         return []
     shared.sort(key=_rank)

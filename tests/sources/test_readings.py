@@ -1,0 +1,334 @@
+"""Layouts that are read with no flags, or refused with the right reading among those offered."""
+
+import gzip
+import io
+import json
+import pickle
+import random
+import struct
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from nra_writer import NraError, SourceError
+from nra_writer.sources import decided_and_listed
+from tests.support.layouts import table_of
+from tests.support.sources import encoded, manifest_for, picture, read, write, zipped
+
+
+def named(*names):
+    """Each file holds its own name, so that a sample shows which files it has."""
+    return {name: name for name in names}
+
+
+def each(pattern, *values):
+    return [pattern.format(value) for value in values]
+
+
+def saved(save, *arrays, **by_name):
+    save(file := io.BytesIO(), *arrays, **by_name)
+    return file.getvalue()
+
+
+def noise(seed, shift=0):
+    grid = Image.frombytes("RGB", (8, 8), random.Random(seed).randbytes(192)).resize((68, 64), Image.BILINEAR)
+    return encoded(grid.crop((shift, 0, 64 + shift, 64)))
+
+
+CLASSES = named(*each("cat/{}.jpg", 1, 2), *each("dog/{}.jpg", 1, 2))
+FLAT = named(*each("img/a{}.jpg", 1, 2, 3))
+PIXELS = np.arange(12, dtype="uint8").reshape(3, 2, 2)
+
+# The files, the number of samples, and one sample: its key, split and fields.
+RIGHT = {
+    "suffixes on both trees": (
+        named(*each("leftImg8bit/{}_1_leftImg8bit.png", "train/ulm/ulm", "val/bonn/bonn"))
+        | named(*each("gtFine/{}_1_gtFine_color.png", "train/ulm/ulm", "val/bonn/bonn")),
+        2,
+        (
+            "leftImg8bit/val/bonn/bonn_1_leftImg8bit",
+            "validation",
+            {
+                "image": "leftImg8bit/val/bonn/bonn_1_leftImg8bit.png",
+                "gtfine": "gtFine/val/bonn/bonn_1_gtFine_color.png",
+                "group": "bonn",
+            },
+        ),
+    ),
+    "a split joined to annot": (
+        named(*each("{}/1.png", "train", "trainannot", "test", "testannot")),
+        2,
+        ("test/1", "test", {"image": "test/1.png", "annot": "testannot/1.png"}),
+    ),
+    "a tree for each split": (
+        named(*each("{}/1.png", "train_images", "train_masks", "test_images", "test_masks")),
+        2,
+        ("test_images/1", "test", {"image": "test_images/1.png", "mask": "test_masks/1.png"}),
+    ),
+    "another suffix in each split": (
+        named("training/images/21_training.tif", "training/mask/21_training_mask.gif")
+        | named("test/images/01_test.tif", "test/mask/01_test_mask.gif"),
+        2,
+        ("test/images/01_test", "test", {"image": "test/images/01_test.tif", "mask": "test/mask/01_test_mask.gif"}),
+    ),
+    "prefixes in one folder": (
+        named(*each("img_{}.png", 1, 2, 3), *each("mask_{}.png", 1, 2, 3)),
+        3,
+        ("img_2", None, {"image": "img_2.png", "mask": "mask_2.png"}),
+    ),
+    "a folder for each sample": (
+        named(*each("{}/photo.jpg", "p1", "p2"), *each("{}/depth.png", "p1", "p2")),
+        2,
+        ("p2/photo", None, {"photo": "p2/photo.jpg", "depth": "p2/depth.png"}),
+    ),
+    "volumes and their labels": (
+        named(*each("imagesTr/la_{}.nii.gz", 3, 4), *each("labelsTr/la_{}.nii.gz", 3, 4)),
+        2,
+        ("imagesTr/la_3.nii", None, {"file": "imagesTr/la_3.nii.gz", "labels": "labelsTr/la_3.nii.gz"}),
+    ),
+    "splits joined to classes": (
+        named(*each("{}/1.jpg", "trainA", "trainB", "testA", "testB")),
+        4,
+        ("testB/1", "test", {"image": "testB/1.jpg", "label": "B"}),
+    ),
+    "numbered parts": (named("part1/1.jpg", "part2/2.jpg"), 2, ("part2/2", None, {"image": "part2/2.jpg"})),
+    "labels in a list for one split": (
+        named("train/n1/images/a1.jpg", "train/n2/images/b1.jpg", "val/images/v1.jpg")
+        | {"val/val_annotations.txt": "v1.jpg\tn2\t0\t3\n"},
+        3,
+        (
+            "val/images/v1",
+            "validation",
+            {"image": "val/images/v1.jpg", "label": "n2", "column_3": "0", "column_4": "3"},
+        ),
+    ),
+    "a count and a header above a list": (
+        FLAT | {"attributes.txt": "3\nBald Young\na1.jpg -1  1\na2.jpg 1 -1\na3.jpg 1 1\n"},
+        3,
+        ("img/a2", None, {"image": "img/a2.jpg", "bald": "1", "young": "-1"}),
+    ),
+    "numbered captions": (
+        FLAT | {"tokens.txt": "".join(f"a{n}.jpg#{k}\tA dog, no. {n}{k}\n" for n in (1, 2, 3) for k in (0, 1))},
+        6,
+        ("img/a2-row2", None, {"image": "img/a2.jpg", "text": "A dog, no. 21"}),
+    ),
+    "a table with no header": (
+        FLAT | {"labels.csv": "a1.jpg,cat\na2.jpg,dog\na3.jpg,cat\n"},
+        3,
+        ("img/a1", None, {"image": "img/a1.jpg", "label": "cat"}),
+    ),
+    "lists of what is held out": (
+        FLAT | {"testing_list.txt": "img/a1.jpg\n", "validation_list.txt": "img/a2.jpg\n"},
+        3,
+        ("img/a3", "train", {"image": "img/a3.jpg"}),
+    ),
+    "an object by the files' names": (
+        FLAT | {"info.json": json.dumps({f"a{n}.jpg": {"age": n} for n in (1, 2, 3)})},
+        3,
+        ("img/a3", None, {"image": "img/a3.jpg", "key": "a3.jpg", "age": 3}),
+    ),
+    "one XML file": (
+        FLAT
+        | {"all.xml": "<a>" + "".join(f'<image name="a{n}.jpg"><box x="{n}"/></image>' for n in (1, 2, 3)) + "</a>"},
+        3,
+        ("img/a3", None, {"image": "img/a3.jpg", "name": "a3.jpg", "box": [{"x": "3"}]}),
+    ),
+    "Kaldi": (
+        named("wav/x.wav", "wav/y.wav")
+        | {"data/train/wav.scp": "u1 wav/x.wav\n", "data/train/text": "u1 SAY  IT\n", "data/train/spk2utt": "s u1\n"}
+        | {"data/test/wav.scp": "u1 wav/y.wav\n", "data/test/text": "u1 ONCE MORE\n"},
+        2,
+        ("wav/y", "test", {"audio": "wav/y.wav", "utterance": "u1", "text": "ONCE MORE"}),
+    ),
+    "the splits of data.yaml": (
+        named("images/north/1.jpg", "images/south/2.jpg")
+        | dict.fromkeys(["labels/north/1.txt", "labels/south/2.txt"], "0 1 1 1 1")
+        | {"data.yaml": "train: images/north\nval: images/south\nnames: [kite]\n"},
+        2,
+        ("images/south/2", "validation", {"image": "images/south/2.jpg", "labels": "0 1 1 1 1"}),
+    ),
+    "a table for each subject": (
+        {f"{split}/{name}_{split}.csv": f"q,n\n{name}?,1\n" for split in ("dev", "test") for name in ("art", "law")},
+        4,
+        ("test/00001-000000", "test", {"q": "law?", "n": "1", "subset": "law"}),
+    ),
+    "questions in paragraphs": (
+        {"a.json": json.dumps({"data": [{"t": "T", "paragraphs": [{"c": "C", "qas": [{"q": 1}, {"q": 2}]}]}]})},
+        2,
+        ("00000-000001", None, {"q": 2, "c": "C", "t": "T"}),
+    ),
+    "splits as keys": (
+        {"a.json": json.dumps({"train": [{"n": 1}, {"n": 2}], "test": [{"n": 3}]})},
+        3,
+        ("test/00000-000002", "test", {"n": 3, "key": "test"}),
+    ),
+    "rows that are arrays": (
+        {"a.json": json.dumps({"columns": ["a", "b"], "data": [[1, 2], [3, 4]]})},
+        2,
+        ("00000-000001", None, {"a": 3, "b": 4}),
+    ),
+    "sentences in blocks": (
+        {"x-train.conllu": "1\ta\n2\tb\n\n1\tc\n\n", "x-dev.conllu": "1\td\n", "eval.log": "ok"},
+        3,
+        ("train/00000-000000", "train", {"text": "1\ta\n2\tb"}),
+    ),
+    "aligned languages": (
+        {f"val.{code}.gz": gzip.compress(f"{code} 1\n{code} 2\n{code} 3\n".encode()) for code in ("de", "en")},
+        3,
+        ("validation/00000-000001", "validation", {"de": "de 2", "en": "en 2"}),
+    ),
+    "idx": (
+        {
+            "t10k-images-idx3-ubyte": struct.pack(">4I", 0x803, 3, 2, 2) + PIXELS.tobytes(),
+            "t10k-labels-idx1-ubyte": struct.pack(">2I", 0x801, 3) + bytes([7, 8, 9]),
+        },
+        3,
+        ("test/8/00000-000001", "test", {"image": [[4, 5], [6, 7]], "label": 8}),
+    ),
+    "npz": (
+        {"a.npz": saved(np.savez, x_train=PIXELS, y_train=np.arange(3), x_test=PIXELS[:1], y_test=np.array([5]))},
+        4,
+        ("test/5/00000-000000", "test", {"x": [[0, 1], [2, 3]], "label": 5}),
+    ),
+    "one folder in several zips": (
+        {f"bugs-00{n}.zip": zipped(named(f"bugs/ant/{n}.jpg", f"bugs/bee/{n}.jpg")) for n in (1, 2)},
+        4,
+        ("bugs/bee/2", None, {"image": "bugs/bee/2.jpg", "label": "bee"}),
+    ),
+}
+
+OFFERED = {
+    "two sizes": (
+        named(*each("HR/{}.png", "kite", "pear", "shed"), *each("LR/X2/{}x2.png", "kite", "pear", "shed")),
+        3,
+        ("HR/pear", None, {"hr": "HR/pear.png", "x2": "LR/X2/pearx2.png"}),
+    ),
+    "two levels of classes": (
+        named(*(f"{script}/character{k}/{script}{k}.png" for script in ("greek", "latin") for k in (1, 2))),
+        4,
+        ("latin/character1/latin1", None, {"image": "latin/character1/latin1.png", "label": "latin/character1"}),
+    ),
+    "classes in names": (
+        named(*(f"{digit}_{who}_{n}.wav" for digit in (0, 1) for who in ("north", "south") for n in (0, 1))),
+        8,
+        ("1_north_0", None, {"audio": "1_north_0.wav", "label": "1", "part2": "north"}),
+    ),
+    "classes of several words in names": (
+        named(*each("great_dane_{}.jpg", 1, 2, 3), *each("pug_{}.jpg", 1, 2, 3)),
+        6,
+        ("great_dane_2", None, {"image": "great_dane_2.jpg", "label": "great_dane"}),
+    ),
+    "numbered splits": (
+        FLAT | {"Eval/list_eval_partition.txt": "a1.jpg 0\na2.jpg 1\na3.jpg 2\n"},
+        3,
+        ("img/a2", "validation", {"image": "img/a2.jpg", "split": "1"}),
+    ),
+    "a chain of lists": (
+        CLASSES
+        | {"images.txt": "1 cat/1.jpg\n2 cat/2.jpg\n3 dog/1.jpg\n4 dog/2.jpg\n"}
+        | {"train_test_split.txt": "1 1\n2 0\n3 1\n4 0\n"},
+        4,
+        ("dog/2", "test", {"image": "dog/2.jpg", "label": "dog", "id": "4", "split": "0"}),
+    ),
+    "a photo outside the classes": (
+        CLASSES | named("3.jpg", "4.jpg"),
+        6,
+        ("3", None, {"image": "3.jpg", "label": None}),
+    ),
+    "no header": (
+        {"train.tsv": "the film was great,  truly\t1\nawful\t0\nfine\t1\n"},
+        3,
+        ("train/00000-000001", "train", {"column_1": "awful", "column_2": "0"}),
+    ),
+    "tables of two kinds": (
+        {"users/data.csv": "uid,town\n1,Ulm\n", "orders/data.csv": "order,price\n1,2\n3,4\n"},
+        1,
+        ("00000-000000", None, {"uid": "1", "town": "Ulm"}),
+    ),
+    "a split's lines": ({"train.txt": "one\ntwo\n"}, 2, ("train/00000-000001", "train", {"text": "two"})),
+}
+
+
+def has(result, count, sample):
+    key, split, fields = sample
+    table = table_of(result)
+    return len(table) == count and table.get(key) == (split, fields) and not result.rejected
+
+
+@pytest.mark.parametrize("name", RIGHT)
+def test_a_layout_is_read_with_no_flags_and_by_its_manifest(tmp_path, name):
+    files, count, (key, split, fields) = RIGHT[name]
+    result = read(write(tmp_path, files))
+    table = table_of(result)
+    assert (len(table), table.get(key), result.rejected) == (count, (split, fields), {})
+    assert table_of(read(**decided_and_listed(manifest_for(tmp_path).source).candidate.as_manifest())) == table
+
+
+@pytest.mark.parametrize("name", OFFERED)
+def test_a_layout_in_doubt_is_offered(tmp_path, name):
+    files, count, sample = OFFERED[name]
+    with pytest.raises(SourceError, match="--reading N") as refusal:
+        read(write(tmp_path, files))
+    assert any(has(read(**reading), count, sample) for reading in refusal.value.readings), str(refusal.value)
+
+
+def test_numbered_pictures_are_classes_unless_they_show_one_scene(tmp_path):
+    left = {f"a/{n}.png": noise(n) for n in range(4)}
+    classes = write(tmp_path / "classes", left | {f"b/{n}.png": noise(n + 10) for n in range(4)})
+    assert [row["label"] for row in read(classes).rows] == [0] * 4 + [1] * 4
+    for name, other in (("views", lambda n: noise(n, shift=2)), ("masks", lambda n: encoded(Image.new("L", (64, 64))))):
+        with pytest.raises(SourceError) as refusal:
+            read(write(tmp_path / name, left | {f"b/{n}.png": other(n) for n in range(4)}))
+        assert [len(read(**reading).samples) for reading in refusal.value.readings[:2]] == [4, 8]
+
+
+@pytest.mark.parametrize(
+    ("files", "words"),
+    [
+        ({"data_batch_1": pickle.dumps({"data": bytes(99)}, 2)}, "data_batch_1 is a pickle"),
+        ({"x_train.npy": saved(np.save, np.array([{}], object)), "a.npz": saved(np.savez, y=[1])}, "is a pickle"),
+        ({"a.zip.001": b"PK", "a.zip.002": b"x"}, "a.zip.001 is one piece of a split archive"),
+        ({"a.z01": b"PK", "a.zip": b"x"}, "a.z01 is one piece of a split archive"),
+        (FLAT | {"imagelabels.mat": b"\0"}, "imagelabels.mat seems to describe the samples"),
+        (FLAT | {"ground_truth.txt": "4\n5\n4\n"}, "ground_truth.txt seems to describe the samples"),
+        (FLAT | {"groups.json": '{"cat": ["a1.jpg", "a2.jpg"], "dog": ["a3.jpg"]}'}, "groups.json names the samples"),
+        (
+            {"train.en": "a\nb\nc\n", "train.de": "a\nb\nc\n", "val.en": "aaaa\nb\nc\nd\n", "val.de": "aaaa\n"},
+            "val.de ends",
+        ),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_what_no_reading_accounts_for_is_refused_by_name(tmp_path, files, words):
+    with pytest.raises(NraError, match=words):
+        read(write(tmp_path, files))
+
+
+def test_hdf5_rows_are_samples(tmp_path):
+    h5py = pytest.importorskip("h5py")
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file["train/images"], file["train/labels"] = PIXELS, np.arange(3)
+    assert table_of(read(tmp_path))["train/2/00000-000002"] == ("train", {"image": [[8, 9], [10, 11]], "label": 2})
+
+
+def test_the_names_in_a_zip_have_their_own_encoding(tmp_path):
+    content = zipped({"crXme.jpg": picture(), "crXme.txt": "crème"}).replace(b"crXme", "crème".encode("cp437"))
+    with pytest.raises(SourceError, match="zip_encoding"):
+        read(write(tmp_path, {"a.zip": content}))
+    assert read(tmp_path, zip_encoding="cp437").values["crème"]["text"] == "crème".encode()
+
+
+@pytest.mark.parametrize(
+    ("files", "words"),
+    [
+        ("{label}/{id", "braces are unbalanced"),
+        ("{label}/{id}.png", r"No file matches \{label\}/\{id\}.png"),
+        ({"image": "cat/{id}.jpg", "other": "dog/{_n}.jpg"}, "shares no part"),
+        ({"image": "cat/{id}.jpg", "pet": "{pet}/{id}.jpg"}, "both a field and a part"),
+        ("*" * 40 + "x", "over the limit"),
+    ],
+)
+def test_a_pattern_that_cannot_be_meant_is_refused(tmp_path, files, words):
+    with pytest.raises(NraError, match=words):
+        read(write(tmp_path, CLASSES), files=files)
