@@ -134,6 +134,18 @@ RIGHT = {
         3,
         ("img/a3", None, {"image": "img/a3.jpg", "name": "a3.jpg", "box": [{"x": "3"}]}),
     ),
+    "two lists of the same files": (
+        FLAT | {"img/text.txt": "a1 one\na2 two\n", "text.txt": "a1 M one\na2 F two\na3 F three\n"},
+        3,
+        ("img/a2", None, {"image": "img/a2.jpg", "text": "F two", "text_text": "two"}),
+    ),
+    "boxes in a table of all and in one for each split": (
+        FLAT
+        | {"all.csv": "filename,xmin\na1.jpg,1\na2.jpg,2\na3.jpg,3\n"}
+        | {"train.csv": "filename,xmin\na1.jpg,1\na2.jpg,2\n", "test.csv": "filename,xmin\na3.jpg,3\n"},
+        3,
+        ("img/a3", "test", {"image": "img/a3.jpg", "annotations": [{"xmin": "3"}]}),
+    ),
     "Kaldi": (
         named("wav/x.wav", "wav/y.wav")
         | {"data/train/wav.scp": "u1 wav/x.wav\n", "data/train/text": "u1 SAY  IT\n", "data/train/spk2utt": "s u1\n"}
@@ -246,6 +258,16 @@ OFFERED = {
         1,
         ("00000-000000", None, {"uid": "1", "town": "Ulm"}),
     ),
+    "texts beside their labels": (
+        {"train_text.txt": "so good\nso bad\nfine\n", "train_labels.txt": "2\n0\n1\n"},
+        3,
+        ("train/00000-000001", "train", {"text": "so bad", "label": 0}),
+    ),
+    "arrays under their splits": (
+        {"a.json": json.dumps({"train": [["hi", "greet"]], "test": [["bye", "leave"]]})},
+        2,
+        ("test/00000-000001", "test", {"column_1": "bye", "column_2": "leave", "key": "test"}),
+    ),
     "a split's lines": ({"train.txt": "one\ntwo\n"}, 2, ("train/00000-000001", "train", {"text": "two"})),
 }
 
@@ -332,3 +354,12 @@ def test_the_names_in_a_zip_have_their_own_encoding(tmp_path):
 def test_a_pattern_that_cannot_be_meant_is_refused(tmp_path, files, words):
     with pytest.raises(NraError, match=words):
         read(write(tmp_path, CLASSES), files=files)
+
+
+def test_lines_of_labels_are_numbered_by_the_stated_names_and_a_missing_label_is_refused(tmp_path):
+    write(tmp_path, {"a.text": "so good\nso bad\nfine\n", "a.mood": "glad\nsad\nodd\n"})
+    settings = {"unit": "line", "files": {"text": "{id}.text", "mood": "{id}.mood"}, "label_names": ["sad", "glad"]}
+    result = read(tmp_path, label="mood", **settings)
+    assert ([row["mood"] for row in result.rows], list(result.rejected)) == ([1, 0], ["00000-000002"])
+    with pytest.raises(NraError, match='is called "feeling"'):
+        read(tmp_path, label="feeling", **settings)

@@ -13,11 +13,11 @@ from nra_writer.sample import Record, Skip
 from nra_writer.sources.arrays.formats import StoredArray, array_format, arrays_in, rows_of_array
 from nra_writer.sources.base import Listing, Shard, version_of
 from nra_writer.sources.changes import ListedFile
+from nra_writer.sources.column_types import label_converter
 from nra_writer.sources.discovery.path_patterns import ANY_FIELD
 from nra_writer.sources.discovery.row_files import Aligned, align, classes_in_paths
 from nra_writer.sources.discovery.splits import split_order, splits_of_files
 from nra_writer.sources.files import NO_PATTERN, SHARD_BYTES, SHARD_SAMPLES, SourceFiles
-from nra_writer.sources.table.column_types import label_converter
 from nra_writer.sources.table.rows import Columns, RowConverter
 from nra_writer.sources.text.pieces import first_rows
 

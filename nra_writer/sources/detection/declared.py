@@ -34,6 +34,8 @@ def is_model(families: list[Family]) -> bool:
 
 
 def are_shards(families: list[Family]) -> bool:
+    if not any(inner_extension(file.name) == "tar" for family in families for file in family.files[:1]):
+        return False
     packed = files_of(family for family in families if not family.media and family.extension != "json")
     tars = {one.name.partition(".tar")[0] for one in packed if inner_extension(one.name) == "tar" and not one.member}
     if not tars or any(family.media for family in families):

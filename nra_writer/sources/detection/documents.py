@@ -4,7 +4,7 @@ import json
 import posixpath
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from itertools import islice
 from typing import Any
@@ -19,7 +19,7 @@ from nra_writer.manifest.source import SourceSettings
 from nra_writer.sources.detection.candidate import Candidate
 from nra_writer.sources.detection.survey import spread
 from nra_writer.sources.detection.words import is_side_name
-from nra_writer.sources.discovery.splits import split_named, splits_of_files
+from nra_writer.sources.discovery.splits import splits_among, splits_of_files
 from nra_writer.sources.files import SourceFile
 from nra_writer.sources.table.json_rows import EACH_VALUE, JsonOutline, is_json_lines, is_line_of_many, outline
 from nra_writer.sources.table.reader import open_table
@@ -47,7 +47,7 @@ def propose_documents(data: list[SourceFile], settings: SourceSettings, *, insis
     ways = ways or list(_of_xml(markup, len(data), settings, insist=insist))
     texts = [file for file in data if inner_extension(file.name) != "json"]
     if not ways and texts and 2 * len(texts) >= len(data):
-        is_lines = all(_is_json_lines(file, settings) for file in spread(texts, _MOST_COMPARED))
+        is_lines = all(is_in_json_lines(file, settings) for file in spread(texts, _MOST_COMPARED))
         ways = [(texts, Candidate(settings))] if is_lines else []
     yield from ways
 
@@ -85,8 +85,11 @@ def _of_json(documents: list[SourceFile], files: int, settings: SourceSettings, 
 
 def _under_keys(files: list[SourceFile], shape: JsonOutline, settings: SourceSettings, insist: bool) -> Iterator[_Way]:
     name = files[0].name
-    if len(shape.records) > 1 and all(map(split_named, shape.records)):
-        yield files, Candidate(replace(settings, records=f"{EACH_VALUE}.value", split_column="key"))
+    by_split = replace(settings, records=f"{EACH_VALUE}.value", split_column="key")
+    if _are_splits(shape.records):
+        yield files, Candidate(by_split)
+    elif _are_splits(shape.widths) and not shape.records:
+        yield files, _with_made_up_names(name, max(shape.widths.values()), by_split)
     elif len(shape.records) > 1:
         keys = ", ".join(f"{key} ({count:,})" for key, count in islice(shape.records.items(), 10))
         for key in sorted(shape.records, key=lambda key: -shape.records[key])[:_MOST_OFFERED]:
@@ -105,18 +108,25 @@ def _under_keys(files: list[SourceFile], shape: JsonOutline, settings: SourceSet
         yield files, Candidate(settings)
 
 
+def _are_splits(keys: Collection[str]) -> bool:
+    return len(keys) > 1 and len(splits_among(keys)) == len(keys)
+
+
+def _with_made_up_names(name: str, width: int, settings: SourceSettings) -> Candidate:
+    if settings.columns:
+        return Candidate(settings)
+    columns = [f"column_{number + 1}" for number in range(min(max(width, 1), MAX_FIELDS))]
+    doubt = f"the rows of {name} have no names for their values, which source.columns (--columns) can give"
+    return Candidate(replace(settings, columns=columns)).doubted(doubt)
+
+
 def _of_bare_values(files: list[SourceFile], shape: JsonOutline, settings: SourceSettings) -> Iterator[_Way]:
     """Give the ways to read arrays of arrays, and objects that hold a row under each key."""
     name, head = files[0].name, TextFile(files[0], None, settings.encoding).head.lstrip()
     if head.startswith("[") or len(shape.widths) == 1:
         records = None if head.startswith("[") else next(iter(shape.widths))
-        width = min(shape.widths[records], MAX_FIELDS) if records else _width_of_rows(head)
-        columns = settings.columns or [f"column_{number + 1}" for number in range(width)]
-        doubt = f"the rows of {name} have no names for their values. source.columns (--columns) names them better"
-        yield (
-            files,
-            Candidate(replace(settings, records=records, columns=columns)).doubted("" if settings.columns else doubt),
-        )
+        width = shape.widths[records] if records else _width_of_rows(head)
+        yield files, _with_made_up_names(name, width, replace(settings, records=records))
     elif re.match(r'\{\s*"[^"]*"\s*:\s*\{\s*"0"\s*:', head):
         raise SourceError(
             f'{name} seems to hold a table column by column. Save it row by row (in pandas, with orient="records"), '
@@ -198,7 +208,7 @@ def _outline(file: SourceFile, settings: SourceSettings, *, strict: bool) -> Jso
     return JsonOutline()
 
 
-def _is_json_lines(file: SourceFile, settings: SourceSettings) -> bool:
+def is_in_json_lines(file: SourceFile, settings: SourceSettings) -> bool:
     with suppress(OSError):
         if inner_extension(file.name) in ("txt", "text", "dat") or split_extension(file.name)[1] not in BY_EXTENSION:
             return is_json_lines(decode_text(head_of(file), settings.encoding or "utf-8", "replace"))

@@ -81,13 +81,27 @@ class JoinFinder:
             for table, name in _tables_or_globs(files)
         ]
         chained = self._chained({table.name: join for table, _, join in described}, files)
+        covered: defaultdict[tuple[str, str], set[str]] = defaultdict(set)
         for table, name, join in described:
             is_useful = join and (join.columns != ["file_name"] or splits[table.name])
-            if join and is_useful and table.name not in chained:
-                kin = "" if splits[table.name] else re.sub(r"\d+", "", base_of(table.name))
-                alike.setdefault((kin, repr(replace(join, table="-"))), (join, []))[1].append(name)
+            if not join or not is_useful or table.name in chained:
+                continue
+            kin = "" if splits[table.name] else re.sub(r"\d+", "", base_of(table.name)) + "/" * table.name.count("/")
+            kind = kin, repr(replace(join, table="-"))
+            # A table that names the same files again describes them anew, and holds no further rows.
+            named = self._files_named(table, join) if kin else set()
+            if 2 * len(named & covered[kind]) > len(named):
+                kind = table.name, kind[1]
+            covered[kind] |= named
+            alike.setdefault(kind, (join, []))[1].append(name)
         joins = [replace(join, table=names[0] if len(names) == 1 else names) for join, names in alike.values()]
         return [*joins, *chained.values()]
+
+    def _files_named(self, table: SourceFile, join: JoinSettings) -> set[str]:
+        """Return the files that a table's first rows name."""
+        column = join.column if isinstance(join.column, str) else (join.column or [""])[0]
+        cells = _cells_of(column, first_rows(table, join, self._settings))
+        return {name for cell in cells for name in self._index.find(cell, table.name, None)}
 
     def _chained(self, joins: dict[str, JoinSettings | None], files: list[SourceFile]) -> dict[str, JoinSettings]:
         """Return the joins of the lists that know the samples only by the ids of another list, as CUB's do."""

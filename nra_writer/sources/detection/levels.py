@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Iterator
 
 from msgspec import Struct
 
-from nra_writer.sources.detection.survey import Family, spread, stem_of
+from nra_writer.sources.detection.survey import MANY_FAMILIES, Family, spread, stem_of
 from nra_writer.sources.detection.words import holds_samples, names_annotations
 from nra_writer.sources.discovery.path_patterns import literal
 from nra_writer.sources.discovery.splits import CONTAINERS, split_named, splits_among
@@ -174,7 +174,8 @@ def _meanings(tree: _Tree, known: Collection[str], label: str | bool | None, has
         yield tree.levels({level: "{group}", below: "{subgroup}"}, doubt)
         return
     yield tree.levels({level: LABEL_PART}, doubt)
-    yield tree.levels(as_field, doubt or f"folders such as {shown} are most likely classes")
+    if doubt or len(names) <= MANY_FAMILIES:
+        yield tree.levels(as_field, doubt or f"folders such as {shown} are most likely classes")
 
 
 def _varying_level(tree: _Tree, first: int, known: Collection[str] = ()) -> int | None:
@@ -258,7 +259,7 @@ def _split_depth(paths: list[list[str]], first: int, stated: dict[str, str]) -> 
                 below.setdefault(path[depth], set()).update(path[depth + 1 : depth + 2])
         if stated and stated.keys() <= below.keys():
             return depth
-        splits = splits_among(below)
+        splits = splits_among(below) if re.search("train|val|test|dev|t10k|split=", "/".join(below).lower()) else {}
         if not splits:
             continue
         others = [name for name in below if name not in splits]

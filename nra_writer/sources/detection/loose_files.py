@@ -32,6 +32,7 @@ from nra_writer.sources.detection.survey import (
     without,
 )
 from nra_writer.sources.discovery.path_patterns import ANY_FIELD, FilePatterns
+from nra_writer.sources.discovery.splits import splits_among
 from nra_writer.sources.files import SourceFile
 from nra_writer.sources.folder.join import named_by
 
@@ -66,8 +67,8 @@ class _Proposer:
         tables = [file for join in self._tables for file in named_by(join, survey.found.files)]
         families = without(survey.families, [*tables, *self._convention.spare])
         suffixes = [join.suffix for join, _ in self._trees if join.suffix]
-        strands = [strand for family in families for strand in strands_of(family, suffixes)]
-        in_trees = [strand for strand in strands if self._tree_of(strand)]
+        strands = strands_of(families, suffixes)
+        in_trees = [strand for strand in strands if self._tree_of(strand)] if self._trees else []
         self._finder = PairFinder(strands, None if is_open else in_trees)
 
     def candidates(self) -> list[Candidate]:
@@ -84,7 +85,8 @@ class _Proposer:
         likely = self._finder.pairing(Evidence.LIKELY)
         is_likely = len(likely.overlaps) > len(certain.overlaps)
         more = likely if is_likely else self._finder.pairing(Evidence.POSSIBLE)
-        new = [overlap for overlap in more.overlaps if overlap.other in set(samples)]
+        among_samples = set(samples)
+        new = [overlap for overlap in more.overlaps if overlap.other in among_samples]
         if not new:
             return candidates
         one, other = next(iter(new[0].pairs.values()))
@@ -157,6 +159,8 @@ class _Proposer:
         levels = self._levels(pairing, samples, joined)
         left_out = {**self._survey.strays, UNCLAIMED: joined.unclaimed, **self._spare(joined)}
         outside = [] if self._stores_all else _outside(samples, levels[0], joined)
+        if not outside and not self._stores_all:
+            outside = _in_odd_splits(samples, levels[0])
         if outside and _are_strays(outside, samples):
             samples = [strand for strand in samples if strand not in outside]
             # A list of the classes' folders may lie there too, so the checks look at what is no media.
@@ -173,7 +177,8 @@ class _Proposer:
             name = outside[0].family.files[0].name
             doubt = f"{name} lies outside the folders that give the other samples a class or a split"
             yield from (candidate.doubted(doubt) for candidate in candidates[:-1] or candidates)
-            inside = [strand for strand in samples if strand not in outside]
+            apart = set(outside)
+            inside = [strand for strand in samples if strand not in apart]
             for candidate in list(self._of_pairing(pairing, inside, joined))[:1]:
                 left = {**candidate.left_out, OUTSIDE: files_of(strand.family for strand in outside)}
                 yield replace(candidate, left_out=left).doubted(doubt)
@@ -250,7 +255,8 @@ def _likely_samples(strands: list[Strand], *, has_pairs: bool) -> list[Strand]:
     media = [strand for strand in strands if strand.family.media]
     pictures = [strand for strand in media if strand.family.media == "image"]
     clips = count_of(strand.family for strand in media) - count_of(strand.family for strand in pictures)
-    if clips >= 5 * count_of(strand.family for strand in pictures) <= 5 * MOST_FIGURES:
+    figures = count_of(strand.family for strand in pictures)
+    if figures <= MOST_FIGURES and clips >= 5 * figures:
         media = [strand for strand in media if strand not in pictures]
     if not media:
         return _likely_documents(strands)
@@ -260,7 +266,8 @@ def _likely_samples(strands: list[Strand], *, has_pairs: bool) -> list[Strand]:
     beside = [strand for strand in beside if strand.family.extension not in _NEVER_AMONG_MEDIA]
     # A folder of mixed files is stored as it is. A few other files among many photos are strays.
     is_mixed = not has_pairs and 10 * count_of(strand.family for strand in beside) > count
-    return [strand for strand in strands if strand in set(media + beside)] if is_mixed else media
+    chosen = {*media, *beside}
+    return [strand for strand in strands if strand in chosen] if is_mixed else media
 
 
 def _likely_documents(strands: list[Strand]) -> list[Strand]:
@@ -307,10 +314,23 @@ def _outside(samples: list[Strand], levels: Levels, joined: Joined) -> list[Stra
     return [strand for strand in samples if is_outside(strand.family.folder)]
 
 
+def _in_odd_splits(samples: list[Strand], levels: Levels) -> list[Strand]:
+    """Return the few files of another sort that would make a split of a folder such as `plots`."""
+    names = {levels.split_folder(folder) for folder in levels.pieces}
+    odd = names - splits_among(names).keys() - levels.split_values.keys()
+    strands = [strand for strand in samples if levels.split_folder(strand.family.folder) in odd] if odd != names else []
+    if not 0 < count_of(strand.family for strand in strands) <= MOST_FIGURES:
+        return []
+    others = [strand.family for strand in samples if strand not in strands]
+    files = files_of(strand.family for strand in strands)
+    return strands if len(files) < count_of(others) and all(stands_out(file, others) for file in files) else []
+
+
 def _are_strays(outside: list[Strand], samples: list[Strand]) -> bool:
     files = files_of(strand.family for strand in outside)
+    if len(files) > (MOST_FIGURES if any(strand.family.media for strand in outside) else MOST_STRAYS):
+        return False
     inside = [strand.family for strand in samples if strand not in outside]
-    most = MOST_FIGURES if any(strand.family.media for strand in outside) else MOST_STRAYS
-    if len(files) > min(most, count_of(inside)):
+    if len(files) > count_of(inside):
         return False
     return 20 * len(files) <= count_of(inside) or all(stands_out(file, inside) for file in files)

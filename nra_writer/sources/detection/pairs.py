@@ -1,14 +1,18 @@
 """Finds the strands whose files belong to those of another, and says how strong the evidence is."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterator
 from enum import IntEnum
+from functools import lru_cache
+from itertools import islice
 from typing import NamedTuple
 
 from nra_writer.formats import TABLE_EXTENSIONS
 from nra_writer.sources.detection import words
 from nra_writer.sources.detection.likeness import Looks
 from nra_writer.sources.detection.strands import Overlap, Strand, overlap_of
+from nra_writer.sources.detection.survey import MANY_FAMILIES
 
 # Under a folder with more children than this, they are classes or subjects, and not the fields of a sample.
 _MOST_FIELDS = 8
@@ -51,17 +55,24 @@ class PairFinder:
         self._looks = Looks()
         self._has_media = any(strand.family.media for strand in strands)
         self._places = _places(strands)
-        self._strands = sorted(strands, key=self._rank) if len(self._places) < len(strands) else strands
+        self._ranks: dict[Strand, tuple[bool, ...]] = {}
+        # A strand that is alone in its class has nothing to be compared with, unless some lie outside the classes.
+        self._is_needless = len(self._places) == len(strands) and () not in self._places
+        self._strands = strands if self._is_needless else sorted(strands, key=self._rank)
         self._judged: dict[tuple[Strand, Strand], tuple[Evidence, Overlap | None]] = {}
 
     def pairing(self, least: Evidence) -> Pairing:
         """Give each strand to the nearest strands of samples that it belongs to, with at least this evidence."""
+        if self._is_needless:
+            return Pairing(self._strands, [])
         place_of = {strand: place for place, some in self._places.items() for strand in some}
         mains: defaultdict[tuple[str, ...], list[Strand]] = defaultdict(list)
         overlaps: list[Overlap] = []
         for strand in self._strands:
             near = [main for main in self._near(strand, place_of[strand], mains) if _may_share_a_split(main, strand)]
-            found = [overlap for main in near if (overlap := self._overlap(main, strand, least))]
+            # The files of one folder need no comparison with those of any other.
+            beside = [main for main in near if main.path == strand.path]
+            found = self._overlaps(beside, strand, least) or self._overlaps(near, strand, least)
             if found:
                 nearest = max(map(_nearness, found))
                 overlaps += [overlap for overlap in found if _nearness(overlap) == nearest]
@@ -69,27 +80,31 @@ class PairFinder:
                 mains[place_of[strand]].append(strand)
         return Pairing([strand for some in mains.values() for strand in some], overlaps)
 
+    def _overlaps(self, mains: list[Strand], other: Strand, least: Evidence) -> list[Overlap]:
+        return [overlap for main in mains if (overlap := self._overlap(main, other, least))]
+
     def _near(
         self, strand: Strand, place: tuple[str, ...], mains: dict[tuple[str, ...], list[Strand]]
     ) -> Iterator[Strand]:
         yield from mains.get(place, [])[:_MOST_COMPARED]
         # Annotations may be sorted into classes where their samples are not, and the other way round.
-        if self._rank(strand)[:3] > (False, False, False) and not (place and mains.get(place)):
-            others = [()] if place else [other for other in mains if other]
-            yield from (main for other in others[:10_000] for main in mains.get(other, [])[:_MOST_FIELDS])
+        if any(self._ranks[strand][:3]) and not (place and mains.get(place)):
+            others = [()] if place else list(islice(filter(None, mains), MANY_FAMILIES))
+            yield from (main for other in others for main in mains.get(other, [])[:_MOST_FIELDS])
 
     def _rank(self, strand: Strand) -> tuple[bool, ...]:
         """Of two strands that belong together, the one that sorts first holds the samples."""
-        names = [*strand.path, strand.mark]
-        return (
+        roles = [_role_of(name) for name in [*strand.path, strand.mark]]
+        self._ranks[strand] = (
             strand in (self._stated or ()),
             self._has_media and not strand.family.media,
-            any(map(words.names_annotations, names)),
-            not any(map(words.holds_samples, names)),
-            not any(map(words.leads_a_pair, names)),
+            "annotations" in roles,
+            "samples" not in roles,
+            "first" not in roles,
             bool(strand.mark),
             strand.family.extension not in ("jpg", "jpeg", "txt"),
         )
+        return self._ranks[strand]
 
     def _overlap(self, main: Strand, other: Strand, least: Evidence) -> Overlap | None:
         if (main, other) not in self._judged:
@@ -198,13 +213,24 @@ def _places(strands: list[Strand]) -> dict[tuple[str, ...], list[Strand]]:
             folder, _, name = folder.rpartition("/")
             children[folder].add(name)
     of_many = {name for names in children.values() if len(names) > _MOST_FIELDS for name in names}
-    if len(of_many) <= 10_000:
-        of_many = {name for name in of_many if not _names_a_role(name)}
+    of_many = {name for name in of_many if _role_of(name) in ("", "first")}
     places: defaultdict[tuple[str, ...], list[Strand]] = defaultdict(list)
     for strand in strands:
         places[tuple(name for name in strand.path if name in of_many)].append(strand)
     return places
 
 
-def _names_a_role(name: str) -> bool:
-    return words.holds_samples(name) or words.names_annotations(name) or bool(words.split_words(name))
+def _role_of(name: str) -> str:
+    # Numbers change no role, so a million numbered folders share one answer.
+    return _role_of_words(re.sub(r"\d+", "0", name))
+
+
+@lru_cache(maxsize=1 << 16)
+def _role_of_words(name: str) -> str:
+    if words.names_annotations(name):
+        return "annotations"
+    if words.holds_samples(name):
+        return "samples"
+    if words.split_words(name):
+        return "split"
+    return "first" if words.leads_a_pair(name) else ""

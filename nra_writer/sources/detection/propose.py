@@ -18,7 +18,7 @@ from nra_writer.sources.detection.arrays import propose_arrays
 from nra_writer.sources.detection.candidate import UNCLAIMED, Candidate
 from nra_writer.sources.detection.checks import evidence_against
 from nra_writer.sources.detection.containers import open_containers
-from nra_writer.sources.detection.documents import rows_in_documents
+from nra_writer.sources.detection.documents import is_in_json_lines, rows_in_documents
 from nra_writer.sources.detection.joined import join_tables
 from nra_writer.sources.detection.joins import stated_joins
 from nra_writer.sources.detection.loose_files import propose_files
@@ -30,6 +30,7 @@ from nra_writer.sources.detection.survey import (
     count_of,
     families_of,
     files_of,
+    spread,
     survey_of,
     without,
 )
@@ -37,11 +38,13 @@ from nra_writer.sources.detection.tables import propose_tables
 from nra_writer.sources.detection.texts import propose_texts
 from nra_writer.sources.discovery.locate import locate
 from nra_writer.sources.discovery.path_patterns import ID, FilePatterns
+from nra_writer.sources.discovery.splits import splits_of_files
 from nra_writer.sources.files import NO_PATTERN, SourceFile, SourceFiles
 from nra_writer.sources.model import INDEX_ENDING, parts_named_by
 from nra_writer.sources.table.reader import open_table
 
 _SETTINGS_OF_TABLES = ("records", "columns", "header_line", "delimiter", "split_column")
+_MANY_FILES = 5000
 _PACKED_EXTENSIONS = ("zip", "tar", "tgz", "tbz2", "txz", "gz", "bz2", "xz", "zst")
 
 
@@ -126,9 +129,19 @@ def _candidates(survey: Survey, kind: str | None) -> list[Candidate]:
         return propose_tables(_matching(survey), insist=True) or [as_stated]
     if kind == "folder":
         return propose_files(survey)
-    if count_of(family for family in survey.families if family.media) > MOST_FIGURES:
+    if count_of(family for family in survey.families if family.media) > MOST_FIGURES or _are_many_documents(survey):
         return propose_files(survey)
     return _of_few_media(survey)
+
+
+def _are_many_documents(survey: Survey) -> bool:
+    """Tell from a sample that the files are too many, and of the wrong formats, to be read as rows."""
+    files = survey.files
+    if len(files) < _MANY_FILES or any(family.media for family in survey.families):
+        return False
+    formats = {inner_extension(file.name) for file in spread(files, 200)}
+    is_rows = not formats.isdisjoint((*TABLE_EXTENSIONS, "json")) or is_in_json_lines(files[0], survey.settings)
+    return not is_rows and not any(getattr(survey.settings, key) for key in _SETTINGS_OF_TABLES)
 
 
 def _of_few_media(survey: Survey) -> list[Candidate]:
@@ -164,6 +177,7 @@ def _of_few_media(survey: Survey) -> list[Candidate]:
         for candidate in as_rows
         if evidence_against(candidate, survey) == candidate.doubts
         or 2 * sum(one.size for one in candidate.samples) > size
+        or any(splits_of_files([file.name for file in candidate.samples[:100]]).values())
     ]
     if not serious:
         return as_files + as_rows

@@ -9,7 +9,7 @@ from nra_writer.formats import field_of, split_extension
 from nra_writer.sources.detection import words
 from nra_writer.sources.detection.candidate import UNCLAIMED, Candidate, one_or_all
 from nra_writer.sources.detection.levels import propose_levels
-from nra_writer.sources.detection.survey import Family, Survey, files_of, spread
+from nra_writer.sources.detection.survey import MANY_FAMILIES, Family, Survey, files_of, spread
 from nra_writer.sources.discovery.path_patterns import FilePatterns, literal
 from nra_writer.sources.discovery.splits import split_named
 
@@ -19,6 +19,10 @@ _MOST_FIELDS = 16
 
 def propose_sample_folders(survey: Survey) -> Candidate | None:
     nested = [family for family in survey.families if family.folder]
+    if any(len(family.files) > _MOST_FIELDS for family in nested[:1]) and all(
+        len(one.files) > _MOST_FIELDS for one in nested
+    ):
+        return None
     for has_subfolders in (False, True):
         by_sample: defaultdict[str, list[Family]] = defaultdict(list)
         for family in nested:
@@ -87,7 +91,10 @@ def _candidate(survey: Survey, by_sample: dict[str, list[Family]], roles: list[s
         patterns[field] = one_or_all([f"{levels.pattern_of(parent)}{{id}}/{role}" for parent in parents])
     matcher = FilePatterns(patterns)
     samples, unclaimed = [], []
-    for file in survey.files:
+    # The reader names whatever else its patterns do not match.
+    at_the_top = [family for family in survey.families if not family.folder]
+    nested = [family for family in spread(survey.families, MANY_FAMILIES + 1) if family.folder]
+    for file in files_of([*at_the_top, *nested]):
         match = matcher.match(file.name)
         if match is None:
             unclaimed.append(file)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from nra_writer.formats import MEDIA_FIELDS, field_of
-from nra_writer.sources.detection.survey import Family, spread, stem_of
+from nra_writer.sources.detection.survey import MANY_FAMILIES, Family, spread, stem_of
 from nra_writer.sources.detection.words import are_counters, names_annotations, shared_start
 from nra_writer.sources.files import SourceFile
 
@@ -41,7 +41,13 @@ class Strand:
 
     @cached_property
     def stems(self) -> dict[str, SourceFile]:
-        return {_stem(file): file for file in self.family.files}
+        family = self.family
+        # Slicing is several times quicker than parsing each name.
+        start, end = len(family.folder) + bool(family.folder), -len(family.extension) - 1 if family.extension else None
+        stems = {file.name[start:end]: file for file in family.files}
+        if "".join(stems).isascii():
+            return stems
+        return {unicodedata.normalize("NFC", stem): file for stem, file in stems.items()}
 
     @cached_property
     def some_stems(self) -> list[str]:
@@ -82,7 +88,13 @@ class Overlap(NamedTuple):
         return are_counters(self.pairs)
 
 
-def strands_of(family: Family, stated_suffixes: Collection[str] = ()) -> list[Strand]:
+def strands_of(families: list[Family], stated_suffixes: Collection[str]) -> list[Strand]:
+    if len(families) > MANY_FAMILIES and all(len(_cut(one, stated_suffixes)) == 1 for one in spread(families, 200)):
+        return list(map(Strand, families))
+    return [strand for family in families for strand in _cut(family, stated_suffixes)]
+
+
+def _cut(family: Family, stated_suffixes: Collection[str]) -> list[Strand]:
     files = family.files
     stems = [stem_of(file) for file in files[:_NAMES_LOOKED_AT]]
     marks = [Affixes("", suffix) for suffix in stated_suffixes] or _suffixes(stems, family) or _prefixes(stems, files)

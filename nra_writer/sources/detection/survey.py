@@ -22,13 +22,15 @@ FIGURE = "a picture that only illustrates the dataset: source.unit `file` stores
 # With more files than these, a family may well be the data.
 MOST_STRAYS = 30
 MOST_FIGURES = 10
+# Past this many families, what is said of their names is said from a sample.
+MANY_FAMILIES = 2000
 _MOST_SNIFFED = 100
 _LARGEST_SCRIPT = 1 << 20
 _NOTE_EXTENSIONS = ("txt", "md", "rst", "html", "pdf", "json", "")
 T = TypeVar("T")
 
 
-class Family(Struct):
+class Family(Struct, gc=False):
     """The files of one extension in one folder."""
 
     folder: str
@@ -98,6 +100,8 @@ def survey_of(found: SourceFiles, settings: SourceSettings, families: list[Famil
 
 def without(families: list[Family], files: Iterable[SourceFile]) -> list[Family]:
     names = {file.name for file in files}
+    if not names:
+        return families
     folders = {name.rpartition("/")[0] for name in names}
     kept = []
     for family in families:
@@ -138,6 +142,8 @@ def _with_unnamed_media(families: list[Family]) -> list[Family]:
 
 def _set_aside(survey: Survey, rule: str, files: list[SourceFile]) -> None:
     """What the user named, a caption of a photo, and the last files of a source are never strays."""
+    if not files:
+        return
     named = {base_of(path) for path in [*survey.settings.paths, *(survey.settings.include or ())]}
     folders = {file.name.rpartition("/")[0] for file in files}
     beside = [family for family in survey.families if family.media and family.folder in folders]
@@ -149,48 +155,62 @@ def _set_aside(survey: Survey, rule: str, files: list[SourceFile]) -> None:
 
 def _notes(families: list[Family]) -> list[SourceFile]:
     notes = []
-    for family in families:
-        # Among many texts in a folder, `notice.txt` is one more of them.
-        is_among_texts = bool(family.folder) and len(family.files) > 3 and family.extension in _NOTE_EXTENSIONS
+    for family in _near_the_top(families):
         if family.media:
             continue
+        # Among many texts in a folder, `notice.txt` is one more of them.
+        is_among_texts = bool(family.folder) and len(family.files) > 3 and family.extension in _NOTE_EXTENSIONS
         if is_among_texts or len(family.files) > 1000:
-            notes += [file for file in family.files if "readme" in base_of(file.name).lower()]
+            # Names that start with a word sort before or after the numbered ones.
+            ends = {file.name: file for file in [*family.files[:MOST_STRAYS], *family.files[-MOST_STRAYS:]]}
+            few = family.files if not family.folder else ends.values()
+            notes += [file for file in few if "readme" in file.name[len(family.folder) :].lower()]
         else:
             notes += [file for file in family.files if is_note(file.name)]
     return notes
 
 
+def _near_the_top(families: list[Family]) -> list[Family]:
+    """Of very many folders, return those where a project keeps its own files."""
+    if len(families) <= MANY_FAMILIES:
+        return families
+    # Such folders have names without numbers, which rules out nearly all the others at once.
+    words = [family for family in families if family.folder[-1:].isalpha() or not family.folder]
+    return [family for family in words if not family.folder or is_project_folder(family.folder.partition("/")[0])]
+
+
 def _in_project_folders(families: list[Family]) -> list[Family]:
     """Return the families in folders such as `docs`, unless such a folder looks like one more class."""
-    inside = [family for family in families if is_project_folder(family.folder)]
-    if not inside:
-        return []
-    others = [family for family in families if not is_project_folder(family.folder)]
+    inside = [family for family in _near_the_top(families) if is_project_folder(family.folder)]
     sizes: defaultdict[str, list[int]] = defaultdict(list)
-    for family in others:
-        sizes[family.extension].append(len(family.files))
+    for family in spread(families, MANY_FAMILIES) if inside else ():
+        if not is_project_folder(family.folder) and (family.folder or len(family.files) > MOST_FIGURES):
+            sizes[family.extension].append(len(family.files))
     usual = {extension: median(counts) for extension, counts in sizes.items()}
-    # A photo of any format may be a sample where the samples are photos.
-    return [family for family in inside if 2 * len(family.files) < usual.get(family.extension, MOST_STRAYS)]
+    return [
+        family
+        for family in inside
+        if 2 * len(family.files) < usual.get(family.extension, MOST_STRAYS)
+        or all(has_figure_name(file.name) for file in family.files[:MOST_STRAYS])
+    ]
 
 
 def _figures(families: list[Family]) -> list[SourceFile]:
     pictures = [family for family in families if family.media == "image"]
     figures = {file.name: file for file in files_of(_in_project_folders(families)) if _is_picture(file)}
-    for family in pictures:
+    for family in _near_the_top(pictures):
         if len(family.files) <= MOST_FIGURES:
             named = [file for file in family.files if has_figure_name(file.name)]
             is_apart = not family.folder and len(named) == len(family.files)
             figures |= {file.name: file for file in named if is_apart or stands_out(file, pictures)}
         elif not family.folder:
-            # Names that start with a word sort before or after the numbered ones.
             ends = [*family.files[:MOST_FIGURES], *family.files[-MOST_FIGURES:]]
             figures |= {file.name: file for file in ends if has_figure_name(file.name) and stands_out(file, [family])}
-    rest = without(families, figures.values())
-    # Beside nothing but scripts or one small file, the pictures are the data.
-    is_outnumbered = sum(not is_code(family.files[0].name) and len(family.files) for family in rest) > 0
-    return list(figures.values()) if len(figures) <= MOST_STRAYS and is_outnumbered else []
+        if len(figures) > MOST_STRAYS:
+            return []
+    # Beside nothing but scripts, the pictures are the data.
+    rest = without(families, figures.values()) if figures else []
+    return list(figures.values()) if any(not is_code(family.files[0].name) for family in rest) else []
 
 
 def _is_picture(file: SourceFile) -> bool:
@@ -198,13 +218,13 @@ def _is_picture(file: SourceFile) -> bool:
 
 
 def _project_files(families: list[Family]) -> list[SourceFile]:
-    others = [family for family in families if not family.media]
+    others = [family for family in _near_the_top(families) if not family.media]
     files = {file.name: file for family in others for file in _code_in(family)}
     pages = [family for family in _in_project_folders(families) if family.extension in ("md", "rst", "html", "pdf", "")]
     files |= {file.name: file for file in files_of(pages)}
     # Many files of one such kind, which outnumber all the rest, may be a dataset of code.
     kinds = Counter(split_extension(name)[1] for name in files)
-    rest = count_of(families) - len(files)
+    rest = count_of(families) - len(files) if files else 0
     return [file for name, file in files.items() if kinds[split_extension(name)[1]] <= max(MOST_STRAYS, rest // 10)]
 
 

@@ -157,7 +157,7 @@ def _aligned(survey: Survey, files: list[SourceFile]) -> Iterator[Candidate]:
         if len(lengths) > 1 or lengths <= {0, 1, 2}:
             continue
         patterns = {
-            re.sub(r"\W+", "_", field): one_or_all(
+            _field_for(field, smallest.get(field), survey): one_or_all(
                 [_pattern(before, field, after) for (before, after), group in groups.items() if field in group]
             )
             for field in fields
@@ -167,6 +167,14 @@ def _aligned(survey: Survey, files: list[SourceFile]) -> Iterator[Candidate]:
         doubt = "" if is_plain else f"line N of {one.name} and of {other.name} could be one sample, or two"
         yield _candidate(survey, files, unit="line", files=patterns).doubted(doubt)
         return
+
+
+def _field_for(name: str, file: SourceFile | None, survey: Survey) -> str:
+    """A file of labels with one word in each line gives the class. One with a tag for each token does not."""
+    if name.lower() not in ("label", "labels"):
+        return re.sub(r"\W+", "_", name)
+    lines = _head(file, survey).splitlines()[:100] if file else []
+    return "label" if all(len(line.split()) == 1 for line in lines) else "labels"
 
 
 def _pattern(before: str, field: str, after: str) -> str:

@@ -19,12 +19,13 @@ MAX_WILDCARDS_A_NAME = 8
 _TOKEN = re.compile(r"\[!?[^\]/]+\]|\{[^{}]*\}|\*\*/|\*\*|.", re.DOTALL)
 _PART = re.compile(r"\{([^\W\d]\w*)(?::(.+))?\}", re.DOTALL)
 _ANY_EXTENSION = rf"\.[^./]+(?:\.(?:{'|'.join(COMPRESSIONS)}))?"
+_ESCAPES = {ord(mark): f"[{mark}]" for mark in "*?[{}"}
 FilesSetting = str | Mapping[str, str | list[str]]
 
 
 def literal(text: str) -> str:
     """Return the pattern that matches this very text."""
-    return re.sub(r"[*?\[{}]", lambda mark: f"[{mark[0]}]", text)
+    return text if text.isalnum() else text.translate(_ESCAPES)
 
 
 def is_field(part: str) -> bool:

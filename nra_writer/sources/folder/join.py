@@ -1,10 +1,12 @@
 """Joins the rows of tables to the files that they name."""
 
+import os
 import posixpath
 import re
+from array import array
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 from msgspec.structs import replace
 
@@ -14,6 +16,7 @@ from nra_writer.formats import is_documentation, split_extension
 from nra_writer.manifest.source import JoinSettings, SourceSettings
 from nra_writer.sample import Notice, Reject, Skip
 from nra_writer.sources.base import Listing
+from nra_writer.sources.column_types import Converter, converters_for, label_converter
 from nra_writer.sources.discovery.file_index import FileIndex, plain_path
 from nra_writer.sources.discovery.path_patterns import ID, PathPattern
 from nra_writer.sources.discovery.patterns import expand_braces, matcher
@@ -21,7 +24,6 @@ from nra_writer.sources.discovery.private import PRIVATE_MEDIA, PRIVATE_RULES
 from nra_writer.sources.discovery.splits import splits_of_lists, splits_of_values
 from nra_writer.sources.files import SourceFile, local_copy
 from nra_writer.sources.folder.groups import FileGroup
-from nra_writer.sources.table.column_types import Converter, converters_for, label_converter
 from nra_writer.sources.table.reader import open_table
 from nra_writer.sources.table.rows import BadRow, Row, SkippedRow, split_value
 
@@ -29,17 +31,24 @@ from nra_writer.sources.table.rows import BadRow, Row, SkippedRow, split_value
 NAME_COLUMN = re.compile(r"(?:(.+?)[_ ])?file[_ ]?name(s?)", re.IGNORECASE)
 
 
-class _EncodedRows:
-    """All the rows of one file. As Python's objects, a large set's polygons would take several times the memory."""
+class _SpooledRows:
+    """All the rows of one file. They wait in a temporary file, since a large set's polygons would fill the memory."""
 
-    def __init__(self) -> None:
-        self._lines = bytearray()
+    def __init__(self, spool: IO[bytes]) -> None:
+        self._spool = spool
+        # The offset and the length of each row.
+        self._places = array("q")
 
     def add(self, row: dict[str, Any]) -> None:
-        self._lines += encode_values(row) + b"\n"
+        encoded = encode_values(row)
+        self._places.extend((self._spool.seek(0, os.SEEK_END), self._spool.write(encoded)))
 
     def rows(self) -> list[dict[str, Any]]:
-        return [decode_values(line) for line in bytes(self._lines).splitlines()]
+        rows = []
+        for offset, length in zip(self._places[::2], self._places[1::2], strict=True):
+            self._spool.seek(offset)
+            rows.append(decode_values(self._spool.read(length)))
+        return rows
 
 
 class _Joined(NamedTuple):
@@ -89,7 +98,8 @@ def key_in(cell: Any, part: PathPattern | None) -> Any:
 class TableJoin:
     """Gives samples the rows that name their files."""
 
-    def __init__(self, groups: list[FileGroup], settings: SourceSettings, listing: Listing) -> None:
+    def __init__(self, groups: list[FileGroup], settings: SourceSettings, listing: Listing, spool: IO[bytes]) -> None:
+        self._spool = spool
         self.columns: set[str] = set()
         self._groups, self._settings, self._listing = groups, settings, listing
         self._owners = {entry[3].name: group for group in groups for entry in group.files}
@@ -109,7 +119,7 @@ class TableJoin:
         self, join: JoinSettings, tables: list[SourceFile], splits: dict[str, str | None], matched_later: set[str]
     ) -> None:
         new: defaultdict[int, list[_Joined]] = defaultdict(list)
-        lists: defaultdict[int, _EncodedRows] = defaultdict(_EncodedRows)
+        lists: defaultdict[int, _SpooledRows] = defaultdict(lambda: _SpooledRows(self._spool))
         for table in tables:
             # Such a table lies among its files, and their folders give their splits.
             is_metadata = posixpath.basename(table.name).lower().startswith("metadata.")
@@ -287,7 +297,9 @@ class TableJoin:
             for new in rows:
                 values = dict(old.values)
                 for name, value in new.values.items():
-                    values[f"{stem}_{name}" if name in old.values and old.values[name] != value else name] = value
+                    values[
+                        f"{stem}_{name}" if name in old.values and _plain(old.values[name]) != _plain(value) else name
+                    ] = value
                 self.columns.update(values)
                 merged.append(_Joined(values, old.files | new.files, old.field or new.field))
 
@@ -324,13 +336,16 @@ class TableJoin:
         self._listing.joined.append(f'splits from the column "{column}"')
 
 
+def _plain(value: Any) -> Any:
+    return value.rows() if isinstance(value, _SpooledRows) else value
+
+
 def _values_of(sample: FileGroup, row: _Joined, converters: dict[str, Converter]) -> dict[str, Any]:
     """The files' own fields come first: a column `text` beside a caption file becomes `metadata_text`."""
     taken = {entry[0] or "file" for entry in sample.files} | {"__key__"}
     values = {}
     for name, value in ((sample.parts or {}) | row.values).items():
-        if isinstance(value, _EncodedRows):
-            value = value.rows()
+        value = _plain(value)
         if value is not None and name in converters:
             value = converters[name](value)
         values[f"metadata_{name}" if name in taken else name] = value

@@ -1,5 +1,6 @@
 """Loose files, each of which is a sample or a field of one, with the tables that are joined to them."""
 
+import tempfile
 import unicodedata
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack
@@ -18,14 +19,14 @@ from nra_writer.manifest.source import SourceSettings
 from nra_writer.sample import Blob, Kind, Notice, Record, Reject, Sample
 from nra_writer.sources.base import Listing, Shard, numbered_classes, version_of
 from nra_writer.sources.changes import ListedFile
+from nra_writer.sources.column_types import Converter, converters_for
 from nra_writer.sources.containers.members import Member
 from nra_writer.sources.cuts import Room, rank_of, volume_starts
 from nra_writer.sources.discovery.path_patterns import FilePatterns
 from nra_writer.sources.discovery.splits import split_order
-from nra_writer.sources.files import SHARD_BYTES, SHARD_SAMPLES, SourceFile, SourceFiles, as_utf8, load
+from nra_writer.sources.files import IN_MEMORY_BYTES, SHARD_BYTES, SHARD_SAMPLES, SourceFile, SourceFiles, as_utf8, load
 from nra_writer.sources.folder.groups import FileGroup, group_files
 from nra_writer.sources.folder.join import TableJoin, named_by
-from nra_writer.sources.table.column_types import Converter, converters_for
 
 
 def list_shards(found: SourceFiles, settings: SourceSettings) -> Listing:
@@ -82,9 +83,10 @@ def samples_of_folder(
     listing.joined += [f"the files of {field}" for field in patterns.fields[1:]]
     listing.features |= {field: {"names": names} for field, names in (settings.class_names or {}).items()}
     if joins:
-        joined = TableJoin(groups, settings, listing)
-        joined.add_all(joins)
-        return joined.samples(), joined.columns
+        with tempfile.SpooledTemporaryFile(IN_MEMORY_BYTES, prefix="nra-rows-") as spool:
+            joined = TableJoin(groups, settings, listing, spool)
+            joined.add_all(joins)
+            return joined.samples(), joined.columns
     converters = converters_for(dict(settings.types or {}))
     for group in groups:
         if group.parts:

@@ -44,7 +44,12 @@ def json_rows(file: SourceFile, text: TextFile, span: Span, settings: SourceSett
         values: Iterable[Any] = () if span[0] else _of_document(file, text, records)
     else:
         values = _of_lines(text, span, records)
+    innermost = records.rpartition(".")[2]
     for value in values:
+        # A row that is an array lies among its parents' fields, under the name of its own array.
+        if settings.columns and "." in records and isinstance(value, dict) and type(value.get(innermost)) is list:
+            named = _named(value.pop(innermost), settings.columns)
+            value = with_parents(named, [("", value)]) if isinstance(named, dict) else named
         yield value if isinstance(value, dict | BadRow | SkippedRow) else _named(value, settings.columns)
 
 

@@ -21,10 +21,10 @@ from nra_writer.manifest.source import SourceSettings
 from nra_writer.sample import Notice, Record, Skip
 from nra_writer.sources.base import Listing, Shard, version_of
 from nra_writer.sources.changes import ListedFile, checked_afterwards, stamp_of
+from nra_writer.sources.column_types import Converter
 from nra_writer.sources.discovery.private import PRIVATE_MEDIA, Privacy, glob_for
 from nra_writer.sources.discovery.splits import files_by_split
 from nra_writer.sources.files import SHARD_BYTES, SHARD_SAMPLES, SourceFile, SourceFiles, load
-from nra_writer.sources.table.column_types import Converter
 from nra_writer.sources.table.reader import open_table
 from nra_writer.sources.table.rows import BadRow, Columns, Row, RowConverter, RowWarning, SkippedRow, SplitRows
 

@@ -14,11 +14,11 @@ from nra_writer.manifest.source import WHITESPACE, SourceSettings
 from nra_writer.sample import Record, Rows
 from nra_writer.sources.base import Listing, Shard
 from nra_writer.sources.changes import ListedFile
+from nra_writer.sources.column_types import Converter, converters_for, label_converter
 from nra_writer.sources.discovery.row_files import classes_in_paths, take_matching
 from nra_writer.sources.discovery.splits import files_by_split
 from nra_writer.sources.files import SHARD_BYTES, SourceFile, SourceFiles
 from nra_writer.sources.table import csv_rows, links
-from nra_writer.sources.table.column_types import Converter, converters_for, label_converter
 from nra_writer.sources.table.reader import format_of, open_table
 from nra_writer.sources.table.rows import Columns, Row, RowConverter, SplitRows
 from nra_writer.sources.table.split_column import split_by_column

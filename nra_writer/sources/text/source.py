@@ -12,12 +12,13 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from nra_reader.errors import SourceError
+from nra_reader.errors import SourceError, UsageError
 from nra_writer.formats import BY_EXTENSION, inner_extension, is_documentation
 from nra_writer.manifest.source import SourceSettings
 from nra_writer.sample import Record, Reject, Rows, Sample
 from nra_writer.sources.base import Listing, Shard, version_of
 from nra_writer.sources.changes import ListedFile
+from nra_writer.sources.column_types import label_converter
 from nra_writer.sources.discovery.path_patterns import ANY_FIELD
 from nra_writer.sources.discovery.row_files import classes_in_paths, take_matching
 from nra_writer.sources.files import SourceFile, SourceFiles
@@ -50,6 +51,15 @@ def list_shards(found: SourceFiles, settings: SourceSettings) -> Listing:
     if classes := classes_in_paths(found, settings):
         listing.label_field, listing.label_in_ids = label, False
         listing.features[label] = {"type": "label", "names": classes}
+    elif settings.label is not False and any(label in group.names for group in groups.values()):
+        listing.label_field, listing.label_in_ids = label, False
+        if settings.label_names:
+            listing.features[label] = {"type": "label", "names": settings.label_names}
+    elif settings.label or settings.label_names:
+        raise UsageError(
+            f'No field or part of source.files is called "{label}", so the texts have no labels. Change source.label.',
+            settings=["label", "files"],
+        )
     # Offsets in one file say nothing of the lines of another, so aligned files are read whole.
     is_aligned = any(len(group.names) > 1 for group in groups.values())
     cut = (lambda file: [WHOLE]) if is_aligned else pieces_of(files)
@@ -98,14 +108,23 @@ def read(
     texts = [TextFile(file, file.on_disk(local), settings.encoding) for file in fields.files.values()]
     split, stem = shard.split, f"{piece.number:05d}"
     prefix = f"{split}/{stem}-" if split else f"{stem}-"
+    label = "" if settings.label is False else settings.label or "label"
+    as_label = label_converter(settings.label_names) if settings.label_names else _number_or_name
 
     def records(rows: Iterable[tuple[str, ...]], first: int = 0) -> Iterator[Record]:
         for number, row in enumerate(rows, first):
             key = f"{prefix}{number:06d}"
             if any(map(contains, row, repeat(INVALID))):
                 yield Reject(key, texts[0].invalid)
+                continue
+            values: dict[str, Any] = dict(zip(fields.files, row, strict=True), **fields.values)
+            try:
+                if label in fields.files:
+                    values[label] = as_label(values[label].strip())
+            except ValueError as error:
+                yield Reject(key, str(error))
             else:
-                yield Sample(key, split, dict(zip(fields.files, row, strict=True), **fields.values))
+                yield Sample(key, split, values)
 
     if in_batches and not piece.more and settings.unit in (None, "line") and texts[0].can_be_cut:
         first = 0
@@ -119,6 +138,10 @@ def read(
         units = [_units(name, text, piece, settings, files) for name, text in zip(names, texts, strict=True)]
         rows = zip(*units, strict=True) if len(units) == 1 else _side_by_side(names, units, settings.unit or "line")
         yield from first_rows(records(rows), settings.first_rows)
+
+
+def _number_or_name(line: str) -> int | str:
+    return int(line) if re.fullmatch(r"0|-?[1-9][0-9]{0,17}", line) else line
 
 
 def _units(name: str, text: TextFile, piece: Piece, settings: SourceSettings, files: ExitStack) -> Iterator[str]:

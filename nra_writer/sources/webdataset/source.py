@@ -19,6 +19,7 @@ from nra_writer.manifest.source import SourceSettings
 from nra_writer.sample import Blob, Kind, Notice, Record, Reject, Sample, Skip
 from nra_writer.sources.base import Listing, Shard, version_of
 from nra_writer.sources.changes import ListedFile
+from nra_writer.sources.column_types import label_converter
 from nra_writer.sources.containers import tar
 from nra_writer.sources.containers.members import open_stretches
 from nra_writer.sources.containers.streams import unpacked
@@ -26,7 +27,6 @@ from nra_writer.sources.discovery.private import Privacy
 from nra_writer.sources.discovery.row_files import take_matching
 from nra_writer.sources.discovery.splits import files_by_split, split_named
 from nra_writer.sources.files import IN_MEMORY_BYTES, SourceFile, SourceFiles, as_utf8, copy_bytes, spooled
-from nra_writer.sources.table.column_types import label_converter
 from nra_writer.sources.webdataset.samples import TarSamples
 
 
