@@ -146,6 +146,27 @@ RIGHT = {
         3,
         ("img/a3", "test", {"image": "img/a3.jpg", "annotations": [{"xmin": "3"}]}),
     ),
+    "splits within a folder that is named like one": (
+        named("train_data/rec/train/w1.jpg", "train_data/rec/test/w2.jpg")
+        | {"train_data/rec/gt_train.txt": "train/w1.jpg\tone\n", "train_data/rec/gt_test.txt": "test/w2.jpg\ttwo\n"},
+        2,
+        ("train_data/rec/test/w2", "test", {"image": "train_data/rec/test/w2.jpg", "label": "two"}),
+    ),
+    "the same with no lists": (
+        named("train_data/rec/train/w1.jpg", "train_data/rec/test/w2.jpg"),
+        2,
+        ("train_data/rec/test/w2", "test", {"image": "train_data/rec/test/w2.jpg"}),
+    ),
+    "a figure in images": (
+        CLASSES | named("images/pipeline.jpg"),
+        4,
+        ("dog/1", None, {"image": "dog/1.jpg", "label": "dog"}),
+    ),
+    "tables whose names end in many ways": (
+        dict.fromkeys(["cpu_24ae8d.csv", "nyc_taxi.csv"], "when,value\nnoon,1\n"),
+        2,
+        ("00001-000000", None, {"when": "noon", "value": "1", "subset": "nyc_taxi"}),
+    ),
     "Kaldi": (
         named("wav/x.wav", "wav/y.wav")
         | {"data/train/wav.scp": "u1 wav/x.wav\n", "data/train/text": "u1 SAY  IT\n", "data/train/spk2utt": "s u1\n"}
@@ -267,6 +288,33 @@ OFFERED = {
         {"a.json": json.dumps({"train": [["hi", "greet"]], "test": [["bye", "leave"]]})},
         2,
         ("test/00000-000001", "test", {"column_1": "bye", "column_2": "leave", "key": "test"}),
+    ),
+    "two dates with one mask and a list": (
+        named(*(f"{side}/{place}.png" for side in ("A", "B", "label") for place in ("kite", "pear", "shed")))
+        | {"list/train.txt": "kite.png\npear.png\n", "list/val.txt": "shed.png\n"},
+        3,
+        ("A/shed", "validation", {"a": "A/shed.png", "b": "B/shed.png", "labels": "label/shed.png"}),
+    ),
+    "many references for each line": (
+        {
+            f"set.{split}.{field}": f"{field} a\n{field} b\n{field} c\n"
+            for split in ("valid", "test")
+            for field in ("orig", *each("simp.{}", *range(5)))
+        },
+        6,
+        ("test/00000-000002", "test", {"orig": "orig c"} | {f"simp_{n}": f"simp.{n} c" for n in range(5)}),
+    ),
+    "splits of rows among other documents": (
+        {f"other/{kind}/{name}{n}.json": "{}" for kind, name in (("x", "fold"), ("y", "part")) for n in range(20)}
+        | {"stats.csv": "other/x/fold1.json,377\nother/x/fold2.json,12\n"}
+        | {"bank/train.csv": "text,intent\nhi,greet\n", "bank/test.csv": "text,intent\nbye,leave\n"},
+        2,
+        ("test/00000-000000", "test", {"text": "bye", "intent": "leave"}),
+    ),
+    "a folder that is no part of the pairs": (
+        named(*each("{}/1.png", "original_png", "noisy5"), "original/77.jpg"),
+        1,
+        ("original_png/1", None, {"image": "original_png/1.png", "noisy5": "noisy5/1.png"}),
     ),
     "a split's lines": ({"train.txt": "one\ntwo\n"}, 2, ("train/00000-000001", "train", {"text": "two"})),
 }

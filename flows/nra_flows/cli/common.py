@@ -1,6 +1,7 @@
 """What the commands share: options, output and the progress bar."""
 
 import json
+import re
 import sys
 import time
 from collections.abc import Iterator
@@ -49,6 +50,12 @@ _CONTROLS_BUT_LAYOUT = {code: text for code, text in _CONTROLS.items() if chr(co
 Reading = Annotated[
     int | None, typer.Option(min=1, metavar="N", help="Take this one of the readings that a refusal has offered.")
 ]
+Files = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="FIELD=PATTERN", help="A field's files, as in image={split}/{label}/{id}.jpg. May be repeated."
+    ),
+]
 ZipEncoding = Annotated[str | None, typer.Option(metavar="NAME", help="Of the names in a zip. Default: UTF-8.")]
 
 
@@ -57,6 +64,15 @@ def dependencies_of(given: list[str] | None) -> list[str] | None:
     if not given:
         return None
     return [entry for entry in given if entry not in ("none", "")]
+
+
+def patterns_of(given: list[str] | None) -> dict[str, list[str]] | None:
+    """Turn the values of `--files` into source.files. A bare pattern puts each file in the field of its kind."""
+    patterns: dict[str, list[str]] = {}
+    for text in given or ():
+        named = re.fullmatch(r"(\w+|\*)=(.+)", text, re.DOTALL)
+        patterns.setdefault(named[1] if named else "*", []).append(named[2] if named else text)
+    return patterns or None
 
 
 def one_line(text: str) -> str:

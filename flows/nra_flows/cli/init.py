@@ -2,11 +2,11 @@
 
 import os
 from enum import StrEnum
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
-from nra_flows.cli.common import Json, Reading, ZipEncoding, show
+from nra_flows.cli.common import Files, Json, Reading, ZipEncoding, patterns_of, show
 
 app = typer.Typer()
 
@@ -31,6 +31,7 @@ def init(
     unit: Annotated[Unit | None, typer.Option(help="What one sample of text is.")] = None,
     encoding: Annotated[str | None, typer.Option(help="Of text and tables, such as cp1252.")] = None,
     reading: Reading = None,
+    files: Files = None,
     zip_encoding: ZipEncoding = None,
     as_json: Json = False,
 ) -> None:
@@ -40,8 +41,8 @@ def init(
 
     # A manifest's relative paths count from its own folder, and nobody knows yet where this one will be saved.
     paths = [path if "://" in path else os.path.abspath(os.path.expanduser(path)) for path in sources]
-    source = {"path": paths, "config": config, "unit": unit and unit.value, "encoding": encoding}
-    source["zip_encoding"] = zip_encoding
+    source: dict[str, Any] = {"path": paths, "config": config, "unit": unit and unit.value, "encoding": encoding}
+    source |= {"files": patterns_of(files), "zip_encoding": zip_encoding}
     settings = parse_manifest({"name": name or "init", "source": source}, "The call").source
     text = starter_manifest(settings, name, reading)
     show({"manifest": text + "\n"}, text, as_json)

@@ -1,6 +1,5 @@
 """The commands that write one archive, and make keys."""
 
-import re
 import sys
 from collections.abc import Callable
 from functools import partial
@@ -12,6 +11,7 @@ import typer
 from nra_flows.cli.common import (
     AllowUnauthenticated,
     DependsOn,
+    Files,
     Force,
     Json,
     KeyOption,
@@ -20,6 +20,7 @@ from nra_flows.cli.common import (
     ZipEncoding,
     dependencies_of,
     note,
+    patterns_of,
     progress_bar,
     show,
 )
@@ -42,15 +43,6 @@ def _text(metavar: str, help: str) -> Any:
 
 def _or_false(name: str | None) -> str | Literal[False] | None:
     return False if name == "false" else name
-
-
-def _patterns_of(given: list[str]) -> dict[str, list[str]] | None:
-    """Turn the values of `--files` into source.files. A bare pattern puts each file in the field of its kind."""
-    patterns: dict[str, list[str]] = {}
-    for text in given:
-        named = re.fullmatch(r"(\w+|\*)=(.+)", text, re.DOTALL)
-        patterns.setdefault(named[1] if named else "*", []).append(named[2] if named else text)
-    return patterns or None
 
 
 def _asking(run: Callable[[int | None], T], reading: int | None, as_json: bool) -> T:
@@ -98,10 +90,7 @@ def pack(
         typer.Option(help="What one sample of text is. Default: a file."),
     ] = None,
     reading: Reading = None,
-    files: Annotated[
-        list[str] | None,
-        _text("FIELD=PATTERN", "A field's files, as in image={split}/{label}/{id}.jpg. May be repeated."),
-    ] = None,
+    files: Files = None,
     zip_encoding: ZipEncoding = None,
     encoding: Annotated[str | None, typer.Option(metavar="NAME", help="Of text and tables. Default: UTF-8.")] = None,
     label: Annotated[
@@ -147,7 +136,7 @@ def pack(
     source |= {"join": {"table": join, "column": join_column} if join_column else _or_false(join)}
     source |= {"delimiter": "\t" if delimiter in ("tab", "\\t") else delimiter, "header_line": header_line}
     source |= {"columns": columns and [name.strip() for name in columns.split(",")], "quoted": quoted}
-    source |= {"files": _patterns_of(files or []), "zip_encoding": zip_encoding}
+    source |= {"files": patterns_of(files), "zip_encoding": zip_encoding}
     if dry_run:
         from nra_writer.pipeline.preview import preview_pack
 

@@ -110,6 +110,9 @@ def _stores_a_table_whole(candidate: Candidate, survey: Survey) -> str:
         return ""
     left = [file for file in candidate.left_out.get(UNCLAIMED, ()) if inner_extension(file.name) in TABLE_EXTENSIONS]
     if left and field_of(candidate.samples[0].name) not in MEDIA_FIELDS:
+        splits = splits_of_files([file.name for file in left])
+        if split_table := next((name for name, split in splits.items() if split), None):
+            return f"it leaves out the table {split_table}, which is a split"
         largest = max(left, key=lambda file: file.size)
         if largest.size >= sum(file.size for file in candidate.samples):
             return f"it leaves out the table {largest.name}, which is larger than all of the samples"

@@ -71,7 +71,10 @@ def join_tables(survey: Survey, stated: list[JoinSettings], tables: list[SourceF
     names = {file.name for file in tables} | {file.name for join in stated for file in named_by(join, files)}
     finder = JoinFinder([file for file in files_of(samples) if file.name not in names], settings)
     joins = [finder.completed(join, named_by(join, files)[0]) for join in stated]
-    joins += finder.joins_of(tables)
+    found = finder.joins_of(tables)
+    # Beside documents, a table that names a few of them is a list of statistics or of examples.
+    if any(family.media for family in samples) or finder.name_most(found, tables):
+        joins += found
     taken = {file.name: file for join in joins for file in named_by(join, files)}
     stems = {split_extension(name)[0] for name in taken}
     repeating = {one.name: one for one in tables if one.name not in taken and split_extension(one.name)[0] in stems}

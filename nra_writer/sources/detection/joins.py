@@ -57,7 +57,7 @@ def stated_joins(files: list[SourceFile], settings: SourceSettings) -> list[Join
 class JoinFinder:
     def __init__(self, samples: list[SourceFile], settings: SourceSettings) -> None:
         self._index = FileIndex(file.name for file in samples)
-        self._settings = settings
+        self._settings, self._count = settings, len(samples)
         # A table in which several columns could name the files, with those columns.
         self.in_doubt: dict[str, list[str]] = {}
 
@@ -96,6 +96,14 @@ class JoinFinder:
             alike.setdefault(kind, (join, []))[1].append(name)
         joins = [replace(join, table=names[0] if len(names) == 1 else names) for join, names in alike.values()]
         return [*joins, *chained.values()]
+
+    def name_most(self, joins: list[JoinSettings], tables: list[SourceFile]) -> bool:
+        """Tell whether these joins name half of the samples, as far as their first rows show."""
+        named: set[str] = set()
+        for join in joins:
+            for table in named_by(join, tables)[:MOST_TABLES]:
+                named |= self._files_named(table, join)
+        return 2 * len(named) >= min(self._count, _ROWS_LOOKED_AT)
 
     def _files_named(self, table: SourceFile, join: JoinSettings) -> set[str]:
         """Return the files that a table's first rows name."""

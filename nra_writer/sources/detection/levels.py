@@ -119,11 +119,12 @@ class _Tree:
                 at += 1
             among_others |= names
 
-        def wraps(split: str, name: str) -> bool:
-            repeats_split = name == split or (split_named(name) or name) == split_named(split)
+        def wraps(split: str, at: int, name: str) -> bool:
+            is_within = self.split_depth is not None and at + self._skipped >= self.split_depth
+            repeats_split = is_within and (name == split or (split_named(name) or name) == split_named(split))
             return repeats_split or name.lower() in CONTAINERS or bool(_NO_CLASS.fullmatch(name))
 
-        return {(split, at, name) for split, at, name in lone if name not in among_others and wraps(split, name)}
+        return {(split, at, name) for split, at, name in lone if name not in among_others and wraps(split, at, name)}
 
 
 def propose_levels(
@@ -266,9 +267,15 @@ def _split_depth(paths: list[list[str]], first: int, stated: dict[str, str]) -> 
         are_several = len(set(splits.values())) > 1 and len(splits) >= len(others)
         # As in train/cat beside holdout/cat.
         have_same_classes = len(others) < 3 and len(set.intersection(*below.values())) > 1
-        # A lone folder such as `test_photos` that wraps real splits is no split itself.
-        inner = next(iter(below.values()))
-        wraps = len(below) == 1 and bool(inner) and all(map(split_named, inner))
-        if (have_same_classes or not others or are_several) and not wraps:
+        if not (have_same_classes or not others or are_several):
+            continue
+        if len(below) > 1:
             return depth
+        # A lone folder such as `train_data` that wraps real splits is no split itself.
+        deeper = _split_depth(paths, depth + 1, stated)
+        inner = {path[deeper] for path in paths if len(path) > deeper} if deeper is not None else set()
+        wraps = len({split_named(name) for name in inner} - {None}) > 1 or (
+            deeper == depth + 1 and all(map(split_named, inner))
+        )
+        return deeper if wraps else depth
     return None

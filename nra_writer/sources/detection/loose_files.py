@@ -37,6 +37,7 @@ from nra_writer.sources.files import SourceFile
 from nra_writer.sources.folder.join import named_by
 
 OUTSIDE = "a file outside the folders of the classes and splits: source.unit `file` stores it"
+UNPAIRED = "a file in a folder that is no part of the pairs"
 _NAMES_LOOKED_AT = 2000
 # Beside photos, such a file describes them or is a copy of them.
 _NEVER_AMONG_MEDIA = (*TABLE_EXTENSIONS, "zip", "7z", "rar", "tar", "tgz", "nra")
@@ -79,21 +80,38 @@ class _Proposer:
             return []
         joined = self._join(certain, samples, others)
         candidates = list(self._of_pairing(certain, samples, joined))
-        # A table that gives each file a row says that each is a sample.
-        if joined.joins or self._survey.settings.label:
+        if self._survey.settings.label or self._survey.settings.join is not None or self._stores_all:
             return candidates
-        likely = self._finder.pairing(Evidence.LIKELY)
-        is_likely = len(likely.overlaps) > len(certain.overlaps)
-        more = likely if is_likely else self._finder.pairing(Evidence.POSSIBLE)
+        if doubt := _folder_without_partners(certain, samples):
+            candidates = [one.doubted(doubt) for one in [self._as_pairs(certain, samples, joined), *candidates]]
         among_samples = set(samples)
-        new = [overlap for overlap in more.overlaps if overlap.other in among_samples]
+        likely = [one for one in self._finder.pairing(Evidence.LIKELY).overlaps if one.other in among_samples]
+        # Within one folder, a table that gives each file a row says that each is a sample.
+        likely = [one for one in likely if not joined.joins or one.main.path != one.other.path]
+        if joined.joins and not likely:
+            return candidates
+        pairings = [self._finder.pairing(Evidence.POSSIBLE)]
+        if likely:
+            pairings.append(self._finder.pairing(Evidence.LIKELY))
+        new = likely or [overlap for overlap in pairings[0].overlaps if overlap.other in among_samples]
         if not new:
             return candidates
         one, other = next(iter(new[0].pairs.values()))
         doubt = f"{one.name} and {other.name} could be two samples, or belong to one"
-        mains = set(more.mains)
-        paired = [one.doubted(doubt) for one in self._of_pairing(more, [s for s in samples if s in mains], joined)]
-        return [*paired[:2], *(one.doubted(doubt) for one in candidates)] if is_likely else [*candidates, paired[0]]
+        paired = [self._as_pairs(pairing, samples, joined).doubted(doubt) for pairing in pairings]
+        return [*paired, *(one.doubted(doubt) for one in candidates)] if likely else [*candidates, *paired]
+
+    def _as_pairs(self, pairing: Pairing, samples: list[Strand], joined: Joined) -> Candidate:
+        """Return the reading of a pairing that is not certain. Folders that have no part in it are left out."""
+        paired = {overlap.main for overlap in pairing.overlaps}
+        partners = {overlap.other for overlap in pairing.overlaps}
+        # A split may lack its partners, as a test set lacks its targets.
+        names = {strand.path[-1] for strand in paired if strand.path}
+        mains = [one for one in samples if one in paired or (one not in partners and not names.isdisjoint(one.path))]
+        taken = {*mains, *partners}
+        rest = files_of(strand.family for strand in samples if strand not in taken)
+        candidate = next(self._of_pairing(pairing, mains or samples, joined))
+        return replace(candidate, left_out={**candidate.left_out, UNPAIRED: rest if mains else []})
 
     def _tree_of(self, strand: Strand) -> JoinSettings | None:
         return next((join for join, names in self._trees if strand.family.files[0].name in names), None)
@@ -248,6 +266,18 @@ class _Proposer:
             candidate = replace(candidate, left_out={**base.left_out, UNCLAIMED: unclaimed})
         has_splits = any(levels.has("split", folder) for folder in levels.pieces)
         yield from joined.applied_to(candidate, has_splits=has_splits)
+
+
+def _folder_without_partners(pairing: Pairing, samples: list[Strand]) -> str:
+    """Return the evidence that a folder beside paired ones holds something else. A whole split may lack partners."""
+    trees = [overlap for overlap in pairing.overlaps if overlap.main.path != overlap.other.path]
+    paired = {overlap.main.family.folder for overlap in trees}
+    parents = {folder.rpartition("/")[0] for folder in paired}
+    for strand in samples if trees else ():
+        parent, _, name = strand.family.folder.rpartition("/")
+        if strand.family.folder not in paired and name and parent in parents and not words.split_words(name):
+            return f"{strand.family.folder} has no files such as {trees[0].other.family.files[0].name}, as others have"
+    return ""
 
 
 def _likely_samples(strands: list[Strand], *, has_pairs: bool) -> list[Strand]:

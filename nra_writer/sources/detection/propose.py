@@ -164,12 +164,13 @@ def _of_few_media(survey: Survey) -> list[Candidate]:
     insist = any(getattr(survey.settings, key) for key in _SETTINGS_OF_TABLES)
     lookalikes.refuse_other_formats(survey)
     as_files = [] if insist else propose_files(survey)
-    if as_files and as_files[0].settings.join:
+    if as_files and as_files[0].settings.join and not evidence_against(as_files[0], survey):
         return as_files
     as_rows = propose_tables(survey, insist=insist) + propose_arrays(survey, insist=False)
     passing = [candidate for candidate in as_rows if not evidence_against(candidate, survey)]
     if not passing and not insist:
         as_rows += propose_texts(survey)
+        as_rows.sort(key=lambda candidate: -sum(file.size for file in candidate.samples))
     # A reading of rows that leaves out most of the data says nothing against the files being samples.
     size = sum(file.size for file in survey.files)
     serious = [

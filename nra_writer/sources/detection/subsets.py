@@ -6,12 +6,15 @@ from collections.abc import Collection
 
 from nra_writer.formats import COMPRESSIONS, split_extension
 from nra_writer.sources.detection.candidate import one_or_all
-from nra_writer.sources.discovery.path_patterns import ANY_FIELD, MAX_PATTERNS, literal
+from nra_writer.sources.detection.survey import spread
+from nra_writer.sources.discovery.path_patterns import ANY_FIELD, MAX_PATTERNS, FilePatterns, literal
 from nra_writer.sources.discovery.splits import CONTAINERS, split_named, splits_of_files
 from nra_writer.sources.files import SourceFile
 
 _TOKEN = re.compile(r"[^\W_]+")
 _MOST_PATTERNS = MAX_PATTERNS // 10
+# For each name in a path: what stands before its telling words, those words, and what follows.
+_Levels = list[tuple[str, str, str]]
 
 
 def patterns_of_row_files(
@@ -28,10 +31,28 @@ def patterns_of_row_files(
     names = (name for name in ("subset", "subset_2", "subset_3", "subset_4") if name not in columns)
     parts = dict(zip(varying, names, strict=False))
     patterns = [_pattern_of(levels, parts) + _ending_of(name) for name, levels in paths.items()] if parts else []
+    if parts and len(set(patterns)) <= _MOST_PATTERNS and not _give_the_cores(patterns, paths, parts):
+        # One file's pattern would cut another's name short, so the names are kept whole.
+        whole = {name: _kept_whole(levels, parts) for name, levels in paths.items()}
+        patterns = [_pattern_of(levels, parts) + _ending_of(name) for name, levels in whole.items()]
     if not parts or len(set(patterns)) > _MOST_PATTERNS:
         patterns = [f"**/*{_ending_of(name)}" if _ending_of(name) else literal(name) for name in paths]
     some = one_or_all(patterns)
     return some if isinstance(some, str) else {ANY_FIELD: some}
+
+
+def _give_the_cores(patterns: list[str], paths: dict[str, _Levels], parts: dict[int, str]) -> bool:
+    matcher = FilePatterns({ANY_FIELD: list(dict.fromkeys(patterns))})
+    for name in spread(list(paths), 500):
+        levels, match = paths[name], matcher.match(name)
+        cores = {part: levels[at][1] for at, part in parts.items() if len(levels) >= -at and levels[at][1]}
+        if match is None or match.parts != cores:
+            return False
+    return True
+
+
+def _kept_whole(levels: _Levels, parts: dict[int, str]) -> _Levels:
+    return [("", "".join(level), "") if at in parts else level for at, level in enumerate(levels, -len(levels))]
 
 
 def _ending_of(name: str) -> str:
@@ -42,7 +63,7 @@ def _ending_of(name: str) -> str:
     return literal(name[len(stem) :])
 
 
-def _levels_of(name: str) -> list[tuple[str, str, str]]:
+def _levels_of(name: str) -> _Levels:
     """Cut each name in a path into what it says of the rows, and what stands before and after that."""
     stem, extension = split_extension(name)
     stem = split_extension(stem)[0] if extension in COMPRESSIONS else stem
@@ -61,7 +82,7 @@ def _is_telling(token: str) -> bool:
     return not (is_hash or is_filler or split_named(word))
 
 
-def _pattern_of(levels: list[tuple[str, str, str]], parts: dict[int, str]) -> str:
+def _pattern_of(levels: _Levels, parts: dict[int, str]) -> str:
     def loosely(text: str) -> str:
         """Numbers and partitions differ from file to file."""
         if "=" in text:

@@ -26,6 +26,7 @@ MOST_FIGURES = 10
 MANY_FAMILIES = 2000
 _MOST_SNIFFED = 100
 _LARGEST_SCRIPT = 1 << 20
+_FOLDERS_OF_PICTURES = ("image", "images", "img", "imgs", "pic", "pics", "pictures", "media", "fig", "figure")
 _NOTE_EXTENSIONS = ("txt", "md", "rst", "html", "pdf", "json", "")
 T = TypeVar("T")
 
@@ -199,7 +200,9 @@ def _figures(families: list[Family]) -> list[SourceFile]:
     pictures = [family for family in families if family.media == "image"]
     figures = {file.name: file for file in files_of(_in_project_folders(families)) if _is_picture(file)}
     for family in _near_the_top(pictures):
-        if len(family.files) <= MOST_FIGURES:
+        if family.folder.lower() in _FOLDERS_OF_PICTURES and _are_odd_ones(family, pictures):
+            figures |= {file.name: file for file in family.files}
+        elif len(family.files) <= MOST_FIGURES:
             named = [file for file in family.files if has_figure_name(file.name)]
             is_apart = not family.folder and len(named) == len(family.files)
             figures |= {file.name: file for file in named if is_apart or stands_out(file, pictures)}
@@ -211,6 +214,13 @@ def _figures(families: list[Family]) -> list[SourceFile]:
     # Beside nothing but scripts, the pictures are the data.
     rest = without(families, figures.values()) if figures else []
     return list(figures.values()) if any(not is_code(family.files[0].name) for family in rest) else []
+
+
+def _are_odd_ones(family: Family, pictures: list[Family]) -> bool:
+    """Tell whether a few pictures in `images` are unlike the many that lie elsewhere."""
+    others = [other for other in pictures if other.folder != family.folder]
+    is_few = len(family.files) <= min(MOST_FIGURES, count_of(others) // 3)
+    return is_few and all(stands_out(file, others) and not re.search(r"\d\d", stem_of(file)) for file in family.files)
 
 
 def _is_picture(file: SourceFile) -> bool:

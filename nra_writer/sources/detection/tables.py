@@ -140,7 +140,8 @@ def _of_one_schema(
     wanted = columns[main.name]
 
     def is_beside(table: SourceFile) -> bool:
-        is_other = bool(wanted) and columns[table.name] not in (wanted, frozenset())
+        is_known = bool(columns[table.name]) or is_side_name(table.name)
+        is_other = bool(wanted) and is_known and columns[table.name] != wanted
         return is_other and not splits[table.name] and (bool(splits[main.name]) or is_side_name(table.name))
 
     beside = list(filter(is_beside, tables))

@@ -21,7 +21,7 @@ from nra_writer.formats import (
 from nra_writer.manifest.source import WHITESPACE
 from nra_writer.sources.detection.candidate import UNCLAIMED, Candidate, one_or_all
 from nra_writer.sources.detection.subsets import patterns_of_row_files
-from nra_writer.sources.detection.survey import Survey, spread
+from nra_writer.sources.detection.survey import Survey, spread, stem_of
 from nra_writer.sources.detection.tables import as_tables
 from nra_writer.sources.detection.words import are_counters, base_of, is_side_name
 from nra_writer.sources.discovery.path_patterns import literal
@@ -32,7 +32,7 @@ from nra_writer.sources.text.source import ARTICLE_START
 
 _BLOCK_EXTENSIONS = ("conll", "conllu", "conllx", "iob", "iob2", "bio", "bmes")
 _MOST_FILES = 200
-_MOST_FIELDS = 12
+_MOST_FIELDS = 16
 _FILES_LOOKED_AT = 6
 _MOST_LINES_COUNTED = 1_000_000
 # A source of so few files, each with this many lines, would be an archive of next to no samples.
@@ -46,6 +46,7 @@ _CUTS = (
     r"(?P<before>.+/)(?P<field>[^/]+?)(?P<after>(\.txt)?(\.(gz|bz2|xz|zst))?)",
     r"(?P<before>(.+/)?)(?P<field>[^/]+)(?P<after>/[^/]+)",
     r"(?P<before>(.+/)?)(?P<field>[^-_./]+)(?P<after>[-_.][^/]+)",
+    r"(?P<before>.*?(train|val|test|dev)[a-z0-9]*[-_.])(?P<field>[^/]+?)(?P<after>(\.txt)?(\.(gz|bz2|xz|zst))?)",
 )
 
 
@@ -59,7 +60,9 @@ def propose_texts(survey: Survey) -> list[Candidate]:
         return []
     splits = splits_of_files([base_of(file.name) for file in files])
     in_splits = [file for file in files if splits[base_of(file.name)] or _names_a_split(file.name)]
-    are_numbered = len(in_splits) > 10 and are_counters({base_of(file.name).partition(".")[0] for file in in_splits})
+    are_numbered = len(in_splits) > 10 and are_counters(
+        {re.sub("train|val(id)?|test|dev", "", stem_of(file)) for file in in_splits}
+    )
     heads = {file.name: _head(file, survey) for file in spread(in_splits or files, _FILES_LOOKED_AT)}
     if not all(heads.values()) or are_numbered:
         return []

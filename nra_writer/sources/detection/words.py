@@ -30,9 +30,10 @@ _ANNOTATION_WORDS = frozenset(
     {"ann", "anno", "annots", "xml", "xmls", "ground", "truth", "depth", "depths", "disparity", "flow", "map", "maps"}
     | {"caption", "captions", "transcript", "transcripts", "transcription", "transcriptions", "matte", "alpha"}
 )
-_HOLDING_WORDS = CONTAINERS | {"rgb", "original", "originals"}
+_FORMAT_WORDS = frozenset({"png", "jpg", "jpeg", "tif", "bmp"})
+_HOLDING_WORDS = CONTAINERS | _FORMAT_WORDS | {"rgb", "original", "originals"}
 # These say that a folder holds data, and not which field of it.
-_VAGUE_WORDS = frozenset({"data", "dataset", "set", "split", "part", "shard", "chunk", "files"})
+_VAGUE_WORDS = frozenset({"data", "dataset", "set", "split", "part", "shard", "chunk", "files"}) | _FORMAT_WORDS
 # The first word of each names the sample's own file.
 _PAIRED_WORDS = (
     ("input", "target"),

@@ -115,6 +115,12 @@ def splits_of_lists(names: Collection[str]) -> dict[str, str | None]:
 def splits_of_files(names: Collection[str]) -> dict[str, str | None]:
     """For files that each hold or list many samples: the outermost split in each one's path."""
     paths = {name: name.split("/") for name in names}
+    # A folder such as `train_data` that holds all of the files gives way to several splits within it.
+    tops = {parts[0] if len(parts) > 1 else "" for parts in paths.values()}
+    if len(tops) == 1 and "" not in tops:
+        inner = splits_of_files([name.partition("/")[2] for name in names])
+        if len(set(inner.values()) - {None}) > 1 or not splits_among(tops):
+            return {name: inner[name.partition("/")[2]] for name in names}
     found: dict[str, str | None] = dict.fromkeys(names)
     for depth in range(max(map(len, paths.values()), default=0)):
         for are_files in (False, True):

@@ -3,10 +3,13 @@
 import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Iterator
+from typing import Any
 
+import zstandard
 from msgspec import Struct
 
 from nra_reader.errors import UsageError
+from nra_reader.format.values import encode_values
 from nra_writer.formats import BY_EXTENSION, MEDIA_FIELDS, split_extension
 from nra_writer.manifest.source import SourceSettings
 from nra_writer.sample import Notice, Reject, Skip
@@ -16,6 +19,7 @@ from nra_writer.sources.files import NO_PATTERN, SourceFile
 
 # The kind of a file with an unknown extension is settled when it is read.
 _UNKNOWN = ("", "")
+_LONG_VALUES = 1024
 _Remarks = list[Reject | Skip | Notice]
 
 
@@ -33,8 +37,19 @@ class FileGroup(Struct, gc=False):
     class_name: str | None = None
     # The other fields that its path gives.
     parts: dict[str, str] | None = None
-    # Its fields that are no files, encoded.
+    # Its fields that are no files, as `packed` gives them.
     values: bytes | None = None
+
+    @property
+    def encoded_values(self) -> bytes | None:
+        return self.values if not self.values or self.values[:1] == b"{" else zstandard.decompress(self.values)
+
+
+def packed(values: dict[str, Any]) -> bytes:
+    """Encode a sample's values. All samples' are in memory at once, so long ones such as polygons are compressed."""
+    encoded = encode_values(values)
+    # The compressor's own result keeps the room of its input, and a copy does not.
+    return encoded if len(encoded) < _LONG_VALUES else bytes(bytearray(zstandard.compress(encoded, 1)))
 
 
 def group_files(

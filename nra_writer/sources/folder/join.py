@@ -23,7 +23,7 @@ from nra_writer.sources.discovery.patterns import expand_braces, matcher
 from nra_writer.sources.discovery.private import PRIVATE_MEDIA, PRIVATE_RULES
 from nra_writer.sources.discovery.splits import splits_of_lists, splits_of_values
 from nra_writer.sources.files import SourceFile, local_copy
-from nra_writer.sources.folder.groups import FileGroup
+from nra_writer.sources.folder.groups import FileGroup, packed
 from nra_writer.sources.table.reader import open_table
 from nra_writer.sources.table.rows import BadRow, Row, SkippedRow, split_value
 
@@ -189,14 +189,14 @@ class TableJoin:
         for group in self._groups:
             if id(group) not in self._rows and id(group) not in others:
                 remarks.append(Notice(group.key, "a file with no row of metadata"))
-                kept.append(replace(group, values=encode_values(group.parts) if group.parts else None))
+                kept.append(replace(group, values=packed(group.parts) if group.parts else None))
             for number, row in enumerate(self._rows.pop(id(group), ()), 1):
                 key = group.key if number == 1 else f"{group.key}-row{number}"
                 while number > 1 and key in keys:
                     key += "_"
                 sample = _with_files(group, key, row, ids)
                 try:
-                    kept.append(replace(sample, values=encode_values(_values_of(sample, row, converters))))
+                    kept.append(replace(sample, values=packed(_values_of(sample, row, converters))))
                 except ValueError as error:
                     remarks.append(Reject(key, f"its row of metadata is bad: {error}"))
         return kept

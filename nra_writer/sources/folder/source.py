@@ -13,7 +13,7 @@ import zstandard
 
 from nra_reader.batching import batched_by_size
 from nra_reader.errors import SourceError, UsageError
-from nra_reader.format.values import decode_values, encode_values
+from nra_reader.format.values import decode_values
 from nra_writer.formats import kind_by_content
 from nra_writer.manifest.source import SourceSettings
 from nra_writer.sample import Blob, Kind, Notice, Record, Reject, Sample
@@ -25,7 +25,7 @@ from nra_writer.sources.cuts import Room, rank_of, volume_starts
 from nra_writer.sources.discovery.path_patterns import FilePatterns
 from nra_writer.sources.discovery.splits import split_order
 from nra_writer.sources.files import IN_MEMORY_BYTES, SHARD_BYTES, SHARD_SAMPLES, SourceFile, SourceFiles, as_utf8, load
-from nra_writer.sources.folder.groups import FileGroup, group_files
+from nra_writer.sources.folder.groups import FileGroup, group_files, packed
 from nra_writer.sources.folder.join import TableJoin, named_by
 
 
@@ -90,7 +90,7 @@ def samples_of_folder(
     converters = converters_for(dict(settings.types or {}))
     for group in groups:
         if group.parts:
-            group.values = encode_values(_typed(group.key, group.parts, converters))
+            group.values = packed(_typed(group.key, group.parts, converters))
     return groups, set()
 
 
@@ -145,8 +145,8 @@ def _in_words(group: FileGroup, *, labelled: bool) -> str:
     fields = [f"{field or 'file'} {file.name}" for field, _, _, file in group.files]
     if labelled:
         fields.append(f"label {group.class_name}")
-    if group.values:
-        fields += [f"{name} {value!r:.40}" for name, value in decode_values(group.values).items()]
+    if values := group.encoded_values:
+        fields += [f"{name} {value!r:.40}" for name, value in decode_values(values).items()]
     return ", ".join(fields[:8])
 
 
@@ -161,7 +161,7 @@ def _shard(
             (
                 group.key,
                 labels.get(group.class_name),
-                group.values,
+                group.encoded_values,
                 [
                     (field, kind, id, roots[file.root], file.path, file.size, *([file.member] if file.member else []))
                     for field, kind, id, file in group.files
