@@ -56,6 +56,9 @@ class JoinSettings(Section, frozen=True):
     suffix: Annotated[Word | None, Meta(description="What a tree's stems end in, such as _mask.")] = None
     split: Annotated[SplitName | None, Meta(description="The split of the files that the table names.")] = None
     rest: Annotated[bool, Meta(description="Take only the rows of files that no earlier table has named.")] = False
+    folders: Annotated[
+        bool, Meta(description="`column` names folders, and a row is for every sample in its folder.")
+    ] = False
     names: Annotated[list[str] | None, Meta(description="The names of the class numbers within `field`.")] = None
     records: Annotated[Word | None, Meta(description="As source.records, for this table.")] = None
     columns: Annotated[Words | None, Meta(description="As source.columns, for this table.")] = None

@@ -167,6 +167,26 @@ RIGHT = {
         2,
         ("00001-000000", None, {"when": "noon", "value": "1", "subset": "nyc_taxi"}),
     ),
+    "lists of folders": (
+        named(*each("frames/{}.jpg", "kite/1", "kite/2", "pear/3")) | {"train.txt": "kite\n", "val.txt": "pear\n"},
+        3,
+        ("frames/kite/2", "train", {"image": "frames/kite/2.jpg", "group": "kite"}),
+    ),
+    "a table of the samples' folders": (
+        named(*each("{}/scan.png", "p1", "p2"), *each("{}/mask.png", "p1", "p2")) | {"a.csv": "id,age\np1,30\np2,41\n"},
+        2,
+        ("p2/scan", None, {"scan": "p2/scan.png", "mask": "p2/mask.png", "id": "p2", "age": "41"}),
+    ),
+    "a second mask": (
+        named("1.png", "1_mask.png", "2.png", "2_mask.png", "2_mask_1.png"),
+        2,
+        ("2", None, {"image": "2.png", "mask_0": "2_mask.png", "mask_1": "2_mask_1.png"}),
+    ),
+    "tracks of the same numbers in each class": (
+        named(*(f"{sign}/00_0{n}.ppm" for sign in ("stop", "yield") for n in range(4))),
+        8,
+        ("yield/00_01", None, {"image": "yield/00_01.ppm", "label": "yield"}),
+    ),
     "Kaldi": (
         named("wav/x.wav", "wav/y.wav")
         | {"data/train/wav.scp": "u1 wav/x.wav\n", "data/train/text": "u1 SAY  IT\n", "data/train/spk2utt": "s u1\n"}
@@ -316,6 +336,36 @@ OFFERED = {
         1,
         ("original_png/1", None, {"image": "original_png/1.png", "noisy5": "noisy5/1.png"}),
     ),
+    "classes in the names of one split": (
+        named(*each("train/cat.{}.jpg", 1, 2, 3), *each("train/dog.{}.jpg", 1, 2, 3), "test/1.jpg"),
+        7,
+        ("train/dog.2", "train", {"image": "train/dog.2.jpg", "label": "dog"}),
+    ),
+    "two trees of the same classes": (
+        named(*(f"{tree}/{topic}/{n}.txt" for tree in ("long", "short") for topic in ("art", "law") for n in (1, 2))),
+        4,
+        ("long/law/1", None, {"long": "long/law/1.txt", "short": "short/law/1.txt", "label": "law"}),
+    ),
+    "a table among its notes": (
+        {"iris.data": "".join(f"5.{n},setosa\n" for n in range(9)), "iris.names": "Title", "Index": "x"},
+        9,
+        ("00000-000000", None, {"column_1": "5.0", "column_2": "setosa"}),
+    ),
+    "a file of lines for each class": (
+        {f"films.{mood}": "".join(f"a {mood} word on film {n}\n" for n in range(300)) for mood in ("neg", "pos")},
+        600,
+        ("00001-000002", None, {"text": "a pos word on film 2", "subset": "pos"}),
+    ),
+    "an array for each class": (
+        {f"{name}.npy": saved(np.save, np.ones((1000, 1), "uint8")) for name in ("cat", "dog")},
+        2000,
+        ("dog/00001-000000", None, {"tensor": [1], "label": "dog"}),
+    ),
+    "tables that share their ids": (
+        {"ratings.csv": "user,film,stars\nu,f,4\nv,f,5\n", "tags.csv": "user,film,tag\nu,f,fun\n"},
+        2,
+        ("00000-000001", None, {"user": "v", "film": "f", "stars": "5"}),
+    ),
     "a split's lines": ({"train.txt": "one\ntwo\n"}, 2, ("train/00000-000001", "train", {"text": "two"})),
 }
 
@@ -360,6 +410,7 @@ def test_numbered_pictures_are_classes_unless_they_show_one_scene(tmp_path):
         ({"x_train.npy": saved(np.save, np.array([{}], object)), "a.npz": saved(np.savez, y=[1])}, "is a pickle"),
         ({"a.zip.001": b"PK", "a.zip.002": b"x"}, "a.zip.001 is one piece of a split archive"),
         ({"a.z01": b"PK", "a.zip": b"x"}, "a.z01 is one piece of a split archive"),
+        (FLAT | named("img/a4.jpg", *each("boxes/{}.xml", *"wxyz")), "leaves out 4 files"),
         (FLAT | {"imagelabels.mat": b"\0"}, "imagelabels.mat seems to describe the samples"),
         (FLAT | {"ground_truth.txt": "4\n5\n4\n"}, "ground_truth.txt seems to describe the samples"),
         (FLAT | {"groups.json": '{"cat": ["a1.jpg", "a2.jpg"], "dog": ["a3.jpg"]}'}, "groups.json names the samples"),

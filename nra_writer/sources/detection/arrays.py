@@ -37,9 +37,21 @@ def propose_arrays(survey: Survey, *, insist: bool) -> list[Candidate]:
     if not groups:
         return []
     fields = _fields(groups)
-    has_labels = "label" in fields and len(fields) > 1
+    has_labels = not _LABEL_WORDS.isdisjoint(fields) and len(fields) > 1
     has_splits = any("{split}" in pattern for patterns in fields.values() for pattern in patterns)
     has_many_rows = len(groups) <= 4 and all(group[0].shape[0] >= _MANY_ROWS for group in groups)
+    # As cat.npy beside dog.npy, each of which holds a class's drawings.
+    are_classes = (
+        are_plain
+        and not (has_labels or has_splits)
+        and len(arrays) > 1
+        and len({(array.name.rpartition("/")[0], *array.shape[1:]) for array in arrays}) == 1
+        and all(array.shape[0] >= 10 * _MANY_ROWS and len(array.shape) > 1 for array in arrays)
+    )
+    if are_classes:
+        rest = {**survey.strays, UNCLAIMED: [file for file in survey.files if file not in files]}
+        by_class = Candidate(replace(survey.settings, kind="arrays", files="**/{label}.npy"), files, rest)
+        return [by_class.doubted(f"{files[0].name} could be one sample, or hold those of a class")]
     is_idx = any(array_format(file.name) == "idx" for file in files)
     if not (insist or is_idx or has_labels or has_splits or (has_many_rows and (len(files) == 1 or not are_plain))):
         return []

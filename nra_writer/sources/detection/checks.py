@@ -44,7 +44,10 @@ def _leaves_out_too_much(candidate: Candidate, survey: Survey) -> str:
         return evidence
     others = [file for file in left if not is_side_name(file.name) and field_of(file.name) not in MEDIA_FIELDS]
     if candidate.settings.kind == "folder":
-        return evidence if len(others) + len(media) > len(kept) + 2 else ""
+        # About as many files of one sort as there are samples are most likely their annotations.
+        sorts = Counter((file.name.rpartition("/")[0], inner_extension(file.name)) for file in others)
+        is_one_each = max(sorts.values(), default=0) >= max(4, 0.8 * len(kept))
+        return evidence if is_one_each or len(others) + len(media) > len(kept) + 2 else ""
     splits = splits_of_files([file.name for file in [*others, *kept]])
     stems = {split_extension(file.name)[0] for file in kept}
     # A split in a format of its own would be lost. One that has a namesake among the samples is a copy.

@@ -164,7 +164,7 @@ def _pascal_voc(source: _Source) -> Convention | None:
                 rest=name == "trainval",
             )
             joins.append(join)
-    return Convention("Pascal VOC", joins, fields, spare=source.named(r"ImageSets/.*", "txt"))
+    return Convention("Pascal VOC", joins, fields, spare=source.named(r"ImageSets/.*", "txt") if joins else [])
 
 
 def _ljspeech(source: _Source) -> Convention | None:

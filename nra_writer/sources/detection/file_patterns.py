@@ -10,7 +10,7 @@ from nra_writer.sources.detection.candidate import choice_of, one_or_all
 from nra_writer.sources.detection.levels import SPLIT_PART, Levels
 from nra_writer.sources.detection.pairs import is_sidecar, own_names
 from nra_writer.sources.detection.strands import Affixes, Overlap, Strand
-from nra_writer.sources.discovery.path_patterns import ANY_FIELD, FilePatterns, literal
+from nra_writer.sources.discovery.path_patterns import ANY_FIELD, FilePatterns, PathPattern, literal
 from nra_writer.sources.discovery.splits import splits_among
 
 _PARTS = ("id", "label", "split", "group", "subgroup")
@@ -38,8 +38,11 @@ class PatternWriter:
         patterns: defaultdict[str, list[str]] = defaultdict(list)
         for strand in self._mains:
             prefix, suffix = self._affixes.get(strand, Affixes())
-            name = f"{literal(prefix)}{stem}{literal(suffix)}{self._extension_of_main(strand)}"
-            patterns[self.main_field].append(levels.pattern_of(strand.family.folder) + name)
+            start = levels.pattern_of(strand.family.folder) + literal(prefix)
+            end = literal(suffix) + self._extension_of_main(strand)
+            patterns[self.main_field].append(start + stem + end)
+            if stem != "{id}" and not _takes_all(start + stem + end, strand):
+                patterns[self.main_field].append(start + "{id}" + end)
         aliases: dict[str, str] = {}
         for overlap, field in sorted(zip(self._overlaps, self._fields, strict=True), key=_order_of_fields):
             patterns[field].append(self._folder_of(overlap, levels, aliases) + self._name_of(overlap))
@@ -107,7 +110,8 @@ class PatternWriter:
         prefix = own.prefix + whole.prefix.removeprefix(used.prefix)
         suffix = whole.suffix.removesuffix(used.suffix) + own.suffix
         extension = overlap.other.family.extension
-        return f"{literal(prefix)}{{id}}{literal(suffix)}" + (f".{literal(extension)}" if extension else "")
+        number = "*" if overlap.other.is_numbered else ""
+        return f"{literal(prefix)}{{id}}{literal(suffix)}{number}" + (f".{literal(extension)}" if extension else "")
 
     def _settle_clashes(self, files: Files, levels: Levels) -> None:
         """Spell out the folders that another folder's pattern would take, as `*/images` does a class `images`."""
@@ -122,6 +126,11 @@ class PatternWriter:
             if match and match.pattern.text.rpartition("/")[0] != expected.removesuffix("/"):
                 spelt = map(_spelt_out, levels.pieces[folder], strand.path)
                 own.append("".join(f"{piece}/" for piece in spelt if piece) + match.pattern.text.rpartition("/")[2])
+
+
+def _takes_all(pattern: str, strand: Strand) -> bool:
+    match = PathPattern(pattern).match
+    return all(match(file.name) is not None for file in strand.family.files)
 
 
 def _spelt_out(piece: str, name: str) -> str:

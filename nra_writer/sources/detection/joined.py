@@ -63,18 +63,35 @@ class Joined(Struct):
             yield candidate
 
 
-def join_tables(survey: Survey, stated: list[JoinSettings], tables: list[SourceFile], samples: list[Family]) -> Joined:
-    """Complete the `stated` joins, and add those of the `tables` that name some of the samples."""
+def join_tables(
+    survey: Survey,
+    stated: list[JoinSettings],
+    tables: list[SourceFile],
+    samples: list[Family],
+    *,
+    are_folders: bool = False,
+) -> Joined:
+    """Complete the `stated` joins, and add those of the `tables` that name samples, or their folders."""
     if not stated and not tables:
         return Joined()
     files, settings = survey.found.files, survey.settings
     names = {file.name for file in tables} | {file.name for join in stated for file in named_by(join, files)}
-    finder = JoinFinder([file for file in files_of(samples) if file.name not in names], settings)
-    joins = [finder.completed(join, named_by(join, files)[0]) for join in stated]
+    described = [file for file in files_of(samples) if file.name not in names]
+    finder = JoinFinder(described, settings, folders=are_folders)
+    joins = [
+        (JoinFinder(described, settings, folders=True) if join.folders else finder).completed(
+            join, named_by(join, files)[0]
+        )
+        for join in stated
+    ]
     found = finder.joins_of(tables)
     # Beside documents, a table that names a few of them is a list of statistics or of examples.
     if any(family.media for family in samples) or finder.name_most(found, tables):
         joins += found
+    # A split's list may name whole folders, as it does videos. Any other such list only names the classes.
+    splits = splits_of_lists([table.name for table in tables])
+    if not joins and (lists := [table for table in tables if splits[table.name]]):
+        joins = JoinFinder(described, settings, folders=True).joins_of(lists)
     taken = {file.name: file for join in joins for file in named_by(join, files)}
     stems = {split_extension(name)[0] for name in taken}
     repeating = {one.name: one for one in tables if one.name not in taken and split_extension(one.name)[0] in stems}

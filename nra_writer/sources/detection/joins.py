@@ -54,9 +54,19 @@ def stated_joins(files: list[SourceFile], settings: SourceSettings) -> list[Join
     return given if isinstance(given, list) else [given] if given else []
 
 
+class _FolderIndex(FileIndex):
+    """Takes a cell for a folder's name, and finds one file there."""
+
+    def find(self, cell: Any, table: str, split: str | None) -> list[str]:
+        return self.find_in_folder(cell)[:1]
+
+
 class JoinFinder:
-    def __init__(self, samples: list[SourceFile], settings: SourceSettings) -> None:
-        self._index = FileIndex(file.name for file in samples)
+    """With `folders`, it looks for tables that name the samples' folders."""
+
+    def __init__(self, samples: list[SourceFile], settings: SourceSettings, *, folders: bool = False) -> None:
+        self._folders = folders
+        self._index = (_FolderIndex if folders else FileIndex)(file.name for file in samples)
         self._settings, self._count = settings, len(samples)
         # A table in which several columns could name the files, with those columns.
         self.in_doubt: dict[str, list[str]] = {}
@@ -128,7 +138,7 @@ class JoinFinder:
 
     def _describe_unless_odd(self, table: SourceFile, split: str | None) -> JoinSettings | None:
         try:
-            return self._describe(table, JoinSettings(table.name), split)
+            return self._describe(table, JoinSettings(table.name, folders=self._folders), split)
         except SourceError:
             # A damaged table of labels must stop the build, and any other file only names no sample.
             if inner_extension(table.name) in TABLE_EXTENSIONS and seems_to_describe(table.name):

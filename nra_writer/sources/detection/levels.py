@@ -57,13 +57,13 @@ class Levels(Struct):
 class _Tree:
     """The samples' folders, with the level of their splits and the levels that may hold classes."""
 
-    def __init__(self, families: list[Family], skipped: int, stated_splits: dict[str, str]) -> None:
+    def __init__(self, families: list[Family], skipped: int, stated_splits: dict[str, str], has_trees: bool) -> None:
         self.families: defaultdict[str, list[Family]] = defaultdict(list)
         for family in families:
             self.families[family.folder].append(family)
         self.paths = {folder: folder.split("/") if folder else [] for folder in self.families}
         self._skipped = skipped
-        self.split_depth = _split_depth(list(self.paths.values()), skipped, stated_splits)
+        self.split_depth = _split_depth(list(self.paths.values()), skipped, stated_splits, has_trees)
         wrappers = self._wrappers()
         # The depths of each folder's path that are neither its split nor a wrapper.
         self.free = {
@@ -134,19 +134,25 @@ def propose_levels(
     known_classes: Collection[str] = (),
     label: str | bool | None = None,
     has_trees: bool = False,
+    are_in_splits: bool = False,
     stated_splits: dict[str, str] | None = None,
 ) -> list[Levels]:
-    """Return the likeliest meaning first. `label` is source.label, which settles whether there are classes."""
+    """Return the likeliest meaning first. `label` is source.label, which settles whether there are classes.
+
+    `has_trees` says that the samples have files in other folders, and `are_in_splits` that lists name whole folders.
+    """
     if not prefixed and label is not False and (joined := _splits_joined_to_classes(families)):
         return [joined]
-    tree = _Tree(families, int(prefixed), stated_splits or {})
-    proposals = list(_meanings(tree, known_classes, label, has_trees))
+    tree = _Tree(families, int(prefixed), stated_splits or {}, has_trees)
+    proposals = list(_meanings(tree, known_classes, label, has_trees, are_in_splits))
     for levels in proposals:
         levels.split_values = stated_splits or {}
     return proposals
 
 
-def _meanings(tree: _Tree, known: Collection[str], label: str | bool | None, has_trees: bool) -> Iterator[Levels]:
+def _meanings(
+    tree: _Tree, known: Collection[str], label: str | bool | None, has_trees: bool, are_in_splits: bool
+) -> Iterator[Levels]:
     level = None if label is False else _varying_level(tree, 0, known)
     if level is None:
         innermost = max(map(len, tree.free.values())) - 1
@@ -158,7 +164,7 @@ def _meanings(tree: _Tree, known: Collection[str], label: str | bool | None, has
     as_field = {level: "{group}"}
     if label or not set(names.values()).isdisjoint(known):
         doubt = ""
-    elif has_trees and _differ_by_split(tree, names):
+    elif are_in_splits or (has_trees and _differ_by_split(tree, names)):
         yield tree.levels(as_field)
         yield tree.levels({level: LABEL_PART}, f"no folder such as {shown} is in two splits, as a class would be")
         return
@@ -251,7 +257,7 @@ def _splits_joined_to_classes(families: list[Family]) -> Levels | None:
     return Levels({folder: [*above, name] for folder in folders})
 
 
-def _split_depth(paths: list[list[str]], first: int, stated: dict[str, str]) -> int | None:
+def _split_depth(paths: list[list[str]], first: int, stated: dict[str, str], has_trees: bool) -> int | None:
     """Return the depth whose folders are splits. One `train` among `bus` and `car` is a class."""
     for depth in range(first, max(map(len, paths), default=0)):
         below: dict[str, set[str]] = {}
@@ -267,12 +273,14 @@ def _split_depth(paths: list[list[str]], first: int, stated: dict[str, str]) -> 
         are_several = len(set(splits.values())) > 1 and len(splits) >= len(others)
         # As in train/cat beside holdout/cat.
         have_same_classes = len(others) < 3 and len(set.intersection(*below.values())) > 1
-        if not (have_same_classes or not others or are_several):
+        # Paired files seldom have classes, so our485 beside eval15 is a split.
+        is_one_more = has_trees and len(others) == 1
+        if not (have_same_classes or not others or are_several or is_one_more):
             continue
         if len(below) > 1:
             return depth
         # A lone folder such as `train_data` that wraps real splits is no split itself.
-        deeper = _split_depth(paths, depth + 1, stated)
+        deeper = _split_depth(paths, depth + 1, stated, has_trees)
         inner = {path[deeper] for path in paths if len(path) > deeper} if deeper is not None else set()
         wraps = len({split_named(name) for name in inner} - {None}) > 1 or (
             deeper == depth + 1 and all(map(split_named, inner))

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from itertools import islice
 from typing import Any
 
 from msgspec.structs import replace
@@ -46,12 +47,12 @@ _NEVER_AMONG_MEDIA = (*TABLE_EXTENSIONS, "zip", "7z", "rar", "tar", "tgz", "nra"
 def propose_files(survey: Survey) -> list[Candidate]:
     """Return the likeliest reading first."""
     is_open = survey.settings.join is None and survey.settings.unit != "file"
-    by_folder = propose_sample_folders(survey) if is_open else None
-    if by_folder and not by_folder.doubts:
-        return [by_folder]
+    by_folder = propose_sample_folders(survey) if is_open else []
+    if by_folder and not by_folder[0].doubts:
+        return by_folder
     candidates = _Proposer(survey).candidates()
     if by_folder:
-        return [by_folder, *(candidate.doubted(by_folder.doubts[0]) for candidate in candidates)]
+        return [*by_folder, *(candidate.doubted(by_folder[0].doubts[0]) for candidate in candidates)]
     return candidates
 
 
@@ -83,7 +84,10 @@ class _Proposer:
         if self._survey.settings.label or self._survey.settings.join is not None or self._stores_all:
             return candidates
         if doubt := _folder_without_partners(certain, samples):
-            candidates = [one.doubted(doubt) for one in [self._as_pairs(certain, samples, joined), *candidates]]
+            candidates = [
+                one.doubted(doubt)
+                for one in [candidates[0], *self._as_pairs(certain, samples, joined)[:1], *candidates[1:]]
+            ]
         among_samples = set(samples)
         likely = [one for one in self._finder.pairing(Evidence.LIKELY).overlaps if one.other in among_samples]
         # Within one folder, a table that gives each file a row says that each is a sample.
@@ -92,17 +96,17 @@ class _Proposer:
             return candidates
         pairings = [self._finder.pairing(Evidence.POSSIBLE)]
         if likely:
-            pairings.append(self._finder.pairing(Evidence.LIKELY))
+            pairings.insert(0, self._finder.pairing(Evidence.LIKELY))
         new = likely or [overlap for overlap in pairings[0].overlaps if overlap.other in among_samples]
         if not new:
             return candidates
         one, other = next(iter(new[0].pairs.values()))
         doubt = f"{one.name} and {other.name} could be two samples, or belong to one"
-        paired = [self._as_pairs(pairing, samples, joined).doubted(doubt) for pairing in pairings]
+        paired = [one.doubted(doubt) for pairing in pairings for one in self._as_pairs(pairing, samples, joined)]
         return [*paired, *(one.doubted(doubt) for one in candidates)] if likely else [*candidates, *paired]
 
-    def _as_pairs(self, pairing: Pairing, samples: list[Strand], joined: Joined) -> Candidate:
-        """Return the reading of a pairing that is not certain. Folders that have no part in it are left out."""
+    def _as_pairs(self, pairing: Pairing, samples: list[Strand], joined: Joined) -> list[Candidate]:
+        """Return the readings of a pairing that is not certain. Folders that have no part in it are left out."""
         paired = {overlap.main for overlap in pairing.overlaps}
         partners = {overlap.other for overlap in pairing.overlaps}
         # A split may lack its partners, as a test set lacks its targets.
@@ -110,8 +114,8 @@ class _Proposer:
         mains = [one for one in samples if one in paired or (one not in partners and not names.isdisjoint(one.path))]
         taken = {*mains, *partners}
         rest = files_of(strand.family for strand in samples if strand not in taken)
-        candidate = next(self._of_pairing(pairing, mains or samples, joined))
-        return replace(candidate, left_out={**candidate.left_out, UNPAIRED: rest if mains else []})
+        candidates = islice(self._of_pairing(pairing, mains or samples, joined), 2)
+        return [replace(one, left_out={**one.left_out, UNPAIRED: rest if mains else []}) for one in candidates]
 
     def _tree_of(self, strand: Strand) -> JoinSettings | None:
         return next((join for join, names in self._trees if strand.family.files[0].name in names), None)
@@ -203,7 +207,7 @@ class _Proposer:
             return
         has_labels = joined.joins or overlaps or any(levels[0].has("label", folder) for folder in levels[0].pieces)
         is_settled = has_labels or self._stores_all or self._survey.settings.label is False
-        stems = [] if is_settled else patterns_of_names([stem_of(file) for file in spread(files, _NAMES_LOOKED_AT)])
+        stems = [] if is_settled else _patterns_of_names(samples, files)
         stems = [stem for stem in stems if "{split" not in stem or not levels[0].has("split", samples[0].family.folder)]
         doubt = f"a part of names such as {files[0].name} varies by group, and may be a label" if stems else ""
         for stem in stems:
@@ -231,6 +235,7 @@ class _Proposer:
             prefixed=found.prefixed,
             known_classes=[*found.known_classes, *(settings.label_names or ())],
             label=wants_label if label is None else label,
+            are_in_splits=any(join.folders for join in joined.joins),
             has_trees=not all(map(is_sidecar, pairing.overlaps)),
             stated_splits=self._convention.splits,
         )
@@ -266,6 +271,15 @@ class _Proposer:
             candidate = replace(candidate, left_out={**base.left_out, UNCLAIMED: unclaimed})
         has_splits = any(levels.has("split", folder) for folder in levels.pieces)
         yield from joined.applied_to(candidate, has_splits=has_splits)
+
+
+def _patterns_of_names(samples: list[Strand], files: list[SourceFile]) -> list[str]:
+    """The names in a test set may lack the label that those in the largest folder have."""
+    largest = max((strand.family.files for strand in samples), key=len)
+    for some in (files, largest):
+        if patterns := patterns_of_names([stem_of(file) for file in spread(some, _NAMES_LOOKED_AT)]):
+            return patterns
+    return []
 
 
 def _folder_without_partners(pairing: Pairing, samples: list[Strand]) -> str:

@@ -55,6 +55,7 @@ class PairFinder:
         self._looks = Looks()
         self._has_media = any(strand.family.media for strand in strands)
         self._places = _places(strands)
+        self._outermost = _outermost_names(strands)
         self._ranks: dict[Strand, tuple[bool, ...]] = {}
         # A strand that is alone in its class has nothing to be compared with, unless some lie outside the classes.
         self._is_needless = len(self._places) == len(strands) and () not in self._places
@@ -162,7 +163,8 @@ class PairFinder:
         is_telling = differ or main.folder == other.folder or not overlap.is_by_counters
         if (are_many and is_telling) or words.are_paired_words(" ".join(mine), " ".join(theirs)) or likeness():
             return Evidence.LIKELY
-        return Evidence.POSSIBLE
+        # Of several levels of folders, only the outermost is offered as the halves of a sample.
+        return Evidence.POSSIBLE if set(own_names(overlap.other, overlap.main)) <= self._outermost else Evidence.NONE
 
 
 def _own_texts(overlap: Overlap) -> tuple[list[str], list[str]]:
@@ -203,6 +205,16 @@ def _may_share_a_split(main: Strand, other: Strand) -> bool:
     theirs = words.split_words("/".join(own_names(other, main)))
     is_role = any(map(words.names_annotations, other.path)) or other.family.media != main.family.media
     return mine == theirs or (is_role and not (mine and theirs))
+
+
+def _outermost_names(strands: list[Strand]) -> set[str]:
+    """Return the names at the first level where the folders differ, other than by their splits."""
+    paths = [strand.path for strand in strands[:MANY_FAMILIES]]
+    for depth in range(max(map(len, paths), default=0)):
+        names = {path[depth] for path in paths if len(path) > depth and _role_of(path[depth]) != "split"}
+        if len(names) > 1:
+            return names
+    return set()
 
 
 def _places(strands: list[Strand]) -> dict[tuple[str, ...], list[Strand]]:

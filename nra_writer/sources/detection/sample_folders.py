@@ -8,6 +8,8 @@ from msgspec.structs import replace
 from nra_writer.formats import field_of, split_extension
 from nra_writer.sources.detection import words
 from nra_writer.sources.detection.candidate import UNCLAIMED, Candidate, one_or_all
+from nra_writer.sources.detection.joined import join_tables
+from nra_writer.sources.detection.joins import could_be_joined
 from nra_writer.sources.detection.levels import propose_levels
 from nra_writer.sources.detection.survey import MANY_FAMILIES, Family, Survey, files_of, spread
 from nra_writer.sources.discovery.path_patterns import FilePatterns, literal
@@ -17,20 +19,20 @@ _FOLDERS_LOOKED_AT = 50
 _MOST_FIELDS = 16
 
 
-def propose_sample_folders(survey: Survey) -> Candidate | None:
+def propose_sample_folders(survey: Survey) -> list[Candidate]:
     nested = [family for family in survey.families if family.folder]
     if any(len(family.files) > _MOST_FIELDS for family in nested[:1]) and all(
         len(one.files) > _MOST_FIELDS for one in nested
     ):
-        return None
+        return []
     for has_subfolders in (False, True):
         by_sample: defaultdict[str, list[Family]] = defaultdict(list)
         for family in nested:
             by_sample[family.folder.rpartition("/")[0] if has_subfolders else family.folder].append(family)
         by_sample.pop("", None)
         if len(by_sample) > 1 and (roles := _shared_roles(by_sample)):
-            return _candidate(survey, by_sample, roles)
-    return None
+            return _candidates(survey, by_sample, roles)
+    return []
 
 
 def _roles_in(sample: str, families: list[Family]) -> Counter[str]:
@@ -76,7 +78,7 @@ def _rank(role: str) -> tuple[bool, bool, bool, str]:
     return not is_media, words.names_annotations(_stem_of(role)), not words.holds_samples(_stem_of(role)), role
 
 
-def _candidate(survey: Survey, by_sample: dict[str, list[Family]], roles: list[str]) -> Candidate:
+def _candidates(survey: Survey, by_sample: dict[str, list[Family]], roles: list[str]) -> list[Candidate]:
     parents: defaultdict[str, list[Family]] = defaultdict(list)
     for sample, families in by_sample.items():
         parents[sample.rpartition("/")[0]] += families
@@ -100,9 +102,12 @@ def _candidate(survey: Survey, by_sample: dict[str, list[Family]], roles: list[s
             unclaimed.append(file)
         elif match.pattern in matcher.main:
             samples.append(file)
+    tables = [file for file in unclaimed if could_be_joined(file.name)]
+    joined = join_tables(survey, [], tables, survey.families, are_folders=True)
+    unclaimed = [file for file in unclaimed if file not in joined.tables]
     settings = replace(survey.settings, kind="folder", files=patterns)
     candidate = Candidate(settings, samples, {**survey.strays, UNCLAIMED: unclaimed}).doubted(levels.doubt)
     has_roles = len(set(map(field_of, roles))) > 1 or any(words.names_annotations(_stem_of(role)) for role in roles)
-    if has_roles:
-        return candidate
-    return candidate.doubted(f"folders such as {next(iter(by_sample))} could each be one sample, or a class")
+    if not has_roles:
+        candidate = candidate.doubted(f"folders such as {next(iter(by_sample))} could each be one sample, or a class")
+    return list(joined.applied_to(candidate, has_splits=any(levels.has("split", parent) for parent in parents)))

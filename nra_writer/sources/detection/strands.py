@@ -37,6 +37,8 @@ class Strand:
 
     def __init__(self, family: Family, mark: str = "", affixes: Affixes | None = None) -> None:
         self.family, self.mark, self._affixes = family, mark, affixes
+        # Whether a sample may have several such files, with numbers after the mark.
+        self.is_numbered = False
         self.path = family.folder.split("/") if family.folder else []
 
     @cached_property
@@ -102,10 +104,19 @@ def _cut(family: Family, stated_suffixes: Collection[str]) -> list[Strand]:
         return [Strand(family)]
     marks.sort(key=lambda mark: -len("".join(mark)))
     by_mark: defaultdict[Affixes, list[SourceFile]] = defaultdict(list)
+    numbered = set()
     for file in files:
         stem = stem_of(file)
-        by_mark[next((mark for mark in marks if mark.id_in(stem)), Affixes())].append(file)
-    return [Strand(replace(family, files=some), "".join(mark), mark) for mark, some in sorted(by_mark.items())]
+        mark = next((mark for mark in marks if mark.id_in(stem)), Affixes())
+        # As 1_mask_2.png, the second mask of 1.png.
+        if not any(mark) and (bare := re.sub(r"[-_]\d+$", "", stem)) != stem:
+            mark = next((one for one in marks if names_annotations(one.suffix) and one.id_in(bare)), mark)
+            numbered.add(mark)
+        by_mark[mark].append(file)
+    strands = [Strand(replace(family, files=some), "".join(mark), mark) for mark, some in sorted(by_mark.items())]
+    for strand, mark in zip(strands, sorted(by_mark), strict=True):
+        strand.is_numbered = any(mark) and mark in numbered
+    return strands
 
 
 def overlap_of(main: Strand, other: Strand) -> Overlap | None:

@@ -4,7 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Collection
 
-from nra_writer.formats import COMPRESSIONS, split_extension
+from nra_writer.formats import BY_EXTENSION, COMPRESSIONS, TABLE_EXTENSIONS, split_extension
 from nra_writer.sources.detection.candidate import one_or_all
 from nra_writer.sources.detection.survey import spread
 from nra_writer.sources.discovery.path_patterns import ANY_FIELD, MAX_PATTERNS, FilePatterns, literal
@@ -20,6 +20,10 @@ _Levels = list[tuple[str, str, str]]
 def patterns_of_row_files(
     files: list[SourceFile], columns: Collection[str] = (), prefixed: bool = False
 ) -> str | dict[str, str | list[str]]:
+    # As in reviews.pos beside reviews.neg.
+    extensions = {split_extension(file.name)[1] for file in files}
+    if len(extensions) > 1 and all(_is_a_class(extension) for extension in extensions) and "subset" not in columns:
+        return "**/*.{subset}"
     splits = splits_of_files([file.name for file in files])
     paths = {file.name: _levels_of(file.name) for file in files}
     # Levels count from the file's own name, which is level -1.
@@ -39,6 +43,11 @@ def patterns_of_row_files(
         patterns = [f"**/*{_ending_of(name)}" if _ending_of(name) else literal(name) for name in paths]
     some = one_or_all(patterns)
     return some if isinstance(some, str) else {ANY_FIELD: some}
+
+
+def _is_a_class(extension: str) -> bool:
+    is_format = extension in (*BY_EXTENSION, *TABLE_EXTENSIONS) or extension.startswith("conll")
+    return extension.isalpha() and not is_format and not split_named(extension)
 
 
 def _give_the_cores(patterns: list[str], paths: dict[str, _Levels], parts: dict[int, str]) -> bool:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import partial
 from itertools import islice
 
 from msgspec.structs import replace
@@ -146,11 +147,14 @@ def _of_one_schema(
 
     beside = list(filter(is_beside, tables))
     kept = [table for table in tables if not is_beside(table)]
-    if unlike := [table for table in kept if not _are_alike(columns[table.name], wanted)]:
+    # Rows of JSON may differ, and so may splits. Other tables with columns of their own are about other things.
+    is_loose = bool(splits[main.name]) or format_of(main) == "json"
+    are_alike = partial(_are_alike, is_loose=is_loose)
+    if unlike := [table for table in kept if not are_alike(columns[table.name], wanted)]:
         doubt = f"{main.name} and {unlike[0].name} have different columns, so they are not one table"
         for schema in list(dict.fromkeys([wanted, *(columns[table.name] for table in unlike)]))[:5]:
             yield (
-                [table for table in kept if columns[table.name] and _are_alike(columns[table.name], schema)],
+                [table for table in kept if columns[table.name] and are_alike(columns[table.name], schema)],
                 beside,
                 doubt,
             )
@@ -175,9 +179,11 @@ def _columns_of_each(tables: list[SourceFile], settings: SourceSettings) -> dict
     return {name: columns.get(kind, frozenset()) for name, kind in kin.items()}
 
 
-def _are_alike(own: frozenset[str], wanted: frozenset[str]) -> bool:
-    """A table of the test split may lack the labels."""
-    return not own or not wanted or 2 * len(own & wanted) >= len(own | wanted) or own <= wanted
+def _are_alike(own: frozenset[str], wanted: frozenset[str], *, is_loose: bool) -> bool:
+    """A table may lack some columns, as that of the test split lacks the labels."""
+    if not own or not wanted or own <= wanted or wanted <= own:
+        return True
+    return is_loose and 2 * len(own & wanted) >= len(own | wanted)
 
 
 def _against_rows(tables: list[SourceFile], survey: Survey) -> str:

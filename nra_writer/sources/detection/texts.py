@@ -5,6 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import islice
+from statistics import median
 from typing import Any
 
 from msgspec.structs import replace
@@ -21,9 +22,9 @@ from nra_writer.formats import (
 from nra_writer.manifest.source import WHITESPACE
 from nra_writer.sources.detection.candidate import UNCLAIMED, Candidate, one_or_all
 from nra_writer.sources.detection.subsets import patterns_of_row_files
-from nra_writer.sources.detection.survey import Survey, spread, stem_of
+from nra_writer.sources.detection.survey import MOST_STRAYS, Survey, spread, stem_of
 from nra_writer.sources.detection.tables import as_tables
-from nra_writer.sources.detection.words import are_counters, base_of, is_side_name
+from nra_writer.sources.detection.words import are_counters, base_of, is_side_name, split_words
 from nra_writer.sources.discovery.path_patterns import literal
 from nra_writer.sources.discovery.splits import split_named, splits_of_files
 from nra_writer.sources.files import HEAD_BYTES, SHARD_BYTES, SourceFile
@@ -35,8 +36,7 @@ _MOST_FILES = 200
 _MOST_FIELDS = 16
 _FILES_LOOKED_AT = 6
 _MOST_LINES_COUNTED = 1_000_000
-# A source of so few files, each with this many lines, would be an archive of next to no samples.
-_FEW_FILES, _MANY_LINES = 3, 500
+_FEW_FILES, _MANY_LINES = 3, 200
 _CELL = re.compile(r"[^a-z]+|[-+]?[\d.]+e[-+]?\d+|[BIES]-\S+")
 _LANGUAGE = re.compile(r"[a-z]{2,3}([-_][A-Za-z]{2,4})?|source|target")
 # Each cuts a path into what aligned files share, and the field in which they differ.
@@ -63,7 +63,9 @@ def propose_texts(survey: Survey) -> list[Candidate]:
     are_numbered = len(in_splits) > 10 and are_counters(
         {re.sub("train|val(id)?|test|dev", "", stem_of(file)) for file in in_splits}
     )
-    heads = {file.name: _head(file, survey) for file in spread(in_splits or files, _FILES_LOOKED_AT)}
+    largest = max(in_splits or files, key=lambda file: file.size)
+    looked_at = [largest, *spread(in_splits or files, _FILES_LOOKED_AT)]
+    heads = {file.name: _head(file, survey) for file in looked_at}
     if not all(heads.values()) or are_numbered:
         return []
     aligned = list(_aligned(survey, in_splits or files))
@@ -74,10 +76,12 @@ def propose_texts(survey: Survey) -> list[Candidate]:
     has_blocks = bool(re.search(r"\S[^\n]*\n[^\S\n]*\n\s*\S", first))
     delimiter = _delimiter_of(first)
     # Paragraphs make a long file a book, which is a sample.
-    are_lists = len(files) > 1 and not has_blocks and _are_long(files)
-    if not (is_split or (len(files) <= _FEW_FILES and (delimiter or are_lists))):
+    are_lists = not has_blocks and _are_long_lists(files)
+    alike = [file for file in files if inner_extension(file.name) == inner_extension(largest.name)]
+    is_table = bool(delimiter) and len(alike) <= _FEW_FILES and len(files) <= 3 * _FEW_FILES
+    if not (is_split or is_table or are_lists):
         return aligned
-    files = in_splits or files
+    files = in_splits or (alike if is_table else files)
     doubt = f"{files[0].name} seems to hold many samples, and nothing says what one is"
     tables = _as_tables(survey, files, delimiter, first) if delimiter else []
     units = ["block", "line"] if has_blocks else ["line"]
@@ -103,8 +107,13 @@ def _head(file: SourceFile, survey: Survey) -> str:
     return ""
 
 
-def _are_long(files: list[SourceFile]) -> bool:
-    return len(files) <= _FEW_FILES and all(lines_in(file) >= _MANY_LINES for file in files)
+def _are_long_lists(files: list[SourceFile]) -> bool:
+    """Tell whether a few files in one folder, each named for a class, have very many lines."""
+    names = {base_of(file.name) for file in files}
+    if not 1 < len(files) <= MOST_STRAYS or any(re.search(r"\d", name) for name in names):
+        return False
+    is_one_folder = len({file.name.rpartition("/")[0] for file in files}) == 1
+    return is_one_folder and median(map(lines_in, spread(files, _FILES_LOOKED_AT))) >= _MANY_LINES
 
 
 def _delimiter_of(head: str) -> str:
@@ -154,6 +163,9 @@ def _aligned(survey: Survey, files: list[SourceFile]) -> Iterator[Candidate]:
         )
         is_whole = all(matches.values()) and all(len(group) > 1 for group in groups.values())
         if not (is_whole and are_roles and len(fields) <= _MOST_FIELDS and len(groups) <= 3 * _MOST_FIELDS):
+            continue
+        # Many groups with no split in their names are documents that happen to share names.
+        if len(groups) > _FEW_FILES and not all(split_words(base_of(before + "x" + after)) for before, after in groups):
             continue
         smallest = min(groups.values(), key=lambda group: sum(file.size for file in group.values()))
         lengths = {_length(file, survey) for file in smallest.values()}

@@ -147,4 +147,4 @@ def field_named_after(name: str) -> str:
 def are_counters(names: Collection[str]) -> bool:
     """Tell whether names only count, as `1`, `img_002` and `a` do. Such names recur in unrelated folders."""
     start = re.sub(r"\d+$", "", shared_start(list(names)))
-    return all(re.fullmatch(r"\d+\)?|[A-Za-z]?", name[len(start) :]) for name in names)
+    return all(re.fullmatch(r"\d[\d_-]*\)?|[A-Za-z]?", name[len(start) :]) for name in names)

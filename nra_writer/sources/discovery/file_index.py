@@ -25,6 +25,7 @@ class FileIndex:
     def __init__(self, names: Iterable[str]) -> None:
         self._by_path = {plain_path(name): name for name in names}
         self._by_ending: defaultdict[str | int, list[str]] = defaultdict(list)
+        self._by_folder: defaultdict[str, list[str]] = defaultdict(list)
         self._splits = splits_of_folders(self._by_path)
         with_media = {posixpath.dirname(path) for path in self._by_path if field_of(path) in MEDIA_FIELDS}
         self._folders = {
@@ -63,6 +64,15 @@ class FileIndex:
         if len(found) > 1 and split:
             found = [one for one in found if self._splits[posixpath.dirname(one)] == split] or found
         return [self._by_path[one] for one in found]
+
+    def find_in_folder(self, cell: Any) -> list[str]:
+        """Return the files in the folder whose name, or whose path's end, is the cell."""
+        if not self._by_folder:
+            for path, name in self._by_path.items():
+                parts = path.split("/")[:-1]
+                for key in {*parts, *("/".join(parts[at : at + 2]) for at in range(len(parts)))}:
+                    self._by_folder[key].append(name)
+        return self._by_folder.get("/".join(plain_path(str(cell)).split("/")[-2:]), [])
 
     def _ending_in(self, ending: str | int) -> list[str]:
         # Most tables give exact paths, and never need this.

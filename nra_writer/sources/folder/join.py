@@ -252,6 +252,12 @@ class TableJoin:
                 if value not in by_value:
                     unused = Skip(place, "a row that no file uses")
                     remarks.append(unused if is_lookup else _unmatched(table, value, []))
+            elif join.folders:
+                cell = next(iter(cells.values()))
+                groups = {id(group): group for group in map(self._owners.__getitem__, self._index.find_in_folder(cell))}
+                yield from ((place, group, _Joined(dict(row), {})) for group in groups.values())
+                if not groups:
+                    remarks.append(_unmatched(table, str(cell), []))
             elif self._private and any(self._is_private(str(cell), table) for cell in cells.values()):
                 remarks.append(Reject(place, PRIVATE_MEDIA))
             elif files := self._files_named(cells, table, split):

@@ -34,7 +34,9 @@ def list_shards(found: SourceFiles, settings: SourceSettings) -> Listing:
     listing = Listing([], found.origin, found.commit, remarks=found.remarks)
     groups, columns = samples_of_folder(found, settings, listing)
     labels = _number_classes(listing, groups, columns, found, settings)
-    listing.example = _in_words(groups[0], labelled=bool(labels)) if groups else ""
+    if groups:
+        example = next((group for group in groups if group.class_name or not labels), groups[0])
+        listing.example = _in_words(example, labelled=bool(labels))
     by_split: dict[str | None, list[FileGroup]] = {}
     for group in groups:
         split = group.path_split if found.splits is None else found.splits.get(group.files[0][3].name)
