@@ -46,9 +46,10 @@ def test_secrets_beside_the_data_are_skipped(source, tmp_path):
     secrets = {".env": b"HF_TOKEN=x", "cat/team.key": b"ab" * 32, "prod.env": b"x"}
     write_files(source, secrets | {"slides.key": b"PK" * 20_000})
     summary = pack(source, tmp_path / "a.nra")
-    assert summary.skipped == 4
+    assert summary.skipped == 5
     assert "Left out as keys or tokens: .env, cat/team.key, prod.env." in str(summary)
-    assert [name for name in nra_writer.open(tmp_path / "a.nra").file_ids() if "/" not in name] == ["slides.key"]
+    # A presentation is no key, and is left out only as a file that lies outside the classes.
+    assert "Left out: slides.key." in str(summary)
 
 
 def test_the_function_takes_the_commands_options(tmp_path):

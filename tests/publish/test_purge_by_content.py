@@ -324,6 +324,7 @@ def test_a_key_outside_the_current_version_picks_only_if_it_is_beyond_doubt(data
     data.refuses(key, within=["v9"], match="no version 'v9'.*current, previous, v1")
     data.purge(key, within=["v1"])
     assert data.column(tag="v1") == OTHERS
+    data.keys = {"source": {"path": str(data.source), "kind": "folder"}}
     data.files(photos()).release("v2")
     (data.source / "cat/4.bmp").unlink()
     data.build()

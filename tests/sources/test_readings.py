@@ -366,6 +366,11 @@ OFFERED = {
         2,
         ("00000-000001", None, {"user": "v", "film": "f", "stars": "5"}),
     ),
+    "a project's data beside its results": (
+        named(*each("data/{}", *CLASSES), *each("results/epoch_{}.jpg", *range(20))),
+        4,
+        ("data/dog/1", None, {"image": "data/dog/1.jpg", "label": "dog"}),
+    ),
     "a split's lines": ({"train.txt": "one\ntwo\n"}, 2, ("train/00000-000001", "train", {"text": "two"})),
 }
 
@@ -411,6 +416,7 @@ def test_numbered_pictures_are_classes_unless_they_show_one_scene(tmp_path):
         ({"a.zip.001": b"PK", "a.zip.002": b"x"}, "a.zip.001 is one piece of a split archive"),
         ({"a.z01": b"PK", "a.zip": b"x"}, "a.z01 is one piece of a split archive"),
         (FLAT | named("img/a4.jpg", *each("boxes/{}.xml", *"wxyz")), "leaves out 4 files"),
+        (FLAT | {"labels.txt": ""}, "labels.txt seems meant to describe the samples, and is empty"),
         (FLAT | {"imagelabels.mat": b"\0"}, "imagelabels.mat seems to describe the samples"),
         (FLAT | {"ground_truth.txt": "4\n5\n4\n"}, "ground_truth.txt seems to describe the samples"),
         (FLAT | {"groups.json": '{"cat": ["a1.jpg", "a2.jpg"], "dog": ["a3.jpg"]}'}, "groups.json names the samples"),
@@ -462,3 +468,8 @@ def test_lines_of_labels_are_numbered_by_the_stated_names_and_a_missing_label_is
     assert ([row["mood"] for row in result.rows], list(result.rejected)) == ([1, 0], ["00000-000002"])
     with pytest.raises(NraError, match='is called "feeling"'):
         read(tmp_path, label="feeling", **settings)
+
+
+def test_a_file_of_arrays_with_no_rows_is_an_empty_source(tmp_path):
+    with pytest.raises(SourceError, match="nothing to pack"):
+        read(write(tmp_path, {"a.npz": saved(np.savez)}), kind="arrays")

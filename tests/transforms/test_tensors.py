@@ -71,7 +71,7 @@ def test_the_tokenizer_is_pinned_to_a_commit(hub):
 
 def test_what_is_missing_is_named(hub, tmp_path):
     write(tmp_path, {"cat/1.jpg": picture(1), "cat/1.txt": "a cat", "cat/2.jpg": picture(2)})
-    result = read(tmp_path, {"tensors": {"tokenizer": "me/tokenizer"}})
+    result = read(tmp_path, {"tensors": {"tokenizer": "me/tokenizer"}}, label="label")
     assert result.values["cat/1"]["label"] == 0
     assert 'no caption in "text" (its fields: image, label)' in result.rejected["cat/2"]
     hub.add_repo("me/bare", {"config.json": b"{}"}, repo_type="model")

@@ -11,13 +11,14 @@ from nra_writer.formats import MEDIA_FIELDS, TABLE_EXTENSIONS, field_of, inner_e
 from nra_writer.sources.detection.candidate import UNCLAIMED, Candidate
 from nra_writer.sources.detection.joins import could_be_joined
 from nra_writer.sources.detection.survey import MOST_FIGURES, MOST_STRAYS, Survey, spread, stem_of
-from nra_writer.sources.detection.words import is_side_name, seems_to_describe
+from nra_writer.sources.detection.words import base_of, is_side_name, seems_to_describe
 from nra_writer.sources.discovery.splits import splits_of_files
 from nra_writer.sources.files import SourceFile
 from nra_writer.sources.text.lines import head_of
 
 # Files in these formats often hold labels or splits, and are not joined.
 _OPAQUE_EXTENSIONS = frozenset({"mat", "pkl", "pickle", "p", "npy", "npz", "h5", "hdf5", "xls", "xlsx", "ods", "db"})
+_NAME_OF_LABELS = re.compile("label|annot|truth|split|setid|list|meta", re.IGNORECASE)
 _CONTAINERS = frozenset({"zip", "tar", "7z", "rar"})
 
 
@@ -58,44 +59,52 @@ def _leaves_out_too_much(candidate: Candidate, survey: Survey) -> str:
 
 
 def _leaves_a_description_unjoined(candidate: Candidate, survey: Survey) -> str:
-    left = candidate.left_out.get(UNCLAIMED, [])
-    has_joins = bool(candidate.settings.join)
-    stems: set[str] = set()
-    for file in spread(left, MOST_STRAYS):
-        extension = inner_extension(file.name)
-        if extension in _CONTAINERS and not file.member and file.size > sum(one.size for one in candidate.samples) * 2:
-            return f"it leaves out {file.name}, which is larger than all of the samples"
-        if "submission" in file.name.lower() or not could_be_joined(file.name):
-            if extension in _OPAQUE_EXTENSIONS and re.search(
-                "label|annot|truth|split|setid|list|meta", file.name.lower()
-            ):
-                return f"{file.name} seems to describe the samples, and its format is not joined"
-            continue
-        stems = stems or {
-            stem for stem in map(stem_of, candidate.samples) if len(stem) > 2 and not stem.isdecimal()
-        } | {one.name.rpartition("/")[2] for one in candidate.samples}
-        head = _text_of(file, survey)
-        if not re.search(r"\w", head):
-            continue
-        tokens = [
-            token for line in head.splitlines() if len(cells := re.findall(r"[\w.-]+", line)) > 1 for token in cells
-        ]
-        named = {token for token in tokens if token in stems}
-        has_more = any("/" not in line or len(line.split()) > 1 or "," in line for line in head.splitlines()[:5])
-        if has_more and len(named) >= min(max(len(candidate.samples) // 2, 1), 20):
-            return f"{file.name} names the samples, and is not joined"
-        is_table = extension in (*TABLE_EXTENSIONS, "json", "xml")
-        is_plain = (
-            has_joins
-            or is_side_name(file.name)
-            or (len(candidate.settings.files or ()) > 1 and not isinstance(candidate.settings.files, str))
-        )
-        if (
-            seems_to_describe(file.name)
-            and not is_plain
-            and (is_table or _has_a_line_for_each(head, candidate.samples))
-        ):
-            return f"{file.name} seems to describe the samples, but none of its columns names them"
+    left = spread(candidate.left_out.get(UNCLAIMED, []), MOST_STRAYS)
+    names = _telling_names(candidate.samples) if any(could_be_joined(file.name) for file in left) else set()
+    for file in left:
+        if could_be_joined(file.name):
+            evidence = _of_a_text(file, names, candidate, survey)
+        else:
+            evidence = _of_another_format(file, candidate)
+        if evidence:
+            return evidence
+    return ""
+
+
+def _telling_names(samples: list[SourceFile]) -> set[str]:
+    """Return the samples' names, and those of their stems that would not occur in a text by chance."""
+    stems = {stem for stem in map(stem_of, samples) if len(stem) > 2 and not stem.isdecimal()}
+    return stems | {base_of(file.name) for file in samples}
+
+
+def _of_another_format(file: SourceFile, candidate: Candidate) -> str:
+    extension = inner_extension(file.name)
+    if extension in _CONTAINERS and not file.member and file.size > 2 * sum(one.size for one in candidate.samples):
+        return f"it leaves out {file.name}, which is larger than all of the samples"
+    if extension in _OPAQUE_EXTENSIONS and _NAME_OF_LABELS.search(file.name):
+        return f"{file.name} seems to describe the samples, and its format is not joined"
+    return ""
+
+
+def _of_a_text(file: SourceFile, names: set[str], candidate: Candidate, survey: Survey) -> str:
+    settings = candidate.settings
+    if not file.size and not file.remote and not settings.join and seems_to_describe(file.name):
+        return f"{file.name} seems meant to describe the samples, and is empty"
+    head = _text_of(file, survey)
+    if not re.search(r"\w", head):
+        return ""
+    # A list of bare names or paths says nothing of them.
+    rows = [re.findall(r"[\w.-]+", line) for line in head.splitlines() if re.search(r"\S[\s,;|:]+\S", line)]
+    named = {cell for row in rows for cell in row if cell in names}
+    if len(named) >= min(max(len(candidate.samples) // 2, 1), 20):
+        return f"{file.name} names the samples, and is not joined"
+    is_described = settings.join or (isinstance(settings.files, dict) and len(settings.files) > 1)
+    if is_described or is_side_name(file.name) or not seems_to_describe(file.name):
+        return ""
+    if inner_extension(file.name) in (*TABLE_EXTENSIONS, "json", "xml") or _has_a_line_for_each(
+        head, candidate.samples
+    ):
+        return f"{file.name} seems to describe the samples, but none of its columns names them"
     return ""
 
 

@@ -9,7 +9,7 @@ from nra_writer.sources.detection import words
 from nra_writer.sources.detection.candidate import choice_of, one_or_all
 from nra_writer.sources.detection.levels import SPLIT_PART, Levels
 from nra_writer.sources.detection.pairs import is_sidecar, own_names
-from nra_writer.sources.detection.strands import Affixes, Overlap, Strand
+from nra_writer.sources.detection.strands import Affixes, NameMatch, Strand
 from nra_writer.sources.discovery.path_patterns import ANY_FIELD, FilePatterns, PathPattern, literal
 from nra_writer.sources.discovery.splits import splits_among
 
@@ -21,7 +21,7 @@ class PatternWriter:
     """`stated_field` gives the name that the user or a well-known layout has for a strand, if either has one."""
 
     def __init__(
-        self, mains: list[Strand], overlaps: list[Overlap], stated_field: Callable[[Strand], str | None]
+        self, mains: list[Strand], overlaps: list[NameMatch], stated_field: Callable[[Strand], str | None]
     ) -> None:
         self._mains, self._overlaps = mains, overlaps
         self.others = [overlap.other for overlap in overlaps]
@@ -51,8 +51,8 @@ class PatternWriter:
         if not aliases:
             return files, dict(levels.split_values) or None
         names = {levels.split_folder(strand.family.folder) for strand in self._mains} - {""}
-        splits = {name: name for name in sorted(names)} | splits_among(names) | levels.split_values
-        return files, {**splits, **{alias: splits[name] for alias, name in aliases.items()}}
+        splits = splits_among(names) | levels.split_values
+        return files, {**splits, **{alias: splits[name] for alias, name in aliases.items() if name in splits}}
 
     def _name_of_main(self) -> str:
         media = {strand.family.media for strand in self._mains}
@@ -84,12 +84,13 @@ class PatternWriter:
             fields.append(f"{name or 'other'}_{overlap.other.family.extension}" if is_taken or not name else name)
         return fields
 
-    def _folder_of(self, overlap: Overlap, levels: Levels, aliases: dict[str, str]) -> str:
+    def _folder_of(self, overlap: NameMatch, levels: Levels, aliases: dict[str, str]) -> str:
         main = overlap.main
         if overlap.other.path == main.path:
             return levels.pattern_of(main.family.folder)
         shared = dict(zip(main.path, levels.pieces[main.family.folder], strict=True))
         split = levels.split_folder(main.family.folder)
+        has_no_split = not any(split in name for name in overlap.other.path)
         pieces = []
         for name in overlap.other.path:
             if name in shared:
@@ -97,14 +98,15 @@ class PatternWriter:
             elif split and split in name:
                 before, _, after = name.partition(split)
                 pieces.append(literal(before) + SPLIT_PART + literal(after))
-            elif split and split not in overlap.other.path and words.split_words(name):
+            elif has_no_split and words.split_words(name) == words.split_words(split) != set():
+                has_no_split = False
                 aliases[name] = split
                 pieces.append(f"{{split:{choice_of(name)}}}")
             else:
                 pieces.append(literal(name))
         return "".join(f"{piece}/" for piece in pieces if piece)
 
-    def _name_of(self, overlap: Overlap) -> str:
+    def _name_of(self, overlap: NameMatch) -> str:
         """The id is what the longest affixes leave of the sample's name, so the rest of those is added here."""
         whole, used, own = self._affixes[overlap.main], overlap.main_affixes, overlap.other_affixes
         prefix = own.prefix + whole.prefix.removeprefix(used.prefix)
@@ -137,7 +139,7 @@ def _spelt_out(piece: str, name: str) -> str:
     return f"{piece[:-1]}:{choice_of(name)}}}" if re.fullmatch(r"\{\w+\}", piece) else piece
 
 
-def _is_half(overlap: Overlap) -> bool:
+def _is_half(overlap: NameMatch) -> bool:
     """Tell whether two files are equals, such as `left` and `right`, and not a sample and its annotation."""
     mine = [*own_names(overlap.main, overlap.other), *overlap.main_affixes]
     theirs = [*own_names(overlap.other, overlap.main), *overlap.other_affixes]
@@ -145,7 +147,7 @@ def _is_half(overlap: Overlap) -> bool:
     return not is_annotated and any(map(words.own_words, mine))
 
 
-def _field_of(overlap: Overlap) -> str:
+def _field_of(overlap: NameMatch) -> str:
     other = overlap.other
     if is_sidecar(overlap):
         if other.family.media and other.family.media != overlap.main.family.media:
@@ -176,7 +178,7 @@ def _plain_name(names: list[str]) -> str:
     return words.field_named_after(name)
 
 
-def _order_of_fields(named: tuple[Overlap, str]) -> tuple[bool, str]:
+def _order_of_fields(named: tuple[NameMatch, str]) -> tuple[bool, str]:
     overlap, field = named
     if is_sidecar(overlap):
         return False, overlap.other.family.extension

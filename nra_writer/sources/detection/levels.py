@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable, Iterator
 from msgspec import Struct
 
 from nra_writer.sources.detection.survey import MANY_FAMILIES, Family, spread, stem_of
-from nra_writer.sources.detection.words import holds_samples, names_annotations
+from nra_writer.sources.detection.words import holds_samples, is_no_class, names_annotations
 from nra_writer.sources.discovery.path_patterns import literal
 from nra_writer.sources.discovery.splits import CONTAINERS, split_named, splits_among
 
@@ -225,6 +225,8 @@ def _against_classes(names: set[str]) -> str:
     holding, annotating = list(filter(holds_samples, few)), list(filter(names_annotations, few))
     if holding and annotating:
         return f"{annotating[0]} seems to describe {holding[0]}, but the names of their files do not match"
+    if odd := list(filter(is_no_class, few)):
+        return f"{odd[0]} seems to be a folder of a project, and no class"
     return ""
 
 

@@ -1,6 +1,5 @@
 """Proposes readings in which a file is a sample, with the other files and the rows that belong to it."""
 
-from collections import Counter
 from collections.abc import Iterator
 from itertools import islice
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from nra_reader.errors import UsageError
-from nra_writer.formats import TABLE_EXTENSIONS, inner_extension, split_extension
+from nra_writer.formats import inner_extension, split_extension
 from nra_writer.manifest.source import JoinSettings
 from nra_writer.sources.detection import words
 from nra_writer.sources.detection.candidate import UNCLAIMED, Candidate
@@ -21,27 +20,23 @@ from nra_writer.sources.detection.name_parts import patterns_of_names
 from nra_writer.sources.detection.pairs import Evidence, PairFinder, Pairing, is_sidecar, own_names
 from nra_writer.sources.detection.sample_folders import propose_sample_folders
 from nra_writer.sources.detection.strands import Strand, strands_of
+from nra_writer.sources.detection.strays import are_strays, in_odd_splits, likely_samples, outside_the_levels
 from nra_writer.sources.detection.survey import (
-    MOST_FIGURES,
     MOST_STRAYS,
     Survey,
     count_of,
     files_of,
     spread,
-    stands_out,
     stem_of,
     without,
 )
 from nra_writer.sources.discovery.path_patterns import ANY_FIELD, FilePatterns
-from nra_writer.sources.discovery.splits import splits_among
 from nra_writer.sources.files import SourceFile
 from nra_writer.sources.folder.join import named_by
 
 OUTSIDE = "a file outside the folders of the classes and splits: source.unit `file` stores it"
 UNPAIRED = "a file in a folder that is no part of the pairs"
 _NAMES_LOOKED_AT = 2000
-# Beside photos, such a file describes them or is a copy of them.
-_NEVER_AMONG_MEDIA = (*TABLE_EXTENSIONS, "zip", "7z", "rar", "tar", "tgz", "nra")
 
 
 def propose_files(survey: Survey) -> list[Candidate]:
@@ -149,7 +144,7 @@ class _Proposer:
                 strand for strand in free if not all(METADATA.fullmatch(one.name) for one in strand.family.files)
             ]
         else:
-            samples = _likely_samples(free, has_pairs=bool(paired))
+            samples = likely_samples(free, has_pairs=bool(paired))
         chosen = set(samples or free)
         return samples or free, [strand for strand in pairing.mains if strand not in chosen]
 
@@ -180,10 +175,10 @@ class _Proposer:
         samples = _without(samples, [*joined.tables, *joined.repeating.values()], pairing)
         levels = self._levels(pairing, samples, joined)
         left_out = {**self._survey.strays, UNCLAIMED: joined.unclaimed, **self._spare(joined)}
-        outside = [] if self._stores_all else _outside(samples, levels[0], joined)
+        outside = [] if self._stores_all else outside_the_levels(samples, levels[0], joined)
         if not outside and not self._stores_all:
-            outside = _in_odd_splits(samples, levels[0])
-        if outside and _are_strays(outside, samples):
+            outside = in_odd_splits(samples, levels[0])
+        if outside and are_strays(outside, samples):
             samples = [strand for strand in samples if strand not in outside]
             # A list of the classes' folders may lie there too, so the checks look at what is no media.
             left_out[OUTSIDE] = files_of(strand.family for strand in outside if strand.family.media)
@@ -248,19 +243,17 @@ class _Proposer:
     ) -> Iterator[Candidate]:
         settings = self._survey.settings
         files, split_values = writer.files(levels, stem)
-        class_names = self._convention.class_names | {
-            str(self._stated_field(overlap)): join.names
-            for overlap in writer.others
-            if (join := self._tree_of(overlap)) and join.names
-        }
+        class_names = dict(self._convention.class_names)
+        for strand in writer.others:
+            if (join := self._tree_of(strand)) and join.names:
+                class_names[str(self._stated_field(strand))] = join.names
+        class_names = {field: names for field, names in class_names.items() if field in files}
         only = files.get(ANY_FIELD) if len(files) == 1 else None
         candidate = base.doubted(levels.doubt).with_settings(
             kind="folder",
             files=only if isinstance(only, str) else files,
             split_values=settings.split_values or split_values,
-            class_names=settings.class_names
-            or {name: some for name, some in class_names.items() if name in files}
-            or None,
+            class_names=settings.class_names or class_names or None,
             join=False if settings.join is False else None,
         )
         if len(files) > 1:
@@ -294,43 +287,6 @@ def _folder_without_partners(pairing: Pairing, samples: list[Strand]) -> str:
     return ""
 
 
-def _likely_samples(strands: list[Strand], *, has_pairs: bool) -> list[Strand]:
-    """Return the strands that hold samples, where the others may be tables, lists or strays."""
-    media = [strand for strand in strands if strand.family.media]
-    pictures = [strand for strand in media if strand.family.media == "image"]
-    clips = count_of(strand.family for strand in media) - count_of(strand.family for strand in pictures)
-    figures = count_of(strand.family for strand in pictures)
-    if figures <= MOST_FIGURES and clips >= 5 * figures:
-        media = [strand for strand in media if strand not in pictures]
-    if not media:
-        return _likely_documents(strands)
-    count = count_of(strand.family for strand in media)
-    folders = {strand.family.folder for strand in media}
-    beside = [one for one in strands if not one.family.media and one.family.folder in folders]
-    beside = [strand for strand in beside if strand.family.extension not in _NEVER_AMONG_MEDIA]
-    # A folder of mixed files is stored as it is. A few other files among many photos are strays.
-    is_mixed = not has_pairs and 10 * count_of(strand.family for strand in beside) > count
-    chosen = {*media, *beside}
-    return [strand for strand in strands if strand in chosen] if is_mixed else media
-
-
-def _likely_documents(strands: list[Strand]) -> list[Strand]:
-    counts: Counter[str] = Counter()
-    for strand in strands:
-        counts[strand.family.extension] += len(strand.family.files)
-    most = max(counts.values(), default=0)
-    rare = {extension for extension, count in counts.items() if count <= min(MOST_STRAYS, most / 3)}
-    folders = {strand.family.folder for strand in strands if strand.family.extension not in rare}
-
-    def is_sample(strand: Strand) -> bool:
-        family = strand.family
-        if family.extension in TABLE_EXTENSIONS:
-            return counts[family.extension] == most and len(counts) == 1
-        return family.extension not in rare or (family.folder in folders and not family.media)
-
-    return list(filter(is_sample, strands))
-
-
 def _without(strands: list[Strand], files: list[SourceFile], pairing: Pairing) -> list[Strand]:
     names = {file.name for file in files}
     paired = {overlap.main for overlap in pairing.overlaps}
@@ -341,40 +297,3 @@ def _without(strands: list[Strand], files: list[SourceFile], pairing: Pairing) -
         else:
             kept += map(Strand, without([strand.family], files))
     return kept or strands
-
-
-def _outside(samples: list[Strand], levels: Levels, joined: Joined) -> list[Strand]:
-    """Return the strands that lack the class or the split which others have. A whole split may lack classes."""
-    if joined.joins:
-        return [strand for strand in samples if not strand.family.media and not strand.path and len(levels.pieces) > 1]
-    splits = {folder: levels.split_folder(folder) for folder in levels.pieces}
-    labelled = {split for folder, split in splits.items() if levels.has("label", folder)}
-    has_splits = any(splits.values())
-
-    def is_outside(folder: str) -> bool:
-        lacks_class = splits[folder] in labelled and not levels.has("label", folder)
-        return lacks_class or (has_splits and not splits[folder])
-
-    return [strand for strand in samples if is_outside(strand.family.folder)]
-
-
-def _in_odd_splits(samples: list[Strand], levels: Levels) -> list[Strand]:
-    """Return the few files of another sort that would make a split of a folder such as `plots`."""
-    names = {levels.split_folder(folder) for folder in levels.pieces}
-    odd = names - splits_among(names).keys() - levels.split_values.keys()
-    strands = [strand for strand in samples if levels.split_folder(strand.family.folder) in odd] if odd != names else []
-    if not 0 < count_of(strand.family for strand in strands) <= MOST_FIGURES:
-        return []
-    others = [strand.family for strand in samples if strand not in strands]
-    files = files_of(strand.family for strand in strands)
-    return strands if len(files) < count_of(others) and all(stands_out(file, others) for file in files) else []
-
-
-def _are_strays(outside: list[Strand], samples: list[Strand]) -> bool:
-    files = files_of(strand.family for strand in outside)
-    if len(files) > (MOST_FIGURES if any(strand.family.media for strand in outside) else MOST_STRAYS):
-        return False
-    inside = [strand.family for strand in samples if strand not in outside]
-    if len(files) > count_of(inside):
-        return False
-    return 20 * len(files) <= count_of(inside) or all(stands_out(file, inside) for file in files)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from nra_writer.formats import TABLE_EXTENSIONS
 from nra_writer.sources.detection import words
 from nra_writer.sources.detection.likeness import Looks
-from nra_writer.sources.detection.strands import Overlap, Strand, overlap_of
+from nra_writer.sources.detection.strands import NameMatch, Strand, overlap_of
 from nra_writer.sources.detection.survey import MANY_FAMILIES
 
 # Under a folder with more children than this, they are classes or subjects, and not the fields of a sample.
@@ -32,7 +32,7 @@ class Evidence(IntEnum):
 
 class Pairing(NamedTuple):
     mains: list[Strand]
-    overlaps: list[Overlap]
+    overlaps: list[NameMatch]
 
 
 def own_names(strand: Strand, beside: Strand) -> list[str]:
@@ -40,7 +40,7 @@ def own_names(strand: Strand, beside: Strand) -> list[str]:
     return [name for name in strand.path if name not in beside.path]
 
 
-def is_sidecar(overlap: Overlap) -> bool:
+def is_sidecar(overlap: NameMatch) -> bool:
     """Tell whether two files lie side by side, as 1.txt or 1.jpg.txt does beside 1.jpg."""
     main, other = overlap.main.family, overlap.other.family
     ending = overlap.other_affixes.suffix.lower().removesuffix(f".{main.extension}")
@@ -60,7 +60,7 @@ class PairFinder:
         # A strand that is alone in its class has nothing to be compared with, unless some lie outside the classes.
         self._is_needless = len(self._places) == len(strands) and () not in self._places
         self._strands = strands if self._is_needless else sorted(strands, key=self._rank)
-        self._judged: dict[tuple[Strand, Strand], tuple[Evidence, Overlap | None]] = {}
+        self._judged: dict[tuple[Strand, Strand], tuple[Evidence, NameMatch | None]] = {}
 
     def pairing(self, least: Evidence) -> Pairing:
         """Give each strand to the nearest strands of samples that it belongs to, with at least this evidence."""
@@ -68,7 +68,7 @@ class PairFinder:
             return Pairing(self._strands, [])
         place_of = {strand: place for place, some in self._places.items() for strand in some}
         mains: defaultdict[tuple[str, ...], list[Strand]] = defaultdict(list)
-        overlaps: list[Overlap] = []
+        overlaps: list[NameMatch] = []
         for strand in self._strands:
             near = [main for main in self._near(strand, place_of[strand], mains) if _may_share_a_split(main, strand)]
             # The files of one folder need no comparison with those of any other.
@@ -81,7 +81,7 @@ class PairFinder:
                 mains[place_of[strand]].append(strand)
         return Pairing([strand for some in mains.values() for strand in some], overlaps)
 
-    def _overlaps(self, mains: list[Strand], other: Strand, least: Evidence) -> list[Overlap]:
+    def _overlaps(self, mains: list[Strand], other: Strand, least: Evidence) -> list[NameMatch]:
         return [overlap for main in mains if (overlap := self._overlap(main, other, least))]
 
     def _near(
@@ -107,7 +107,7 @@ class PairFinder:
         )
         return self._ranks[strand]
 
-    def _overlap(self, main: Strand, other: Strand, least: Evidence) -> Overlap | None:
+    def _overlap(self, main: Strand, other: Strand, least: Evidence) -> NameMatch | None:
         if (main, other) not in self._judged:
             can_be_main = bool(main.family.media or not self._has_media) and main not in (self._stated or ())
             overlap = overlap_of(main, other) if can_be_main else None
@@ -115,8 +115,11 @@ class PairFinder:
         evidence, overlap = self._judged[main, other]
         return overlap if evidence >= least else None
 
-    def _evidence(self, overlap: Overlap) -> Evidence:
+    def _evidence(self, overlap: NameMatch) -> Evidence:
         main, other = overlap.main.family, overlap.other.family
+        # No pattern could tell a bare name from the samples beside it.
+        if not other.extension and main.folder == other.folder:
+            return Evidence.NONE
         describes_media = bool(main.media and not other.media)
         if overlap.other in (self._stated or ()) or (describes_media and is_sidecar(overlap)):
             return Evidence.CERTAIN
@@ -124,7 +127,7 @@ class PairFinder:
             return Evidence.NONE
         return _of_another_kind(overlap) if describes_media else self._of_one_kind(overlap)
 
-    def _of_one_kind(self, overlap: Overlap) -> Evidence:
+    def _of_one_kind(self, overlap: NameMatch) -> Evidence:
         main, other = overlap.main.family, overlap.other.family
         mine, theirs = _own_texts(overlap)
         is_kept = any(map(words.holds_samples, mine))
@@ -167,13 +170,13 @@ class PairFinder:
         return Evidence.POSSIBLE if set(own_names(overlap.other, overlap.main)) <= self._outermost else Evidence.NONE
 
 
-def _own_texts(overlap: Overlap) -> tuple[list[str], list[str]]:
+def _own_texts(overlap: NameMatch) -> tuple[list[str], list[str]]:
     """Return what each side's path has and the other's lacks."""
     mine = [*own_names(overlap.main, overlap.other), *filter(None, overlap.main_affixes)]
     return mine, [*own_names(overlap.other, overlap.main), *filter(None, overlap.other_affixes)]
 
 
-def _of_another_kind(overlap: Overlap) -> Evidence:
+def _of_another_kind(overlap: NameMatch) -> Evidence:
     """Judge files that are no media, and do not lie beside the media of their stems."""
     mine, theirs = _own_texts(overlap)
     is_one_to_one = min(overlap.main_share, overlap.other_share) >= 0.5
@@ -191,12 +194,13 @@ def _of_another_kind(overlap: Overlap) -> Evidence:
         # The tables labels_1.csv and labels_2.csv are not the labels of the first two photos.
         is_table = overlap.other.family.extension in TABLE_EXTENSIONS and len(overlap.pairs) < _FEWEST_PAIRS
         is_named = len(overlap.pairs) > 1 or not overlap.other_affixes.prefix
-        return Evidence.CERTAIN if is_one_to_one and is_named and not is_table else Evidence.NONE
+        is_whole = min(overlap.main_share, overlap.other_share) >= 0.9 or any(map(words.names_annotations, theirs))
+        return Evidence.CERTAIN if is_one_to_one and is_whole and is_named and not is_table else Evidence.NONE
     is_named = any(map(words.names_annotations, theirs)) or any(map(words.holds_samples, mine))
     return Evidence.CERTAIN if is_named or is_one_to_one else Evidence.NONE
 
 
-def _nearness(overlap: Overlap) -> tuple[bool, int]:
+def _nearness(overlap: NameMatch) -> tuple[bool, int]:
     return is_sidecar(overlap), -len(own_names(overlap.main, overlap.other) + own_names(overlap.other, overlap.main))
 
 

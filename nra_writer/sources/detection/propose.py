@@ -1,5 +1,6 @@
 """Gathers the candidate readings of a source, from what the user has stated and what the survey shows."""
 
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from itertools import islice
@@ -36,15 +37,17 @@ from nra_writer.sources.detection.survey import (
 )
 from nra_writer.sources.detection.tables import propose_tables
 from nra_writer.sources.detection.texts import propose_texts
+from nra_writer.sources.detection.words import is_no_class
 from nra_writer.sources.discovery.locate import locate
 from nra_writer.sources.discovery.path_patterns import ID, FilePatterns
-from nra_writer.sources.discovery.splits import splits_of_files
+from nra_writer.sources.discovery.splits import splits_among, splits_of_files
 from nra_writer.sources.files import NO_PATTERN, SourceFile, SourceFiles
 from nra_writer.sources.model import INDEX_ENDING, parts_named_by
 from nra_writer.sources.table.reader import open_table
 
 _SETTINGS_OF_TABLES = ("records", "columns", "header_line", "delimiter", "split_column")
 _MANY_FILES = 5000
+_ELSEWHERE = "a file outside the folder that is read"
 _PACKED_EXTENSIONS = ("zip", "tar", "tgz", "tbz2", "txz", "gz", "bz2", "xz", "zst")
 
 
@@ -95,6 +98,8 @@ def propose_for(found: SourceFiles, settings: SourceSettings, kind: str | None) 
     candidates = _candidates(survey, kind or (_kind_of_patterns(survey) if settings.files else None))
     checked = [replace(candidate, doubts=evidence_against(candidate, survey)) for candidate in candidates]
     if all(candidate.doubts for candidate in checked) and not (kind or settings.files):
+        # These come after the three likeliest, so that they are among those which a refusal shows.
+        checked[3:3] = _of_the_largest_folder(survey)
         checked += _whole_files(survey, checked)
     return Proposals(found, checked, containers, [family.files[0].name for family in survey.families[:10_000]])
 
@@ -124,7 +129,12 @@ def _candidates(survey: Survey, kind: str | None) -> list[Candidate]:
     if settings.files and kind == "folder":
         return list(_with_stated_patterns(survey, as_stated))
     if kind == "arrays":
-        return [as_stated] if settings.files else propose_arrays(survey, insist=True) or [as_stated]
+        # Where no array has rows, the reader finds nothing to take.
+        return (
+            [as_stated]
+            if settings.files
+            else propose_arrays(survey, insist=True) or [as_stated.with_settings(files="**")]
+        )
     if kind == "table":
         return propose_tables(_matching(survey), insist=True) or [as_stated]
     if kind == "folder":
@@ -205,6 +215,25 @@ def _dwarf(survey: Survey, media: list[SourceFile]) -> bool:
         if file.size > 10 * sum(one.size for one in media) and inner_extension(file.name) == "json":
             return True
     return False
+
+
+def _of_the_largest_folder(survey: Survey) -> list[Candidate]:
+    """Return the readings of a project's folder of data alone, where its other folders hold results or figures."""
+    counts: Counter[str] = Counter()
+    for family in survey.families:
+        counts[family.folder.partition("/")[0]] += len(family.files)
+    tops = [top for top, _ in counts.most_common() if top]
+    is_project = any(map(is_no_class, tops[:20])) and not splits_among(tops[:20])
+    if len(tops) < 2 or not is_project:
+        return []
+    top = next((name for name in tops[:20] if name.lower().startswith("data")), tops[0])
+    # The tables at the top may describe what is in the folder.
+    inside = [one for one in survey.families if one.folder.partition("/")[0] == top or not (one.folder or one.media)]
+    strays = {**survey.strays, _ELSEWHERE: files_of(without(survey.families, files_of(inside)))}
+    with suppress(SourceError, UsageError):
+        candidates = _candidates(replace(survey, families=inside, strays=strays), None)
+        return [candidate.doubted(f"it reads only {top}") for candidate in candidates[:2]]
+    return []
 
 
 def _whole_files(survey: Survey, others: list[Candidate]) -> list[Candidate]:

@@ -68,7 +68,7 @@ class Strand:
         return list(dict.fromkeys([Affixes(), *own, Affixes("", suffix), Affixes(prefix), Affixes(prefix, suffix)]))
 
 
-class Overlap(NamedTuple):
+class NameMatch(NamedTuple):
     """How the names of a strand of samples and of another strand match."""
 
     main: Strand
@@ -119,9 +119,9 @@ def _cut(family: Family, stated_suffixes: Collection[str]) -> list[Strand]:
     return strands
 
 
-def overlap_of(main: Strand, other: Strand) -> Overlap | None:
+def overlap_of(main: Strand, other: Strand) -> NameMatch | None:
     """Return the affixes under which most files have a partner. Of equally good ones, the plainest."""
-    best: Overlap | None = None
+    best: NameMatch | None = None
     for mine in main.possible_affixes:
         for theirs in other.possible_affixes:
             found = _overlap(main, other, *_without_shared_ends(mine, theirs))
@@ -132,11 +132,11 @@ def overlap_of(main: Strand, other: Strand) -> Overlap | None:
     return best
 
 
-def _worth(overlap: Overlap) -> float:
+def _worth(overlap: NameMatch) -> float:
     return overlap.main_share + overlap.other_share
 
 
-def _overlap(main: Strand, other: Strand, mine: Affixes, theirs: Affixes) -> Overlap:
+def _overlap(main: Strand, other: Strand, mine: Affixes, theirs: Affixes) -> NameMatch:
     def partnered(strand: Strand, affixes: Affixes, partner: Strand, its: Affixes) -> list[str]:
         ids = filter(None, map(affixes.id_in, strand.some_stems))
         return [one for one in ids if its.prefix + one + its.suffix in partner.stems]
@@ -147,7 +147,7 @@ def _overlap(main: Strand, other: Strand, mine: Affixes, theirs: Affixes) -> Ove
         for one in [*of_other, *of_main]
     }
     shares = len(of_main) / len(main.some_stems), len(of_other) / len(other.some_stems)
-    return Overlap(main, other, mine, theirs, *shares, pairs)
+    return NameMatch(main, other, mine, theirs, *shares, pairs)
 
 
 def _without_shared_ends(mine: Affixes, theirs: Affixes) -> tuple[Affixes, Affixes]:
@@ -168,7 +168,7 @@ def _suffixes(stems: list[str], family: Family) -> list[Affixes]:
     inner = {f".{stem.rpartition('.')[2]}" for stem in stems if not family.media and field_of(stem) in MEDIA_FIELDS}
     if inner:
         return [Affixes("", suffix) for suffix in sorted(inner)]
-    if all(stem[-1].isdigit() and stem[-2:-1] in "0123456789_-" for stem in stems):
+    if all(stem[-1:].isdigit() and stem[-2:-1] in "0123456789_-" for stem in stems):
         return []
     for ending in (_ALL_WORDS_AT_THE_END, _LAST_WORD):
         endings = [_found(ending, stem) for stem in stems]

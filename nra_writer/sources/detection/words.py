@@ -22,6 +22,10 @@ _PROJECT_FOLDERS = frozenset(
     {"doc", "docs", "documentation", "notes", "assets", "static", "resources", "figs", "figures", "screenshots"}
     | {"scripts", "tools", "utils", "src", "code", "notebooks", "readme"}
 )
+_WORKING_FOLDERS = frozenset(
+    {"data", "dataset", "datasets", "result", "results", "output", "outputs", "logs", "runs", "checkpoints", "demo"}
+    | {"examples", "samples", "predictions", "plots"}
+)
 _FIGURE_WORDS = frozenset(
     {"logo", "banner", "teaser", "figure", "fig", "screenshot", "overview", "preview", "cover", "thumbnail", "icon"}
     | {"example", "examples", "samples", "demo", "diagram", "architecture", "plot", "chart", "header", "readme"}
@@ -75,6 +79,11 @@ def is_note(name: str) -> bool:
 
 def is_project_folder(folder: str) -> bool:
     return not _PROJECT_FOLDERS.isdisjoint(folder.lower().split("/"))
+
+
+def is_no_class(name: str) -> bool:
+    """Tell whether a folder's name is one that projects use, such as `data`, `images` or `results`."""
+    return name.lower() in _WORKING_FOLDERS | _PROJECT_FOLDERS or holds_samples(name)
 
 
 def has_figure_name(name: str) -> bool:
