@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from itertools import islice
 from typing import Any, NamedTuple
 
+from msgspec.structs import replace
+
 from nra_reader.errors import NraError, SourceError, TransientError, UsageError
 from nra_reader.storage.addresses import public_address
 from nra_reader.units import counted
@@ -16,10 +18,13 @@ from nra_writer.sources.detection.propose import Proposals
 from nra_writer.sources.discovery.private import PRIVATE_RULES
 from nra_writer.sources.discovery.walk import JUNK
 from nra_writer.sources.files import SHARD_BYTES
+from nra_writer.sources.folder.join import lacks_its_file
 from nra_writer.sources.folder.source import listed_samples
 from nra_writer.sources.kinds import list_by, module_of
 
 _MOST_OFFERED = 8
+# So many rejects pass under the default limit.
+_MOST_ROWS_WITHOUT_FILES = 10
 _MOST_ROWS_COUNTED = 200_000
 _WHAT = {
     "table": "a table, with a sample for each row",
@@ -102,6 +107,10 @@ def _offers(
         seen.append(candidate.as_manifest())
         try:
             listing = list_by(candidate.settings, stated, candidate.files_in(proposals.found))
+            joins = candidate.settings.join
+            # The offer says what it leaves out, so taking it must not fail for those rows.
+            if isinstance(joins, list) and sum(map(lacks_its_file, listing.remarks)) > _MOST_ROWS_WITHOUT_FILES:
+                candidate = candidate.with_settings(join=[replace(join, partial=True) for join in joins])
         except TransientError:
             raise
         except (SourceError, UsageError) as error:
@@ -128,8 +137,9 @@ def _lines_of(candidate: Candidate, listing: Listing) -> list[str]:
     left_out = [
         skip.key for skip in listing.remarks if isinstance(skip, Skip) and skip.rule not in (JUNK, *PRIVATE_RULES)
     ]
-    if rejects := [remark for remark in listing.remarks if isinstance(remark, Reject)]:
-        lines.append(f"Rejects {len(rejects):,}, such as {rejects[0].key}: {rejects[0].reason}")
+    rejects = [remark for remark in listing.remarks if isinstance(remark, Reject)]
+    if rejects:
+        lines.append(f"Sets aside {len(rejects):,}, such as {rejects[0].key}: {rejects[0].reason}")
     if left_out:
         lines.append(f"Leaves out: {some_of(left_out)}")
     return lines

@@ -371,6 +371,17 @@ OFFERED = {
         4,
         ("data/dog/1", None, {"image": "data/dog/1.jpg", "label": "dog"}),
     ),
+    "a table of far more files than are there": (
+        FLAT
+        | {"meta/human.xlsx": b"PK", "meta/all.csv": "filename,take\n" + "".join(each("a{0}.jpg,t{0}\n", *range(20)))},
+        3,
+        ("img/a2", None, {"image": "img/a2.jpg", "take": "t2"}),
+    ),
+    "two editions with their splits as keys": (
+        {f"{name}.json": json.dumps({"train": [{"a": name}], "test": [{"a": 1}]}) for name in ("full", "small")},
+        2,
+        ("train/00000-000000", "train", {"a": "small", "key": "train"}),
+    ),
     "a split's lines": ({"train.txt": "one\ntwo\n"}, 2, ("train/00000-000001", "train", {"text": "two"})),
 }
 

@@ -72,10 +72,18 @@ def _of_json(documents: list[SourceFile], files: int, settings: SourceSettings, 
         if 2 * len(rows) >= len(documents) or any(splits.values()) or len(documents) <= _FEW:
             yield from _at_each_depth(rows, settings)
             return
-    in_splits = [file for file in few if splits[file.name]]
+    wholes = [one for one in few if _are_splits(shapes[one.name].records or shapes[one.name].widths)]
+    if len(wholes) > 1:
+        doubt = f"{wholes[0].name} and {wholes[1].name} each hold all the splits of a dataset"
+        for file in wholes[:_MOST_OFFERED]:
+            ways = _under_keys([file], shapes[file.name], settings, insist)
+            yield from ((files, way.doubted(doubt)) for files, way in ways)
+        return
+    in_splits = wholes or [file for file in few if splits[file.name]]
     main = in_splits or [file for file in few if not is_side_name(file.name)] or few
     if (
         insist
+        or wholes
         or are_named_for_splits
         or (len(main) <= _FEW and files <= 2 * _FEW)
         or len(in_splits) == len(folders) > 1

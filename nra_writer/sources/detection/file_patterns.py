@@ -182,4 +182,6 @@ def _order_of_fields(named: tuple[NameMatch, str]) -> tuple[bool, str]:
     overlap, field = named
     if is_sidecar(overlap):
         return False, overlap.other.family.extension
-    return True, {"annotations": "0", "mask": "1", "instance_mask": "2"}.get(field, field)
+    # The masks and annotations come before the other trees.
+    usual = {"annotations": "0", "mask": "1", "instance_mask": "2"}
+    return True, usual.get(field, f"3{field}" if words.names_annotations(field) else f"4{field}")

@@ -189,6 +189,7 @@ def _of_few_media(survey: Survey) -> list[Candidate]:
         if evidence_against(candidate, survey) == candidate.doubts
         or 2 * sum(one.size for one in candidate.samples) > size
         or any(splits_of_files([file.name for file in candidate.samples[:100]]).values())
+        or candidate.settings.split_column
     ]
     if not serious:
         return as_files + as_rows

@@ -1,9 +1,7 @@
 """Joins the rows of tables to the files that they name."""
 
-import os
 import posixpath
 import re
-from array import array
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import IO, Any, NamedTuple
@@ -11,7 +9,6 @@ from typing import IO, Any, NamedTuple
 from msgspec.structs import replace
 
 from nra_reader.errors import UsageError
-from nra_reader.format.values import decode_values, encode_values
 from nra_writer.formats import is_documentation, split_extension
 from nra_writer.manifest.source import JoinSettings, SourceSettings
 from nra_writer.sample import Notice, Reject, Skip
@@ -24,31 +21,13 @@ from nra_writer.sources.discovery.private import PRIVATE_MEDIA, PRIVATE_RULES
 from nra_writer.sources.discovery.splits import splits_of_lists, splits_of_values
 from nra_writer.sources.files import SourceFile, local_copy
 from nra_writer.sources.folder.groups import FileGroup, packed
+from nra_writer.sources.folder.spool import SpooledRows
 from nra_writer.sources.table.reader import open_table
 from nra_writer.sources.table.rows import BadRow, Row, SkippedRow, split_value
 
+NO_FILE = "a row of metadata names this file, which is not there"
 # Such a column only names files, so it is not kept. What stands before the words is the files' field.
 NAME_COLUMN = re.compile(r"(?:(.+?)[_ ])?file[_ ]?name(s?)", re.IGNORECASE)
-
-
-class _SpooledRows:
-    """All the rows of one file. They wait in a temporary file, since a large set's polygons would fill the memory."""
-
-    def __init__(self, spool: IO[bytes]) -> None:
-        self._spool = spool
-        # The offset and the length of each row.
-        self._places = array("q")
-
-    def add(self, row: dict[str, Any]) -> None:
-        encoded = encode_values(row)
-        self._places.extend((self._spool.seek(0, os.SEEK_END), self._spool.write(encoded)))
-
-    def rows(self) -> list[dict[str, Any]]:
-        rows = []
-        for offset, length in zip(self._places[::2], self._places[1::2], strict=True):
-            self._spool.seek(offset)
-            rows.append(decode_values(self._spool.read(length)))
-        return rows
 
 
 class _Joined(NamedTuple):
@@ -89,6 +68,10 @@ def rows_of(table: SourceFile, join: JoinSettings, settings: SourceSettings, *, 
         yield from opened.rows()
 
 
+def lacks_its_file(remark: Reject | Skip | Notice) -> bool:
+    return isinstance(remark, Reject) and remark.reason == NO_FILE
+
+
 def key_in(cell: Any, part: PathPattern | None) -> Any:
     """Return the part of a cell that names a file."""
     parts = part.match(str(cell).strip()) if part else None
@@ -112,14 +95,18 @@ class TableJoin:
     def add_all(self, joins: list[tuple[JoinSettings, list[SourceFile]]]) -> None:
         splits = splits_of_lists([table.name for _, tables in joins for table in tables])
         matched_later = {join.to for join, _ in joins if join.to}
+        remarks = self._listing.remarks
         for join, tables in joins:
+            first = len(remarks)
             self._add(join, tables, splits, matched_later)
+            if join.partial:
+                remarks[first:] = [Skip(one.key, NO_FILE) if lacks_its_file(one) else one for one in remarks[first:]]
 
     def _add(
         self, join: JoinSettings, tables: list[SourceFile], splits: dict[str, str | None], matched_later: set[str]
     ) -> None:
         new: defaultdict[int, list[_Joined]] = defaultdict(list)
-        lists: defaultdict[int, _SpooledRows] = defaultdict(lambda: _SpooledRows(self._spool))
+        lists: defaultdict[int, SpooledRows] = defaultdict(lambda: SpooledRows(self._spool))
         for table in tables:
             # Such a table lies among its files, and their folders give their splits.
             is_metadata = posixpath.basename(table.name).lower().startswith("metadata.")
@@ -343,7 +330,7 @@ class TableJoin:
 
 
 def _plain(value: Any) -> Any:
-    return value.rows() if isinstance(value, _SpooledRows) else value
+    return value.rows() if isinstance(value, SpooledRows) else value
 
 
 def _values_of(sample: FileGroup, row: _Joined, converters: dict[str, Converter]) -> dict[str, Any]:
@@ -382,7 +369,7 @@ def _unmatched(table: SourceFile, cell: str, found: list[FileGroup]) -> Reject:
     # The reason goes into the archive, and a full path would tell of another machine.
     key = posixpath.basename(path) if path[0] == "/" else path
     if not found:
-        return Reject(key, "a row of metadata names this file, which is not there")
+        return Reject(key, NO_FILE)
     return Reject(key, f"a row of metadata names {len(found):,} files, such as {found[0].key} and {found[1].key}")
 
 
