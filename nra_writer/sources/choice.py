@@ -170,9 +170,11 @@ def _refusal(offers: list[_Offer], origin: str) -> SourceError:
     is_guess = all(offer.candidate.doubts for offer in offers)
     why = f": {doubts[0]}" if is_guess else ", and nothing tells which is meant"
     lines = [f"{origin} is not read without your choice{why}. It can be read in these ways:"]
+    # A doubt that holds for every reading is said once, above them.
+    shared = [doubt for doubt in doubts[:1] if all(doubt in offer.candidate.doubts for offer in offers)]
     for number, offer in enumerate(offers, 1):
         lines.append(f"  {number}. {offer.lines[0]}")
-        against = [f"In doubt: {doubt}" for doubt in offer.candidate.doubts if not is_guess or doubt != doubts[0]]
+        against = [f"In doubt: {doubt}" for doubt in offer.candidate.doubts if doubt not in shared]
         lines += [f"     {line}" for line in [*offer.lines[1:], *against[:1]]]
     advice = (
         "Choose with `pack --reading N`. `nra-pipeline init SOURCE --reading N` prints it as a manifest, where "

@@ -118,3 +118,10 @@ def test_two_readings_are_refused_and_a_key_picks_one(tmp_path, files, remedy, s
         read(write(tmp_path, files))
     assert samples in [len(read(**reading).samples) for reading in refusal.value.readings]
     assert len(read(tmp_path, **remedy).samples) == samples
+
+
+@pytest.mark.parametrize("source", ["", "rows.csv"])
+def test_a_cell_means_the_same_file_whether_its_table_is_joined_or_named_alone(tmp_path, source):
+    write(tmp_path, {"img/cafe\u0301.jpg": A, "rows.csv": "photo,taste\nimg\\caf\xe9.jpg,hot\n"})
+    (row,) = read(tmp_path / source).rows
+    assert (A in row.values(), row["taste"]) == (True, "hot")

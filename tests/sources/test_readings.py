@@ -187,6 +187,12 @@ RIGHT = {
         8,
         ("yield/00_01", None, {"image": "yield/00_01.ppm", "label": "yield"}),
     ),
+    "a list that is called a CSV": (
+        named(*each("img/c{}.png", *range(30)))
+        | {"labels.csv": "".join(each("img/c{}.png  0.5   mono\n", *range(30)))},
+        30,
+        ("img/c7", None, {"image": "img/c7.png", "labels_2": "0.5", "labels_3": "mono"}),
+    ),
     "Kaldi": (
         named("wav/x.wav", "wav/y.wav")
         | {"data/train/wav.scp": "u1 wav/x.wav\n", "data/train/text": "u1 SAY  IT\n", "data/train/spk2utt": "s u1\n"}
@@ -381,6 +387,18 @@ OFFERED = {
         {f"{name}.json": json.dumps({"train": [{"a": name}], "test": [{"a": 1}]}) for name in ("full", "small")},
         2,
         ("train/00000-000000", "train", {"a": "small", "key": "train"}),
+    ),
+    "tagged sentences in tables": (
+        dict.fromkeys(["train.tsv", "devel.tsv"], "".join(each("Kite{}\tB\nrose\tO\n\n", *range(6)))),
+        12,
+        ("validation/00000-000002", "validation", {"text": "Kite2\tB\nrose\tO"}),
+    ),
+    "a table named like a split beside Pascal VOC": (
+        named("JPEGImages/a1.jpg", "JPEGImages/a2.jpg", "Annotations/a1.xml", "Annotations/a2.xml")
+        | {"ImageSets/Main/train.txt": "a1\n", "ImageSets/Main/val.txt": "a2\n"}
+        | {"test.csv": "filename,xmin\na1.jpg,1\na2.jpg,2\n"},
+        2,
+        ("JPEGImages/a2", "validation", {"image": "JPEGImages/a2.jpg", "annotations": "Annotations/a2.xml"}),
     ),
     "a split's lines": ({"train.txt": "one\ntwo\n"}, 2, ("train/00000-000001", "train", {"text": "two"})),
 }

@@ -171,7 +171,9 @@ class JoinFinder:
             if join.column is None and (listed := as_list()):
                 return listed
             raise
-        return None
+        # A list that is cut at white space may be called a CSV.
+        is_one_column = inner_extension(table.name) == "csv" and not re.search("[,;\t|]", self._head(table))
+        return as_list() if is_one_column and join.column is None else None
 
     def _ways_to_cut(self, table: SourceFile, join: JoinSettings) -> list[JoinSettings]:
         extension = inner_extension(table.name)

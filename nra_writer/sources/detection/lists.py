@@ -9,6 +9,7 @@ from nra_writer.manifest.source import WHITESPACE, JoinSettings
 from nra_writer.sources.detection.words import base_of
 
 _LINES_LOOKED_AT = 200
+_MANY_ROWS = 20
 _LONGEST_PREAMBLE = 12
 _NUMBER = re.compile(r"[-+]?[\d.]*\d(e[-+]?\d+)?", re.IGNORECASE)
 # As in Flickr's captions, where 17.jpg#0 is the first caption of 17.jpg.
@@ -133,9 +134,11 @@ def _names_of_values(name: str, rows: list[list[str]], delimiter: str) -> list[s
             by_name = None
         return [by_name or ("label" if is_short else "text")]
     are_numbers = all(_NUMBER.fullmatch(cell) for row in rows for cell in row[1:])
-    if len(widths) > 1 or (delimiter == WHITESPACE and not are_numbers):
+    # Sentences differ in length, so many rows of one width are columns.
+    are_columns = are_numbers or (len(rows) >= _MANY_ROWS and by_name != "text")
+    if len(widths) > 1 or (delimiter == WHITESPACE and not are_columns):
         return ["text"] if delimiter == WHITESPACE else [f"column_{at + 2}" for at in range(max(widths))]
-    stem = re.sub(r"\W+", "_", base.partition(".")[0])
+    stem = "_".join(word for word in re.split(r"[\W_]+", base.partition(".")[0]) if word.isalpha()) or "column"
     is_class = not any(_NUMBER.fullmatch(row[0]) or " " in row[0] for row in rows)
     columns = [f"{'column' if re.search('train|val|test', stem) else stem}_{at + 2}" for at in range(widths.pop())]
     return ["label", *columns[1:]] if is_class else columns

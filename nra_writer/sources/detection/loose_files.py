@@ -31,6 +31,7 @@ from nra_writer.sources.detection.survey import (
     without,
 )
 from nra_writer.sources.discovery.path_patterns import ANY_FIELD, FilePatterns
+from nra_writer.sources.discovery.splits import splits_of_lists
 from nra_writer.sources.files import SourceFile
 from nra_writer.sources.folder.join import named_by
 
@@ -165,6 +166,10 @@ class _Proposer:
             ]
         else:
             tables = []
+        if any(join.split for join in self._convention.joins):
+            # The layout's own lists give the splits, and a table that is named like one would contradict them.
+            splits = splits_of_lists([table.name for table in tables])
+            tables = [table for table in tables if not splits[table.name]]
         described = [strand.family for strand in [*samples, *(overlap.other for overlap in pairing.overlaps)]]
         joined = join_tables(self._survey, self._tables, tables, described)
         taken = {file.name for file in joined.tables}

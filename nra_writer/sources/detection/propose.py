@@ -179,7 +179,7 @@ def _of_few_media(survey: Survey) -> list[Candidate]:
     as_rows = propose_tables(survey, insist=insist) + propose_arrays(survey, insist=False)
     passing = [candidate for candidate in as_rows if not evidence_against(candidate, survey)]
     if not passing and not insist:
-        as_rows += propose_texts(survey)
+        as_rows = propose_texts(survey) + as_rows
         as_rows.sort(key=lambda candidate: -sum(file.size for file in candidate.samples))
     # A reading of rows that leaves out most of the data says nothing against the files being samples.
     size = sum(file.size for file in survey.files)

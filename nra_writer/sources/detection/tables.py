@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
 from itertools import islice
+from statistics import median
 
 from msgspec.structs import replace
 
@@ -186,11 +187,24 @@ def _are_alike(own: frozenset[str], wanted: frozenset[str], *, is_loose: bool) -
     return is_loose and 2 * len(own & wanted) >= len(own | wanted)
 
 
+def is_in_blocks(table: SourceFile, settings: SourceSettings) -> bool:
+    """Tell whether blank lines part a table's rows into many runs, as they part the sentences of tagged text."""
+    if inner_extension(table.name) != "tsv":
+        return False
+    with suppress(SourceError, OSError):
+        blocks = re.split(r"\r?\n\s*\n", TextFile(table, None, settings.encoding).head.strip())
+        widths = {line.count("\t") for block in blocks[1:-1] for line in block.splitlines() if line[:1] != "#"}
+        return len(blocks) > 4 and len(widths) == 1 and median(block.count("\n") for block in blocks) > 0
+    return False
+
+
 def _against_rows(tables: list[SourceFile], survey: Survey) -> str:
-    """Numbered CSV files in class folders are often recordings, each of which is one sample."""
+    """Return why a row may not be a sample. Numbered CSV files in class folders are often one recording each."""
     settings = survey.settings
     if settings.kind or settings.files or survey.found.kind or survey.found.prefixed:
         return ""
+    if is_in_blocks(tables[0], settings):
+        return f"blank lines part the rows of {tables[0].name}, so a sample could be a row or a run of them"
     splits = splits_of_files([table.name for table in tables])
     folders = {(splits[table.name], re.sub(r"\d+", "", table.name.rpartition("/")[0])) for table in tables}
     are_classes = len(folders) > len({split for split, _ in folders}) and not any("=" in name for _, name in folders)

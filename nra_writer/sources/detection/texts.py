@@ -23,7 +23,7 @@ from nra_writer.manifest.source import WHITESPACE
 from nra_writer.sources.detection.candidate import UNCLAIMED, Candidate, one_or_all
 from nra_writer.sources.detection.subsets import patterns_of_row_files
 from nra_writer.sources.detection.survey import MOST_STRAYS, Survey, spread, stem_of
-from nra_writer.sources.detection.tables import as_tables
+from nra_writer.sources.detection.tables import as_tables, is_in_blocks
 from nra_writer.sources.detection.words import are_counters, base_of, is_side_name, split_words
 from nra_writer.sources.discovery.path_patterns import literal
 from nra_writer.sources.discovery.splits import split_named, splits_of_files
@@ -55,6 +55,9 @@ def propose_texts(survey: Survey) -> list[Candidate]:
     files = [file for file in survey.files if not is_side_name(file.name)]
     if blocks := [file for file in files if inner_extension(file.name) in _BLOCK_EXTENSIONS]:
         return [_cut(survey, blocks, "block")]
+    tagged = [file for file in files if inner_extension(file.name) == "tsv"]
+    if tagged and is_in_blocks(tagged[0], survey.settings):
+        return [_cut(survey, tagged, "block").doubted(f"a sample of {tagged[0].name} could be a row or a run of rows")]
     files = [file for file in files if inner_extension(file.name) not in (*TABLE_EXTENSIONS, "json", "xml")]
     if not 0 < len(files) <= _MOST_FILES or any(family.media for family in survey.families if len(family.files) > 10):
         return []

@@ -3,7 +3,7 @@
 import posixpath
 import unicodedata
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from nra_writer.formats import MEDIA_FIELDS, field_of, split_extension
@@ -13,6 +13,13 @@ from nra_writer.sources.discovery.splits import splits_of_files
 def plain_path(path: str) -> str:
     """The same for a path typed on Windows, or stored by macOS with its accents apart."""
     return posixpath.normpath(unicodedata.normalize("NFC", path.strip().replace("\\", "/")))
+
+
+def paths_meant(cell: str, folder: str, root: str = "") -> Iterator[str]:
+    """Give the paths that a cell may spell: from its table's folder and then from the source's, as any system does."""
+    typed = cell.strip().replace("\\", "/")
+    spellings = dict.fromkeys([cell, typed, *(unicodedata.normalize(form, typed) for form in ("NFC", "NFD"))])
+    return (posixpath.join(start, spelling) for start in dict.fromkeys((folder, root)) for spelling in spellings)
 
 
 def splits_of_folders(names: Iterable[str]) -> dict[str, str | None]:
@@ -42,8 +49,10 @@ class FileIndex:
         if type(cell) not in (str, int) or not (text := str(cell).strip()) or len(text) > 4096:
             return []
         path, folder = plain_path(text), plain_path(posixpath.dirname(table)).removeprefix(".")
-        if exact := self._by_path.get(plain_path(posixpath.join(folder, path))):
-            return [exact]
+        # A bare name beside another folder's table is not that of a file at the top.
+        for meant in paths_meant(path, folder, "" if "/" in path else folder):
+            if exact := self._by_path.get(plain_path(meant)):
+                return [exact]
         parts = path.split("/")
         endings: list[str | int] = ["/".join(parts[-2:])]
         # A path from another machine has folders that are not here. One with a folder that is here means that folder.

@@ -15,7 +15,7 @@ _WORDS = {
     **dict.fromkeys(("validation", "valid", "val"), ("validation", "validation")),
     **dict.fromkeys(("test", "testing"), ("test", "test")),
     **dict.fromkeys(("eval", "evaluation"), ("eval", "test")),
-    "dev": ("dev", "validation"),
+    **dict.fromkeys(("dev", "devel"), ("dev", "validation")),
 }
 _ORDER = {"train": 0, "validation": 1, "test": 2, None: 4}
 # These say where files are kept, and nothing of what they show.

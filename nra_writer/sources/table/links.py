@@ -22,6 +22,7 @@ from nra_writer.sample import Notice, Record, Skip
 from nra_writer.sources.base import Listing, Shard, version_of
 from nra_writer.sources.changes import ListedFile, checked_afterwards, stamp_of
 from nra_writer.sources.column_types import Converter
+from nra_writer.sources.discovery.file_index import paths_meant
 from nra_writer.sources.discovery.private import PRIVATE_MEDIA, Privacy, glob_for
 from nra_writer.sources.discovery.splits import files_by_split
 from nra_writer.sources.files import SHARD_BYTES, SHARD_SAMPLES, SourceFile, SourceFiles, load
@@ -218,18 +219,17 @@ def _locate(table: SourceFile, path: str) -> _Media:
         )
     root = os.path.join(os.path.realpath(table.root), "")
     outside = False
-    for folder in (os.path.dirname(table.location), table.root):
-        for spelling in dict.fromkeys((path, path.strip().replace("\\", "/"))):
-            try:
-                location = os.path.realpath(os.path.join(folder, spelling))
-                if not location.startswith(root):
-                    outside = True
-                elif stat.S_ISREG((status := os.stat(location)).st_mode):
-                    spelt = os.path.normpath(os.path.join(folder, spelling))
-                    name = spelt.removeprefix(table.root) if spelt.startswith(table.root) else location[len(root) :]
-                    return _Media(name, location, status)
-            except (OSError, ValueError):
-                continue
+    for meant in paths_meant(path, os.path.dirname(table.location), table.root):
+        try:
+            location = os.path.realpath(meant)
+            if not location.startswith(root):
+                outside = True
+            elif stat.S_ISREG((status := os.stat(location)).st_mode):
+                spelt = os.path.normpath(meant)
+                name = spelt.removeprefix(table.root) if spelt.startswith(table.root) else location[len(root) :]
+                return _Media(name, location, status)
+        except (OSError, ValueError):
+            continue
     raise ValueError(f"its media, {_shown(path)}, {'lies outside the source' if outside else 'does not exist'}")
 
 
