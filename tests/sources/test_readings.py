@@ -13,6 +13,7 @@ from PIL import Image
 
 from nra_writer import NraError, SourceError
 from nra_writer.sources import decided_and_listed
+from tests.support.hub_datasets import tar
 from tests.support.layouts import table_of
 from tests.support.sources import encoded, manifest_for, picture, read, write, zipped
 
@@ -192,6 +193,11 @@ RIGHT = {
         | {"labels.csv": "".join(each("img/c{}.png  0.5   mono\n", *range(30)))},
         30,
         ("img/c7", None, {"image": "img/c7.png", "labels_2": "0.5", "labels_3": "mono"}),
+    ),
+    "annotations for a few of many numbered photos": (
+        named(*each("JPEGImages/00{}.jpg", *range(9)), "Annotations/001.jpg.xml", "Annotations/002.jpg.xml"),
+        9,
+        ("JPEGImages/002", None, {"image": "JPEGImages/002.jpg", "annotations": "Annotations/002.jpg.xml"}),
     ),
     "Kaldi": (
         named("wav/x.wav", "wav/y.wav")
@@ -400,6 +406,22 @@ OFFERED = {
         2,
         ("JPEGImages/a2", "validation", {"image": "JPEGImages/a2.jpg", "annotations": "Annotations/a2.xml"}),
     ),
+    "a long table beside its plots": (
+        named(*each("plots/{}.png", *range(12)))
+        | {"sales.csv": "day,sum\n" + "".join(each("d{0},{0}\n", *range(200)))},
+        200,
+        ("00000-000007", None, {"day": "d7", "sum": "7"}),
+    ),
+    "two pictures for each file of boxes": (
+        named(*(f"{g}/{g}{n}_{kind}.jpg" for g in (101, 102) for n in range(3) for kind in ("temp", "shot")))
+        | named(*(f"{g}_boxes/{g}{n}.txt" for g in (101, 102) for n in range(3))),
+        6,
+        (
+            "102/1021_shot",
+            None,
+            {"shot": "102/1021_shot.jpg", "temp": "102/1021_temp.jpg", "boxes": "102_boxes/1021.txt", "group": "102"},
+        ),
+    ),
     "a split's lines": ({"train.txt": "one\ntwo\n"}, 2, ("train/00000-000001", "train", {"text": "two"})),
 }
 
@@ -446,6 +468,7 @@ def test_numbered_pictures_are_classes_unless_they_show_one_scene(tmp_path):
         ({"a.z01": b"PK", "a.zip": b"x"}, "a.z01 is one piece of a split archive"),
         (FLAT | named("img/a4.jpg", *each("boxes/{}.xml", *"wxyz")), "leaves out 4 files"),
         (FLAT | {"labels.txt": ""}, "labels.txt seems meant to describe the samples, and is empty"),
+        ({"a.tar": tar([("set/train.zip", zipped(FLAT)), ("set/README", b"x")])}, "train.zip is a container within"),
         (FLAT | {"imagelabels.mat": b"\0"}, "imagelabels.mat seems to describe the samples"),
         (FLAT | {"ground_truth.txt": "4\n5\n4\n"}, "ground_truth.txt seems to describe the samples"),
         (FLAT | {"groups.json": '{"cat": ["a1.jpg", "a2.jpg"], "dog": ["a3.jpg"]}'}, "groups.json names the samples"),
@@ -502,3 +525,8 @@ def test_lines_of_labels_are_numbered_by_the_stated_names_and_a_missing_label_is
 def test_a_file_of_arrays_with_no_rows_is_an_empty_source(tmp_path):
     with pytest.raises(SourceError, match="nothing to pack"):
         read(write(tmp_path, {"a.npz": saved(np.savez)}), kind="arrays")
+
+
+def test_a_script_beside_texts_that_are_cut_into_lines_changes_no_key(tmp_path):
+    write(tmp_path, {"clean.py": "import os\n", "words.txt": "one\ntwo\n"})
+    assert read(tmp_path, unit="line").values == {"00000-000000": {"text": "one"}, "00000-000001": {"text": "two"}}

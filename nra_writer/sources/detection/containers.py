@@ -95,7 +95,7 @@ def _are_shards(tars: list[SourceFile]) -> bool:
     stems = Counter(map(_stem, names))
     lone = [name for name in names if stems[_stem(name)] == 1]
     is_table = (
-        inner_extension(name) in (*TABLE_EXTENSIONS, "safetensors")
+        inner_extension(name) in (*TABLE_EXTENSIONS, "safetensors", "zip", "tar")
         for name in lone[: -1 if len(entries) == _MEMBERS_PEEKED_AT else None]
     )
     if any(is_table) or (

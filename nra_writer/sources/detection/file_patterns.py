@@ -98,6 +98,9 @@ class PatternWriter:
             elif split and split in name:
                 before, _, after = name.partition(split)
                 pieces.append(literal(before) + SPLIT_PART + literal(after))
+            elif inner := _named_after(name, main):
+                before, _, after = name.partition(inner)
+                pieces.append(literal(before) + shared[inner] + literal(after))
             elif has_no_split and words.split_words(name) == words.split_words(split) != set():
                 has_no_split = False
                 aliases[name] = split
@@ -130,6 +133,12 @@ class PatternWriter:
                 own.append("".join(f"{piece}/" for piece in spelt if piece) + match.pattern.text.rpartition("/")[2])
 
 
+def _named_after(name: str, main: Strand) -> str:
+    """Return the samples' numbered folder that another folder is named after, as 00041_boxes is after 00041."""
+    own = main.path[-1] if main.path else ""
+    return own if len(own) > 2 and re.search(r"\d", own) and re.fullmatch(rf"{re.escape(own)}[-_.]\D+", name) else ""
+
+
 def _takes_all(pattern: str, strand: Strand) -> bool:
     match = PathPattern(pattern).match
     return all(match(file.name) is not None for file in strand.family.files)
@@ -159,7 +168,7 @@ def _field_of(overlap: NameMatch) -> str:
             if is_mask
             else {"txt": "text", "label": "labels"}.get(other.family.extension, other.family.extension)
         )
-    folders = own_names(other, overlap.main)
+    folders = [name.replace(_named_after(name, overlap.main), "", 1) for name in own_names(other, overlap.main)]
     affixes = list(filter(None, overlap.other_affixes))
     names = [*affixes, *folders] if other.mark else [*folders, *affixes]
     if other.mark and len(affixes) == 1:

@@ -180,7 +180,9 @@ class JoinFinder:
         if join.records or self._settings.records or extension not in ("json", "xml"):
             return [join]
         if extension == "xml":
-            paths = sorted(repeated_elements(self._head(table)), key=lambda path: path.count("."))
+            # A file in which nothing repeats describes one sample, and is no table.
+            counts = repeated_elements(self._head(table))
+            paths = sorted((path for path in counts if counts[path] > 1), key=lambda path: path.count("."))
             return [replace(join, records=path) for path in paths[:10]]
         shape = outline(table, TextFile(table, None, self._settings.encoding))
         if shape.is_rows:

@@ -72,6 +72,18 @@ def refuse_split_zips(families: list[Family]) -> None:
             )
 
 
+def refuse_nested_containers(found: SourceFiles) -> None:
+    """A container's members are read in place, which cannot be done for one within another."""
+    members = [file for file in found.files if file.member]
+    nested = [file for file in members if inner_extension(file.name) in ("zip", "tar")]
+    if 2 * sum(file.size for file in nested) > sum(file.size for file in found.files):
+        raise SourceError(
+            f"{nested[0].name} is a container within another, and is not opened. Unpack the outer one, and name its "
+            "folder as the source. To store the file whole, set source.unit to file.",
+            settings=["unit"],
+        )
+
+
 def refuse_other_formats(survey: Survey) -> None:
     """Refuse a source that is mostly a few files of many records, in a format that is not read."""
     files = survey.files

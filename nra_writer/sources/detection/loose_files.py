@@ -17,7 +17,7 @@ from nra_writer.sources.detection.joined import Joined, join_tables
 from nra_writer.sources.detection.joins import METADATA, could_be_joined, stated_joins
 from nra_writer.sources.detection.levels import Levels, propose_levels
 from nra_writer.sources.detection.name_parts import patterns_of_names
-from nra_writer.sources.detection.pairs import Evidence, PairFinder, Pairing, is_sidecar, own_names
+from nra_writer.sources.detection.pairs import Evidence, PairFinder, Pairing, is_sidecar, own_names, shared_file
 from nra_writer.sources.detection.sample_folders import propose_sample_folders
 from nra_writer.sources.detection.strands import Strand, strands_of
 from nra_writer.sources.detection.strays import are_strays, in_odd_splits, likely_samples, outside_the_levels
@@ -84,11 +84,15 @@ class _Proposer:
                 one.doubted(doubt)
                 for one in [candidates[0], *self._as_pairs(certain, samples, joined)[:1], *candidates[1:]]
             ]
+        if shared := shared_file(certain.overlaps):
+            doubt = f"{shared[0].name} would belong to both {shared[1].name} and {shared[2].name}"
+            candidates = [candidate.doubted(doubt) for candidate in candidates]
         among_samples = set(samples)
         likely = [one for one in self._finder.pairing(Evidence.LIKELY).overlaps if one.other in among_samples]
         # Within one folder, a table that gives each file a row says that each is a sample.
-        likely = [one for one in likely if not joined.joins or one.main.path != one.other.path]
-        if joined.joins and not likely:
+        if joined.joins and not shared:
+            likely = [one for one in likely if one.main.path != one.other.path]
+        if joined.joins and not (likely or shared):
             return candidates
         pairings = [self._finder.pairing(Evidence.POSSIBLE)]
         if likely:

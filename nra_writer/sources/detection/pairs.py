@@ -8,11 +8,12 @@ from functools import lru_cache
 from itertools import islice
 from typing import NamedTuple
 
-from nra_writer.formats import TABLE_EXTENSIONS
+from nra_writer.formats import TABLE_EXTENSIONS, split_extension
 from nra_writer.sources.detection import words
 from nra_writer.sources.detection.likeness import Looks
 from nra_writer.sources.detection.strands import NameMatch, Strand, overlap_of
 from nra_writer.sources.detection.survey import MANY_FAMILIES
+from nra_writer.sources.files import SourceFile
 
 # Under a folder with more children than this, they are classes or subjects, and not the fields of a sample.
 _MOST_FIELDS = 8
@@ -40,6 +41,17 @@ def own_names(strand: Strand, beside: Strand) -> list[str]:
     return [name for name in strand.path if name not in beside.path]
 
 
+def shared_file(overlaps: list[NameMatch]) -> tuple[SourceFile, SourceFile, SourceFile] | None:
+    """Return a file that would belong to two samples of different names or folders, and those samples' own files."""
+    owners: dict[str, SourceFile] = {}
+    for overlap in overlaps:
+        for own, other in overlap.pairs.values():
+            first = owners.setdefault(other.name, own)
+            if split_extension(first.name)[0] != split_extension(own.name)[0]:
+                return other, first, own
+    return None
+
+
 def is_sidecar(overlap: NameMatch) -> bool:
     """Tell whether two files lie side by side, as 1.txt or 1.jpg.txt does beside 1.jpg."""
     main, other = overlap.main.family, overlap.other.family
@@ -53,6 +65,7 @@ class PairFinder:
     def __init__(self, strands: list[Strand], stated: list[Strand] | None) -> None:
         self._stated = None if stated is None else set(stated)
         self._looks = Looks()
+        self._likenesses: dict[tuple[str, ...], str] = {}
         self._has_media = any(strand.family.media for strand in strands)
         self._places = _places(strands)
         self._outermost = _outermost_names(strands)
@@ -134,7 +147,11 @@ class PairFinder:
         differ = main.extension != other.extension
 
         def likeness() -> str:
-            return self._looks.likeness(list(overlap.pairs.values())) if main.media == other.media == "image" else ""
+            """One look stands for the same two roles in every class."""
+            roles = (*mine, "", *theirs, main.extension, other.extension)
+            if not self._likenesses.get(roles) and main.media == other.media == "image":
+                self._likenesses[roles] = self._looks.likeness(list(overlap.pairs.values()))
+            return self._likenesses.get(roles, "")
 
         # Beside seg_pred/, seg_test/ is no more an annotation than it is.
         my_words = {word for name in mine for word in words.own_words(name)}
@@ -189,6 +206,8 @@ def _of_another_kind(overlap: NameMatch) -> Evidence:
     ):
         return Evidence.NONE
     if not overlap.is_by_counters:
+        return Evidence.CERTAIN
+    if overlap.other_share >= 0.9 and any(map(words.names_annotations, theirs)) and not overlap.other_affixes.prefix:
         return Evidence.CERTAIN
     if overlap.has_affixes:
         # The tables labels_1.csv and labels_2.csv are not the labels of the first two photos.
