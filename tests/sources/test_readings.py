@@ -199,6 +199,15 @@ RIGHT = {
         9,
         ("JPEGImages/002", None, {"image": "JPEGImages/002.jpg", "annotations": "Annotations/002.jpg.xml"}),
     ),
+    "tasks with their own splits": (
+        {
+            f"{split}/t{n}.json": '{"train": [{"a": 1}], "test": [{"a": 2}]}'
+            for split in ("training", "test")
+            for n in range(9)
+        },
+        18,
+        ("test/t1", "test", {"json": '{"train": [{"a": 1}], "test": [{"a": 2}]}'}),
+    ),
     "Kaldi": (
         named("wav/x.wav", "wav/y.wav")
         | {"data/train/wav.scp": "u1 wav/x.wav\n", "data/train/text": "u1 SAY  IT\n", "data/train/spk2utt": "s u1\n"}
@@ -421,6 +430,31 @@ OFFERED = {
             None,
             {"shot": "102/1021_shot.jpg", "temp": "102/1021_temp.jpg", "boxes": "102_boxes/1021.txt", "group": "102"},
         ),
+    ),
+    "splits that are copies from a folder of all": (
+        named(*each("all/p{}.jpg", *range(5)), "train/p0.jpg", "train/p1.jpg", "test/p2.jpg")
+        | {"labels.csv": "file_id,label\n" + "".join(each("p{0},k{0}\n", *range(5)))},
+        5,
+        ("all/p2", None, {"image": "all/p2.jpg", "file_id": "p2", "label": "k2"}),
+    ),
+    "kinds within kinds": (
+        named(
+            "fruit/apple/gala/g.jpg", "fruit/apple/fuji/f.jpg", "fruit/kiwi/k.jpg", "milk/oat/o.jpg", "milk/soy/s.jpg"
+        ),
+        5,
+        ("fruit/apple/gala/g", None, {"image": "fruit/apple/gala/g.jpg", "label": "gala"}),
+    ),
+    "a second set of arrays": (
+        {f"x_{name}.npy": saved(np.save, PIXELS) for name in ("test", "dig")}
+        | {f"y_{name}.npy": saved(np.save, np.arange(3)) for name in ("test", "dig")},
+        3,
+        ("1/00000-000001", None, {"x": [[4, 5], [6, 7]], "label": 1}),
+    ),
+    "tagged splits beside a list of tags": (
+        {f"data/{split}/a.txt": "Kite B-X\nrose O\n\n" * 4 for split in ("train", "test")}
+        | {"docs/tags.txt": "X\n\nY\n"},
+        8,
+        ("test/00000-000001", "test", {"text": "Kite B-X\nrose O"}),
     ),
     "a split's lines": ({"train.txt": "one\ntwo\n"}, 2, ("train/00000-000001", "train", {"text": "two"})),
 }

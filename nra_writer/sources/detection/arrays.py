@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from nra_reader.errors import SourceError
 from nra_writer.sources.arrays.formats import StoredArray, array_format, arrays_in
 from nra_writer.sources.detection.candidate import UNCLAIMED, Candidate, one_or_all
-from nra_writer.sources.detection.survey import Survey
+from nra_writer.sources.detection.survey import Survey, without
 from nra_writer.sources.discovery.path_patterns import PathPattern, literal
 from nra_writer.sources.discovery.splits import split_named
 
@@ -21,6 +21,21 @@ _TOKEN = re.compile(r"t10k|idx\d|hdf5|he?5|[^\W\d_]+|\d+", re.IGNORECASE)
 
 
 def propose_arrays(survey: Survey, *, insist: bool) -> list[Candidate]:
+    candidates = _of_most_arrays(survey, insist=insist)
+    if not candidates or insist:
+        return candidates
+    # The arrays that have no place among those may be a dataset of their own.
+    first = candidates[0].samples
+    rest = _of_most_arrays(replace(survey, families=without(survey.families, first)), insist=False)
+    return candidates + [
+        replace(one, left_out={**one.left_out, UNCLAIMED: [*one.left_out[UNCLAIMED], *first]}).doubted(
+            f"it leaves out {first[0].name}"
+        )
+        for one in rest
+    ]
+
+
+def _of_most_arrays(survey: Survey, *, insist: bool) -> list[Candidate]:
     families = [family for family in survey.families if not family.media and len(family.files) <= _MOST_FILES]
     files = [file for family in families for file in family.files if array_format(file.name)]
     if not files or len(files) > _MOST_FILES:

@@ -8,6 +8,7 @@ from nra_reader.errors import SourceError
 from nra_reader.text import decode_text
 from nra_reader.units import counted
 from nra_writer.formats import MEDIA_FIELDS, TABLE_EXTENSIONS, field_of, inner_extension, split_extension
+from nra_writer.sources.arrays.formats import array_format
 from nra_writer.sources.detection.candidate import UNCLAIMED, Candidate
 from nra_writer.sources.detection.joins import could_be_joined
 from nra_writer.sources.detection.survey import MOST_FIGURES, MOST_STRAYS, Survey, spread, stem_of
@@ -49,6 +50,10 @@ def _leaves_out_too_much(candidate: Candidate, survey: Survey) -> str:
         sorts = Counter((file.name.rpartition("/")[0], inner_extension(file.name)) for file in others)
         is_one_each = max(sorts.values(), default=0) >= max(4, 0.8 * len(kept))
         return evidence if is_one_each or len(others) + len(media) > len(kept) + 2 else ""
+    formats = {array_format(file.name) or inner_extension(file.name) for file in kept}
+    alike = [file for file in others if (array_format(file.name) or inner_extension(file.name)) in formats]
+    if 4 * sum(file.size for file in alike) > sum(file.size for file in kept):
+        return evidence
     splits = splits_of_files([file.name for file in [*others, *kept]])
     stems = {split_extension(file.name)[0] for file in kept}
     # A split in a format of its own would be lost. One that has a namesake among the samples is a copy.

@@ -73,6 +73,8 @@ def _of_json(documents: list[SourceFile], files: int, settings: SourceSettings, 
             yield from _at_each_depth(rows, settings)
             return
     wholes = [one for one in few if _are_splits(shapes[one.name].records or shapes[one.name].widths)]
+    # Many such documents are tasks, each with its own examples for training and for testing.
+    wholes = wholes if len(documents) <= 4 * _FEW else []
     if len(wholes) > 1:
         doubt = f"{wholes[0].name} and {wholes[1].name} each hold all the splits of a dataset"
         for file in wholes[:_MOST_OFFERED]:

@@ -91,6 +91,8 @@ def _without_media(survey: Survey) -> list[Candidate]:
 
 def _is_serious(as_rows: Candidate, survey: Survey) -> bool:
     """Tell whether a reading of rows speaks against the files being samples. One small table among them does not."""
+    if as_rows.settings.kind == "arrays":
+        return True
     if evidence_against(as_rows, survey) == as_rows.doubts or 2 * _size_of(as_rows.samples) > _size_of(survey.files):
         return True
     splits = splits_of_files([file.name for file in as_rows.samples[:100]])

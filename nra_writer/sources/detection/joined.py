@@ -1,7 +1,7 @@
 """Gathers a source's joins, and proposes what their lists say of the splits."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -35,13 +35,15 @@ class Joined(Struct):
     in_doubt: dict[str, list[str]] = {}
     # A list whose column `split` holds numbers, with those that its first rows have.
     numbered_splits: tuple[str, set[str]] | None = None
+    # The evidence that rows do not tell their files apart.
+    ambiguity: str = ""
 
     def applied_to(self, candidate: Candidate, *, has_splits: bool) -> Iterator[Candidate]:
         """Give the candidate with these joins, once for each thing that they could mean."""
         if not self.joins:
             yield candidate
             return
-        candidate = candidate.with_settings(join=self.joins)
+        candidate = candidate.with_settings(join=self.joins).doubted(self.ambiguity)
         splits = {join.split for join in self.joins} | set(splits_of_lists([one.name for one in self.tables]).values())
         # Where lists name only what is held out, the rest is for training.
         if not has_splits and not candidate.layout and {None} < splits <= {None, "validation", "test"}:
@@ -70,6 +72,7 @@ def join_tables(
     samples: list[Family],
     *,
     are_folders: bool = False,
+    own: Collection[str] = (),
 ) -> Joined:
     """Complete the `stated` joins, and add those of the `tables` that name samples, or their folders."""
     if not stated and not tables:
@@ -77,7 +80,7 @@ def join_tables(
     files, settings = survey.found.files, survey.settings
     names = {file.name for file in tables} | {file.name for join in stated for file in named_by(join, files)}
     described = [file for file in files_of(samples) if file.name not in names]
-    finder = JoinFinder(described, settings, folders=are_folders)
+    finder = JoinFinder(described, settings, folders=are_folders, own=own)
     joins = [
         (JoinFinder(described, settings, folders=True) if join.folders else finder).completed(
             join, named_by(join, files)[0]
@@ -96,7 +99,11 @@ def join_tables(
     stems = {split_extension(name)[0] for name in taken}
     repeating = {one.name: one for one in tables if one.name not in taken and split_extension(one.name)[0] in stems}
     numbered = _numbered_splits(joins, files, settings)
-    return Joined(joins, list(taken.values()), repeating, in_doubt=finder.in_doubt, numbered_splits=numbered)
+    joined = Joined(joins, list(taken.values()), repeating, in_doubt=finder.in_doubt, numbered_splits=numbered)
+    for join in joins[len(stated) :] if own else ():
+        table = named_by(join, files)[0]
+        joined.ambiguity = joined.ambiguity or finder.ambiguity(join, table, splits.get(table.name))
+    return joined
 
 
 def _numbered_splits(

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from itertools import islice
 from typing import Any
@@ -10,7 +10,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from nra_reader.errors import SourceError, UsageError
-from nra_writer.formats import MEDIA_FIELDS, TABLE_EXTENSIONS, field_of, inner_extension
+from nra_writer.formats import MEDIA_FIELDS, TABLE_EXTENSIONS, field_of, inner_extension, split_extension
 from nra_writer.manifest.source import WHITESPACE, JoinSettings, SourceSettings
 from nra_writer.sources.detection.lists import describe_chained, describe_list
 from nra_writer.sources.detection.words import base_of, seems_to_describe, shared_start
@@ -28,6 +28,7 @@ METADATA = re.compile(r"(.*/)?metadata\.(csv|tsv|jsonl|parquet)", re.IGNORECASE)
 LIST_EXTENSIONS = ("txt", "lst", "list", "scp", "token", "")
 MOST_TABLES = 100
 _ROWS_LOOKED_AT = 200
+_FEWEST_NAMED = 10
 _NAMES_A_FILE = re.compile(r"file|path|name|image|img|audio|clip|video|(^|[_ ])id$", re.IGNORECASE)
 _BOX_COLUMNS = frozenset({"xmin", "x_min", "x1", "bbox", "x_center", "bbox_x"})
 _Rows = list[dict[str, Any]]
@@ -64,7 +65,11 @@ class _FolderIndex(FileIndex):
 class JoinFinder:
     """With `folders`, it looks for tables that name the samples' folders."""
 
-    def __init__(self, samples: list[SourceFile], settings: SourceSettings, *, folders: bool = False) -> None:
+    def __init__(
+        self, samples: list[SourceFile], settings: SourceSettings, *, folders: bool = False, own: Collection[str] = ()
+    ) -> None:
+        # The samples' own files, without their masks and captions.
+        self._own = own
         self._folders = folders
         self._index = (_FolderIndex if folders else FileIndex)(file.name for file in samples)
         self._settings, self._count = settings, len(samples)
@@ -107,12 +112,30 @@ class JoinFinder:
         joins = [replace(join, table=names[0] if len(names) == 1 else names) for join, names in alike.values()]
         return [*joins, *chained.values()]
 
+    def ambiguity(self, join: JoinSettings, table: SourceFile, split: str | None) -> str:
+        """Return the evidence that many of a table's first rows could each mean several samples."""
+        if join.to or join.folders or not isinstance(join.column, str):
+            return ""
+        found = [
+            self._index.find(cell, table.name, split)
+            for cell in _cells_of(join.column, first_rows(table, join, self._settings))
+        ]
+        several = [
+            names for names in found if len({split_extension(name)[0] for name in names if name in self._own}) > 1
+        ]
+        if 20 * len(several) <= len(found):
+            return ""
+        return f"a row of {table.name} could mean {several[0][0]} or {several[0][1]}"
+
     def name_most(self, joins: list[JoinSettings], tables: list[SourceFile]) -> bool:
         """Tell whether these joins name half of the samples, as far as their first rows show."""
         named: set[str] = set()
         for join in joins:
             for table in named_by(join, tables)[:MOST_TABLES]:
                 named |= self._files_named(table, join)
+                # A long table may have its other rows for these files further down.
+                if len(named) > _FEWEST_NAMED and len(first_rows(table, join, self._settings)) == _ROWS_LOOKED_AT:
+                    return True
         return 2 * len(named) >= min(self._count, _ROWS_LOOKED_AT)
 
     def _files_named(self, table: SourceFile, join: JoinSettings) -> set[str]:

@@ -100,6 +100,14 @@ class _Tree:
             pieces[folder] = own[: len(path)]
         return Levels(pieces, doubt)
 
+    def with_innermost_classes(self, doubt: str) -> Levels:
+        """In a tree of kinds within kinds, each sample's own folder is its class, however deep it lies."""
+        levels = self.levels({}, doubt)
+        for folder, free in self.free.items():
+            if free:
+                levels.pieces[folder][free[-1]] = LABEL_PART
+        return levels
+
     def _depths(self, folder: str) -> list[int]:
         return [depth for depth in range(self._skipped, len(self.paths[folder])) if depth != self.split_depth]
 
@@ -174,6 +182,8 @@ def _meanings(
     if below is not None and _are_groups(names, tree.names_at(below)):
         example = next(folder for folder in tree.paths if len(tree.free[folder]) > below)
         doubt = f"{example} has two levels of folders, and either could be the class"
+        if _varying_level(tree, below + 1) is not None:
+            yield tree.with_innermost_classes(doubt)
         if all(free[below] == free[level] + 1 for free in tree.free.values() if len(free) > below):
             yield tree.levels({level: _TWO_LEVELS, below: ""}, doubt)
         yield tree.levels({level: "{group}", below: LABEL_PART}, doubt)

@@ -175,7 +175,8 @@ class _Proposer:
             splits = splits_of_lists([table.name for table in tables])
             tables = [table for table in tables if not splits[table.name]]
         described = [strand.family for strand in [*samples, *(overlap.other for overlap in pairing.overlaps)]]
-        joined = join_tables(self._survey, self._tables, tables, described)
+        own = {file.name for strand in samples for file in strand.family.files} if tables else set()
+        joined = join_tables(self._survey, self._tables, tables, described, own=own)
         taken = {file.name for file in joined.tables}
         joined.unclaimed = [file for file in files if file.name not in taken and file.name not in joined.repeating]
         return joined

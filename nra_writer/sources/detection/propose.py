@@ -39,6 +39,7 @@ from nra_writer.sources.discovery.splits import splits_among
 from nra_writer.sources.files import NO_PATTERN, SourceFile, SourceFiles
 from nra_writer.sources.model import INDEX_ENDING, parts_named_by
 
+_MOST_FOLDERS = 20
 _ELSEWHERE = "a file outside the folder that is read"
 _PACKED_EXTENSIONS = ("zip", "tar", "tgz", "tbz2", "txz", "gz", "bz2", "xz", "zst")
 
@@ -90,7 +91,7 @@ def propose_for(found: SourceFiles, settings: SourceSettings, kind: str | None) 
     checked = [replace(candidate, doubts=evidence_against(candidate, survey)) for candidate in candidates]
     if all(candidate.doubts for candidate in checked) and not (kind or settings.files):
         # These come after the three likeliest, so that they are among those which a refusal shows.
-        checked[3:3] = _of_the_largest_folder(survey)
+        checked[3:3] = _of_some_folders(survey)
         checked += _whole_files(survey, checked)
     return Proposals(found, checked, containers, [family.files[0].name for family in survey.families[:10_000]])
 
@@ -132,22 +133,27 @@ def _candidates(survey: Survey, kind: str | None) -> list[Candidate]:
     return propose_files(survey) if kind == "folder" else propose_files_or_rows(survey)
 
 
-def _of_the_largest_folder(survey: Survey) -> list[Candidate]:
-    """Return the readings of a project's folder of data alone, where its other folders hold results or figures."""
+def _of_some_folders(survey: Survey) -> list[Candidate]:
+    """Return the readings of the splits' folders alone, and of the folder of data, where others lie beside them."""
     counts: Counter[str] = Counter()
     for family in survey.families:
         counts[family.folder.partition("/")[0]] += len(family.files)
-    tops = [top for top, _ in counts.most_common() if top]
-    is_project = any(map(is_no_class, tops[:20])) and not splits_among(tops[:20])
-    if len(tops) < 2 or not is_project:
-        return []
-    top = next((name for name in tops[:20] if name.lower().startswith("data")), tops[0])
-    # The tables at the top may describe what is in the folder.
-    inside = [one for one in survey.families if one.folder.partition("/")[0] == top or not (one.folder or one.media)]
+    tops = [top for top, _ in counts.most_common(_MOST_FOLDERS) if top]
+    splits = list(splits_among(tops))
+    others = [top for top in tops if top not in splits]
+    choices = [splits] if splits and others else []
+    if len(tops) > 1 and others and (any(map(is_no_class, others)) or (splits and tops[0] in others)):
+        choices.append([next((top for top in others if top.lower().startswith("data")), others[0])])
+    return [candidate for choice in choices for candidate in _of_folders(survey, choice)]
+
+
+def _of_folders(survey: Survey, tops: list[str]) -> list[Candidate]:
+    # The tables at the top may describe what is in the folders.
+    inside = [one for one in survey.families if one.folder.partition("/")[0] in tops or not (one.folder or one.media)]
     strays = {**survey.strays, _ELSEWHERE: files_of(without(survey.families, files_of(inside)))}
     with suppress(SourceError, UsageError):
         candidates = _candidates(replace(survey, families=inside, strays=strays), None)
-        return [candidate.doubted(f"it reads only {top}") for candidate in candidates[:2]]
+        return [candidate.doubted(f"it reads only {' and '.join(tops)}") for candidate in candidates[:2]]
     return []
 
 

@@ -85,6 +85,9 @@ def propose_texts(survey: Survey) -> list[Candidate]:
     if not (is_split or is_table or are_lists):
         return aligned
     files = in_splits or (alike if is_table else files)
+    # A text outside the splits' folders is about them.
+    by_folder = splits_of_files([file.name for file in files])
+    files = [file for file in files if by_folder[file.name]] or files
     doubt = f"{files[0].name} seems to hold many samples, and nothing says what one is"
     tables = _as_tables(survey, files, delimiter, first) if delimiter else []
     units = ["block", "line"] if has_blocks else ["line"]
