@@ -158,9 +158,10 @@ def _count_of(settings: SourceSettings, listing: Listing) -> str:
             counts.update(one.split for one in islice(records, _MOST_ROWS_COUNTED) if isinstance(one, Sample))
         except NraError as error:
             return f"{counted(counts.total(), 'sample')} before an error ({error.cause})"
+    if settings.kind != "folder" and counts.total() > 0.99 * _MOST_ROWS_COUNTED:
+        return f"At least {counted(counts.total(), 'sample')}"
     splits = ", ".join(f"{split} {count:,}" for split, count in islice(counts.items(), 8) if split)
-    least = "At least " if settings.kind != "folder" and counts.total() > 0.99 * _MOST_ROWS_COUNTED else ""
-    return f"{least}{counted(counts.total(), 'sample')}{f' ({splits})' if splits else ''}"
+    return counted(counts.total(), "sample") + (f" ({splits})" if splits else "")
 
 
 def _refusal(offers: list[_Offer], origin: str) -> SourceError:

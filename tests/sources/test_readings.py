@@ -208,6 +208,12 @@ RIGHT = {
         18,
         ("test/t1", "test", {"json": '{"train": [{"a": 1}], "test": [{"a": 2}]}'}),
     ),
+    "a table for each folder of the same numbers": (
+        named(*(f"site {site}/{n}.jpg" for site in (1, 2) for n in range(20)), "site 1.jpg")
+        | {f"ages of site {site}.csv": "id,age\n" + "".join(each(f"{{}},{site}0\n", *range(20))) for site in (1, 2)},
+        40,
+        ("site 2/7", None, {"image": "site 2/7.jpg", "label": "site 2", "id": "7", "age": "20"}),
+    ),
     "Kaldi": (
         named("wav/x.wav", "wav/y.wav")
         | {"data/train/wav.scp": "u1 wav/x.wav\n", "data/train/text": "u1 SAY  IT\n", "data/train/spk2utt": "s u1\n"}
@@ -455,6 +461,21 @@ OFFERED = {
         | {"docs/tags.txt": "X\n\nY\n"},
         8,
         ("test/00000-000001", "test", {"text": "Kite B-X\nrose O"}),
+    ),
+    "one XML file beside lists of its folds": (
+        {"all.xml": "<a>" + "".join(each('<p id="p{}"/>', *range(40))) + "</a>"}
+        | {f"folds/{kind}/fold{n}.txt": "p1\n" for kind in ("easy", "hard") for n in range(5)},
+        40,
+        ("00000-000003", None, {"id": "p3"}),
+    ),
+    "tagged splits for each domain": (
+        {
+            f"{domain}/{split}.txt": "Kite\tB-X\nrose\tO\n\n" * (2 + len(domain))
+            for domain in ("ai", "law", "food", "music")
+            for split in ("train", "dev", "test")
+        },
+        66,
+        ("test/00003-000000", "test", {"text": "Kite\tB-X\nrose\tO", "subset": "music"}),
     ),
     "a split's lines": ({"train.txt": "one\ntwo\n"}, 2, ("train/00000-000001", "train", {"text": "two"})),
 }

@@ -20,6 +20,7 @@ from nra_writer.sources.text.lines import head_of
 # Files in these formats often hold labels or splits, and are not joined.
 _OPAQUE_EXTENSIONS = frozenset({"mat", "pkl", "pickle", "p", "npy", "npz", "h5", "hdf5", "xls", "xlsx", "ods", "db"})
 _NAME_OF_LABELS = re.compile("label|annot|truth|split|setid|list|meta", re.IGNORECASE)
+_FORMATS_OF_RECORDS = (*TABLE_EXTENSIONS, "json", "xml", *_OPAQUE_EXTENSIONS)
 _CONTAINERS = frozenset({"zip", "tar", "7z", "rar"})
 
 
@@ -46,6 +47,10 @@ def _leaves_out_too_much(candidate: Candidate, survey: Survey) -> str:
         return evidence
     others = [file for file in left if not is_side_name(file.name) and field_of(file.name) not in MEDIA_FIELDS]
     if candidate.settings.kind == "folder":
+        records = [file for file in others if inner_extension(file.name) in _FORMATS_OF_RECORDS]
+        are_documents = field_of(kept[0].name) not in MEDIA_FIELDS if kept else False
+        if are_documents and sum(file.size for file in records) > sum(file.size for file in kept):
+            return evidence
         # About as many files of one sort as there are samples are most likely their annotations.
         sorts = Counter((file.name.rpartition("/")[0], inner_extension(file.name)) for file in others)
         is_one_each = max(sorts.values(), default=0) >= max(4, 0.8 * len(kept))

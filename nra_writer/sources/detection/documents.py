@@ -43,8 +43,12 @@ def propose_documents(data: list[SourceFile], settings: SourceSettings, *, insis
         named = [file for file in documents or markup if not is_side_name(file.name)]
         yield named or documents or markup or data, Candidate(settings)
         return
-    ways = list(_of_json(documents, len(data), settings, insist=insist)) if documents else []
-    ways = ways or list(_of_xml(markup, len(data), settings, insist=insist))
+    # A few documents that are most of the bytes count as the only files, however many small ones lie beside them.
+    few = [*documents, *markup]
+    is_most = len(few) <= _FEW and 2 * sum(file.size for file in few) > sum(file.size for file in data)
+    count = min(len(data), 2 * _FEW) if is_most else len(data)
+    ways = list(_of_json(documents, count, settings, insist=insist)) if documents else []
+    ways = ways or list(_of_xml(markup, count, settings, insist=insist))
     texts = [file for file in data if inner_extension(file.name) != "json"]
     if not ways and texts and 2 * len(texts) >= len(data):
         is_lines = all(is_in_json_lines(file, settings) for file in spread(texts, _MOST_COMPARED))

@@ -59,7 +59,11 @@ def _likely_documents(strands: list[Strand]) -> list[Strand]:
 def outside_the_levels(samples: list[Strand], levels: Levels, joined: Joined) -> list[Strand]:
     """Return the strands that lack the class or the split which others have. A whole split may lack classes."""
     if joined.joins:
-        return [strand for strand in samples if not strand.family.media and not strand.path and len(levels.pieces) > 1]
+        # A table may name pictures at the top too, unless they are a handful beside many in folders.
+        at_the_top = [strand for strand in samples if not strand.path and len(levels.pieces) > 1]
+        count = count_of(strand.family for strand in at_the_top)
+        are_few = count <= MOST_FIGURES and 20 * count <= count_of(strand.family for strand in samples) - count
+        return [strand for strand in at_the_top if are_few or not strand.family.media]
     splits = {folder: levels.split_folder(folder) for folder in levels.pieces}
     labelled = {split for folder, split in splits.items() if levels.has("label", folder)}
     has_splits = any(splits.values())

@@ -63,9 +63,8 @@ def propose_texts(survey: Survey) -> list[Candidate]:
         return []
     splits = splits_of_files([base_of(file.name) for file in files])
     in_splits = [file for file in files if splits[base_of(file.name)] or _names_a_split(file.name)]
-    are_numbered = len(in_splits) > 10 and are_counters(
-        {re.sub("train|val(id)?|test|dev", "", stem_of(file)) for file in in_splits}
-    )
+    rests = {re.sub("train|val(id)?|test|dev", "", stem_of(file)) for file in in_splits}
+    are_numbered = len(rests) > 10 and are_counters({rest.strip("-_.") for rest in rests})
     largest = max(in_splits or files, key=lambda file: file.size)
     looked_at = [largest, *spread(in_splits or files, _FILES_LOOKED_AT)]
     heads = {file.name: _head(file, survey) for file in looked_at}

@@ -1,6 +1,7 @@
 """Finds the file that a table's cell means: by its path, its name, its stem or its number."""
 
 import posixpath
+import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -70,6 +71,11 @@ class FileIndex:
                 if f"/{path}" in (f"/{one}"[-len(path) - 1 :], f"/{split_extension(one)[0]}"[-len(path) - 1 :])
             ]
             found = whole or found
+        if len(found) > 1:
+            # A table such as `labels of site 2.csv` is about the folder that it is named after.
+            stem = split_extension(posixpath.basename(table))[0]
+            named = [one for one in found if _names_a_folder(stem, one)]
+            found = named or found
         if len(found) > 1 and split:
             found = [one for one in found if self._splits[posixpath.dirname(one)] == split] or found
         return [self._by_path[one] for one in found]
@@ -96,3 +102,8 @@ class FileIndex:
                 for key in keys:
                     self._by_ending[key].append(path)
         return self._by_ending.get(ending) or self._by_ending.get(str(ending).lower(), [])
+
+
+def _names_a_folder(stem: str, path: str) -> bool:
+    folder = posixpath.basename(posixpath.dirname(path))
+    return len(folder) > 2 and bool(re.search(rf"(?<![^\W_]){re.escape(folder)}(?![^\W_])", stem))
