@@ -13,7 +13,7 @@ from nra_reader.storage.addresses import public_address
 from nra_writer.manifest.source import SourceSettings
 from nra_writer.sample import Blob, Notice, Record, Reject, Rows, Sample, Skip
 from nra_writer.sources import custom, fields
-from nra_writer.sources.base import Download, Listing, Shard
+from nra_writer.sources.base import Download, Listing, Shard, some_of
 from nra_writer.sources.changes import checked_afterwards, checked_listing
 from nra_writer.sources.cuts import Room, with_volume_starts
 from nra_writer.sources.discovery.locate import locate
@@ -101,8 +101,7 @@ def decided_and_listed(
 def notes_of(listing: Listing, remarks: Iterable[Reject | Skip | Notice] = ()) -> list[str]:
     """Return the summary's lines that are for the user alone: the classes, one sample, and the private files."""
     names = listing.features.get(listing.label_field or "", {}).get("names", [])
-    more = f" and {len(names) - _CLASSES_SHOWN:,} more" if len(names) > _CLASSES_SHOWN else ""
-    lines = [f"Classes: {', '.join(map(str, names[:_CLASSES_SHOWN]))}{more}."] if names else []
+    lines = [f"Classes: {some_of(list(map(str, names)), _CLASSES_SHOWN)}."] if names else []
     if listing.example:
         lines.append(f"One sample: {listing.example}.")
     return lines + source_notes([*listing.remarks, *remarks])

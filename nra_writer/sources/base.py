@@ -86,6 +86,11 @@ def version_of(*facts: Any) -> str:
     return blake3(msgspec.msgpack.encode(facts)).hexdigest(16)
 
 
+def some_of(names: Sequence[str], most: int = 4) -> str:
+    """List the first names, and say how many more there are."""
+    return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")
+
+
 def makes_up_keys(shard: Shard, settings: SourceSettings) -> bool:
     """Tell whether the shard's samples are rows that are named by their numbers."""
     return shard.kind in ("table", "text", "arrays") and not (shard.decided or {}).get("key", settings.key)

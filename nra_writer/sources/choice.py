@@ -1,7 +1,6 @@
 """Chooses the one reading that passes the checks. Where none does, or several do, it refuses and offers them."""
 
 from collections import Counter
-from collections.abc import Sequence
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -12,7 +11,7 @@ from nra_reader.storage.addresses import public_address
 from nra_reader.units import counted
 from nra_writer.manifest.source import SourceSettings
 from nra_writer.sample import Reject, Sample, Skip
-from nra_writer.sources.base import Listing
+from nra_writer.sources.base import Listing, some_of
 from nra_writer.sources.detection.candidate import Candidate
 from nra_writer.sources.detection.propose import Proposals
 from nra_writer.sources.discovery.private import PRIVATE_RULES
@@ -52,7 +51,7 @@ def choose(proposals: Proposals, stated: SourceSettings, number: int | None) -> 
         raise _refusal(offers, proposals.found.origin)
     if not 1 <= number <= len(offers):
         raise UsageError(
-            f"{proposals.found.origin} has no reading {number}, but {len(offers)}. Leave --reading out to see them."
+            f"{proposals.found.origin} has no reading {number}. Leave --reading out to see its {len(offers)}."
         )
     return offers[number - 1].candidate
 
@@ -75,14 +74,15 @@ def described(candidate: Candidate, containers: list[str], listing: Listing) -> 
     lines = [f"Read as {what}. Splits: {some_of(splits, 8)}. Labels: {labels}."]
     if listing.joined:
         lines.append(f"Joined: {'; '.join(listing.joined[:8])}.")
-    skips = [one for one in listing.remarks if isinstance(one, Skip) and one.rule not in (JUNK, *PRIVATE_RULES)]
-    if left_out := [skip.key for skip in skips if ", row " not in skip.key]:
+    if left_out := _left_out(listing):
         lines.append(f"Left out: {some_of(left_out)}.")
     return lines
 
 
-def some_of(names: Sequence[str], most: int = 4) -> str:
-    return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")
+def _left_out(listing: Listing) -> list[str]:
+    """Return the names of the skipped files, without the private ones and the rows of joined tables."""
+    skips = [one for one in listing.remarks if isinstance(one, Skip) and one.rule not in (JUNK, *PRIVATE_RULES)]
+    return [skip.key for skip in skips if ", row " not in skip.key]
 
 
 def _in_words(candidate: Candidate) -> str:
@@ -102,9 +102,12 @@ def _offers(
     failures: list[NraError] = []
     seen = []
     for candidate in candidates:
-        if len(offers) == _MOST_OFFERED or candidate.as_manifest() in seen:
+        if len(offers) == _MOST_OFFERED:
+            break
+        section = candidate.as_manifest()
+        if section in seen:
             continue
-        seen.append(candidate.as_manifest())
+        seen.append(section)
         try:
             listing = list_by(candidate.settings, stated, candidate.files_in(proposals.found))
             joins = candidate.settings.join
@@ -118,7 +121,9 @@ def _offers(
             continue
         if listing.shards:
             offers.append(_Offer(candidate, _lines_of(candidate, listing) if with_counts else []))
-    if failures and (not offers or offers[0].candidate.settings.unit == "file" != stated.unit):
+    # Storing every file whole is no answer to a source whose real reading has failed.
+    has_a_real_offer = bool(offers) and (offers[0].candidate.settings.unit != "file" or stated.unit == "file")
+    if failures and not has_a_real_offer:
         raise failures[0]
     return offers
 
@@ -131,16 +136,12 @@ def _lines_of(candidate: Candidate, listing: Listing) -> list[str]:
     if listing.example:
         lines.append(f"Such as: {listing.example}")
     if candidate.settings.split_values and candidate.settings.join:
-        lines.append(
-            f"Splits: {', '.join(f'{value} is {split}' for value, split in candidate.settings.split_values.items())}"
-        )
-    left_out = [
-        skip.key for skip in listing.remarks if isinstance(skip, Skip) and skip.rule not in (JUNK, *PRIVATE_RULES)
-    ]
+        meanings = [f"{value} is {split}" for value, split in candidate.settings.split_values.items()]
+        lines.append(f"Splits: {', '.join(meanings)}")
     rejects = [remark for remark in listing.remarks if isinstance(remark, Reject)]
     if rejects:
         lines.append(f"Sets aside {len(rejects):,}, such as {rejects[0].key}: {rejects[0].reason}")
-    if left_out:
+    if left_out := _left_out(listing):
         lines.append(f"Leaves out: {some_of(left_out)}")
     return lines
 

@@ -39,12 +39,10 @@ def module_of(kind: str) -> ModuleType:
 
 def list_by(reading: SourceSettings, stated: SourceSettings, found: SourceFiles) -> Listing:
     """Carry out a reading. Workers get the `stated` settings, so each shard carries what the reading adds to them."""
+    # Where every file has been left out, the error that says so is the useful one.
+    is_empty = reading.kind in KINDS_OF_FILES and not found.files
     for key, kinds in _USED_BY.items():
-        if (
-            getattr(stated, key) not in (None, False)
-            and reading.kind not in kinds
-            and (found.files or not stated.paths or reading.kind == "archive")
-        ):
+        if getattr(stated, key) not in (None, False) and reading.kind not in kinds and not is_empty:
             raise UsageError(
                 f"source.{key} has no effect on a source of kind {reading.kind}. It is for: {', '.join(kinds)}. "
                 "Remove it, or set source.kind.",

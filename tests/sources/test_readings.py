@@ -524,6 +524,7 @@ def test_numbered_pictures_are_classes_unless_they_show_one_scene(tmp_path):
         (FLAT | named("img/a4.jpg", *each("boxes/{}.xml", *"wxyz")), "leaves out 4 files"),
         (FLAT | {"labels.txt": ""}, "labels.txt seems meant to describe the samples, and is empty"),
         ({"a.tar": tar([("set/train.zip", zipped(FLAT)), ("set/README", b"x")])}, "train.zip is a container within"),
+        ({"train-idx3-ubyte": struct.pack(">4I", 0x803, 1 << 31, 2, 2)}, "train-idx3-ubyte is damaged .* cut short"),
         (FLAT | {"imagelabels.mat": b"\0"}, "imagelabels.mat seems to describe the samples"),
         (FLAT | {"ground_truth.txt": "4\n5\n4\n"}, "ground_truth.txt seems to describe the samples"),
         (FLAT | {"groups.json": '{"cat": ["a1.jpg", "a2.jpg"], "dog": ["a3.jpg"]}'}, "groups.json names the samples"),
@@ -585,3 +586,19 @@ def test_a_file_of_arrays_with_no_rows_is_an_empty_source(tmp_path):
 def test_a_script_beside_texts_that_are_cut_into_lines_changes_no_key(tmp_path):
     write(tmp_path, {"clean.py": "import os\n", "words.txt": "one\ntwo\n"})
     assert read(tmp_path, unit="line").values == {"00000-000000": {"text": "one"}, "00000-000001": {"text": "two"}}
+
+
+def test_documents_whose_names_start_like_a_note_are_samples(tmp_path):
+    names = ["about_dogs", "credit_report", "notes_on_kites", "terms_of_trade"]
+    assert list(read(write(tmp_path, named(*each("{}.txt", *names), "README.txt"))).samples) == names
+
+
+def test_a_split_whose_name_holds_the_word_class_is_not_stored_whole(tmp_path):
+    with pytest.raises(SourceError, match="seems to hold many samples"):
+        read(write(tmp_path, dict.fromkeys(each("classification_{}.txt", "train", "test"), "one\ntwo\n")))
+
+
+def test_compressed_counts_beside_compressed_shards_leave_them_shards(tmp_path):
+    shards = {f"b-{n}.tar.gz": gzip.compress(tar([(f"{n}.txt", b"x")])) for n in (0, 1)}
+    result = read(write(tmp_path, {"a.json.gz": gzip.compress(b"{}"), **shards}))
+    assert [shard.kind for shard in result.listing.shards] == ["webdataset", "webdataset"]

@@ -72,7 +72,12 @@ def arrays_in(file: SourceFile) -> list[StoredArray]:
             return _hdf5_arrays(file, _open_hdf5(file, None, stack))
         if array_format(file.name) != "npz":
             header = _read_header(file, unpacked(stack.enter_context(file.open())))
-            return [_described(file, "", header, can_seek=not is_packed(file))]
+            array = _described(file, "", header, can_seek=not is_packed(file))
+            # A damaged header could otherwise claim a million shards' worth of rows.
+            claimed_bytes = math.prod(array.shape[:1]) * array.row_bytes
+            if file.size and not is_packed(file) and claimed_bytes > file.size:
+                raise EOFError("it is cut short")
+            return [array]
         archive = stack.enter_context(zipfile.ZipFile(stack.enter_context(file.open())))
         members = [name for name in archive.namelist() if name.endswith(".npy")]
         _require_few(file, len(members))

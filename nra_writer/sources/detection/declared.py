@@ -1,7 +1,6 @@
 """Sources that say what they are: a model, WebDataset shards, and this product's own exports."""
 
 import re
-from collections import Counter
 from contextlib import suppress
 from typing import Any
 
@@ -11,13 +10,15 @@ from msgspec.structs import replace
 from nra_reader.format.values import decode_json
 from nra_reader.limits import MAX_YAML_BYTES
 from nra_writer.export.webdataset import NO_SPLIT
-from nra_writer.formats import MEDIA_FIELDS, field_of, inner_extension, split_extension
+from nra_writer.formats import COMPRESSIONS, inner_extension, split_extension
 from nra_writer.manifest.source import SourceSettings
 from nra_writer.sources.detection.candidate import Candidate
 from nra_writer.sources.detection.survey import MOST_FIGURES, Family, count_of, files_of, start_of
 from nra_writer.sources.detection.words import is_code, is_note
 from nra_writer.sources.files import SourceFile, SourceFiles
 
+# The last extension of a zip or a tar, compressed or not.
+PACKED_EXTENSIONS = ("zip", "tar", "tgz", "tbz2", "txz", *COMPRESSIONS)
 _FILES_BESIDE_WEIGHTS = 50
 _LARGEST_LIST_OF_FEATURES = 64 << 20
 _OUR_SHARD = re.compile(r"([\w-]+)-\d{6}\.tar")
@@ -34,26 +35,23 @@ def is_model(families: list[Family]) -> bool:
 
 
 def are_shards(families: list[Family]) -> bool:
-    if not any(inner_extension(file.name) == "tar" for family in families for file in family.files[:1]):
-        return False
-    packed = files_of(family for family in families if not family.media and family.extension != "json")
+    packed = files_of(family for family in families if family.extension in PACKED_EXTENSIONS)
     tars = {one.name.partition(".tar")[0] for one in packed if inner_extension(one.name) == "tar" and not one.member}
     if not tars or any(family.media for family in families):
         return False
     # Tools that write shards leave counts in JSON, and a table or an index named after each shard.
-    beside = [file.name for file in packed if inner_extension(file.name) != "tar"]
-    return all(
-        is_note(name) or is_code(name) or split_extension(name)[0].removesuffix(".tar") in tars for name in beside
-    )
+    beside = [file.name for file in files_of(families) if inner_extension(file.name) not in ("tar", "json")]
+    data = [name for name in beside if not is_note(name) and not is_code(name)]
+    return all(split_extension(name)[0].removesuffix(".tar") in tars for name in data)
 
 
 def leave_out_figures_of_shards(found: SourceFiles, families: list[Family]) -> None:
     pictures = files_of(family for family in families if family.media == "image")
     rest = [family for family in families if family.media != "image"]
-    if 0 < len(pictures) <= MOST_FIGURES and are_shards(rest):
-        kinds = Counter(inner_extension(file.name) for file in files_of(rest))
-        if kinds["tar"] > 1 and not any(field_of(file.name) in MEDIA_FIELDS for file in files_of(rest)):
-            found.leave_out(pictures, "a picture beside the shards")
+    if not 0 < len(pictures) <= MOST_FIGURES or not are_shards(rest):
+        return
+    if sum(inner_extension(file.name) == "tar" for file in files_of(rest)) > 1:
+        found.leave_out(pictures, "a picture beside the shards")
 
 
 def own_export(found: SourceFiles, settings: SourceSettings) -> Candidate | None:

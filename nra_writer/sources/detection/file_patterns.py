@@ -90,7 +90,9 @@ class PatternWriter:
             return levels.pattern_of(main.family.folder)
         shared = dict(zip(main.path, levels.pieces[main.family.folder], strict=True))
         split = levels.split_folder(main.family.folder)
-        has_no_split = not any(split in name for name in overlap.other.path)
+        # One folder that names the split in other words, as `train_masks` does for `train_images`, stands for it.
+        hints = words.split_words(split)
+        needs_alias = bool(hints) and not any(split in name for name in overlap.other.path)
         pieces = []
         for name in overlap.other.path:
             if name in shared:
@@ -101,8 +103,8 @@ class PatternWriter:
             elif inner := _named_after(name, main):
                 before, _, after = name.partition(inner)
                 pieces.append(literal(before) + shared[inner] + literal(after))
-            elif has_no_split and words.split_words(name) == words.split_words(split) != set():
-                has_no_split = False
+            elif needs_alias and words.split_words(name) == hints:
+                needs_alias = False
                 aliases[name] = split
                 pieces.append(f"{{split:{choice_of(name)}}}")
             else:
@@ -162,17 +164,14 @@ def _field_of(overlap: NameMatch) -> str:
         if other.family.media and other.family.media != overlap.main.family.media:
             return other.family.media
         # Only a mask's own field keeps its pixels from being blended.
-        is_mask = other.family.media == "image" and other.family.extension == "png"
-        return (
-            "mask"
-            if is_mask
-            else {"txt": "text", "label": "labels"}.get(other.family.extension, other.family.extension)
-        )
+        extension = other.family.extension
+        if other.family.media == "image" and extension == "png":
+            return "mask"
+        return {"txt": "text", "label": "labels"}.get(extension, extension)
     folders = [name.replace(_named_after(name, overlap.main), "", 1) for name in own_names(other, overlap.main)]
     affixes = list(filter(None, overlap.other_affixes))
-    names = [*affixes, *folders] if other.mark else [*folders, *affixes]
-    if other.mark and len(affixes) == 1:
-        names = affixes
+    # Files that a mark sets apart from others of their folder are named after that mark.
+    names = affixes if other.mark and affixes else [*folders, *affixes]
     if roles := list(filter(words.names_annotations, names)):
         return words.field_named_after(roles[0])
     named = [name for name in folders if words.own_words(name)]

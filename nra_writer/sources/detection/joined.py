@@ -45,8 +45,9 @@ class Joined(Struct):
             return
         candidate = candidate.with_settings(join=self.joins).doubted(self.ambiguity)
         splits = {join.split for join in self.joins} | set(splits_of_lists([one.name for one in self.tables]).values())
+        splits.discard(None)
         # Where lists name only what is held out, the rest is for training.
-        if not has_splits and not candidate.layout and {None} < splits <= {None, "validation", "test"}:
+        if not has_splits and not candidate.layout and splits and splits <= {"validation", "test"}:
             candidate = candidate.with_settings(rest_split=candidate.settings.rest_split or "train")
         if self.in_doubt:
             table, columns = next(iter(self.in_doubt.items()))
@@ -81,12 +82,10 @@ def join_tables(
     names = {file.name for file in tables} | {file.name for join in stated for file in named_by(join, files)}
     described = [file for file in files_of(samples) if file.name not in names]
     finder = JoinFinder(described, settings, folders=are_folders, own=own)
-    joins = [
-        (JoinFinder(described, settings, folders=True) if join.folders else finder).completed(
-            join, named_by(join, files)[0]
-        )
-        for join in stated
-    ]
+    joins = []
+    for join in stated:
+        its_finder = JoinFinder(described, settings, folders=True) if join.folders else finder
+        joins.append(its_finder.completed(join, named_by(join, files)[0]))
     found = finder.joins_of(tables)
     # Beside documents, a table that names a few of them is a list of statistics or of examples.
     if any(family.media for family in samples) or finder.name_most(found, tables):

@@ -9,11 +9,12 @@ from nra_reader.errors import SourceError
 from nra_writer.sources.detection.survey import start_of
 from nra_writer.sources.files import IN_MEMORY_BYTES, SourceFile
 
-PAIRS_LOOKED_AT = 4
+_PAIRS_LOOKED_AT = 4
 _MOST_LOOKS = 12
 _MOST_PIXELS = 25_000_000
 _MOST_COLOURS_OF_A_MASK = 48
 _SIDE = 12
+_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM")
 Likeness = Literal["mask", "view", ""]
 
 
@@ -35,7 +36,7 @@ class Looks:
         if not self._left:
             return ""
         self._left -= 1
-        glances = [(_glance(one), _glance(other)) for one, other in pairs[:PAIRS_LOOKED_AT]]
+        glances = [(_glance(one), _glance(other)) for one, other in pairs[:_PAIRS_LOOKED_AT]]
         seen = [(one, other) for one, other in glances if one and other]
         if seen and all(one.size == other.size and other.has_few_colours > one.has_few_colours for one, other in seen):
             return "mask"
@@ -73,6 +74,3 @@ def _glance(file: SourceFile) -> _Glance | None:
         # The build rejects a damaged picture, with its reason.
         return None
     return _Glance(size, small.getcolors(_MOST_COLOURS_OF_A_MASK) is not None, grid)
-
-
-_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM")

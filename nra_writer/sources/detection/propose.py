@@ -41,7 +41,6 @@ from nra_writer.sources.model import INDEX_ENDING, parts_named_by
 
 _MOST_FOLDERS = 20
 _ELSEWHERE = "a file outside the folder that is read"
-_PACKED_EXTENSIONS = ("zip", "tar", "tgz", "tbz2", "txz", "gz", "bz2", "xz", "zst")
 
 
 class Proposals(Struct):
@@ -99,7 +98,7 @@ def propose_for(found: SourceFiles, settings: SourceSettings, kind: str | None) 
 def _open_containers(
     found: SourceFiles, families: list[Family], settings: SourceSettings, kind: str | None
 ) -> list[str]:
-    packed = files_of(family for family in families if family.extension in _PACKED_EXTENSIONS)
+    packed = files_of(family for family in families if family.extension in declared.PACKED_EXTENSIONS)
     containers = [file for file in packed if inner_extension(file.name) in ("zip", "tar")]
     if not containers:
         return []

@@ -14,9 +14,10 @@ _CODE_EXTENSIONS = frozenset(
     | {"md5", "sha1", "sha256", "crc", "dvc", "url", "ico", "log"}
 )
 _CODE_NAME = re.compile(r"makefile|dockerfile|requirements[\w-]*\.txt|package(-lock)?\.json|manifest\.in")
+# Only a README or a licence may go on in other words, since `credit_report.txt` is a document like any other.
 _NOTE_NAME = re.compile(
-    r"(readme|licen[cs]e|notes?|todo|about|credits?|contributing|contributors|datasheet|terms|attribution|checksums?)"
-    r"([-_. ][a-z][\w.-]*)?\.(txt|md|rst|html|pdf)|notes?|todo|version(\.txt)?|_\w+"
+    r"((readme|licen[cs]e)([-_. ][a-z][\w.-]*)?|notes?|todo|about|credits|contributing|contributors|datasheet|terms"
+    r"|attribution|checksums?)\.(txt|md|rst|html|pdf)|notes?|todo|version(\.txt)?|_\w+"
 )
 _PROJECT_FOLDERS = frozenset(
     {"doc", "docs", "documentation", "notes", "assets", "static", "resources", "figs", "figures", "screenshots"}
@@ -52,7 +53,9 @@ _PAIRED_WORDS = (
     ("hazy", "clear"),
 )
 _DESCRIBING = re.compile(r"label|meta|annot|caption|transcri|ground|truth|target|split|train|test|val", re.IGNORECASE)
-_SIDE_NAME = re.compile(r"schema|categor|class|label.?(name|map)|vocab|stat(s|istics)|summary|submission|info|codebook")
+_SIDE_NAME = re.compile(
+    r"schema|categor|class(?!ifi|ic)|label.?(name|map)|vocab|stat(s|istics)|summary|submission|info(?!rm)|codebook"
+)
 _SPLIT_WORD = re.compile(r"(?<![a-z])(train|test|val|dev|eval)")
 
 
