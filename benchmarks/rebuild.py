@@ -8,9 +8,9 @@ from pathlib import Path
 from nra_reader.format.keys import writing_key
 from nra_writer import publish
 from nra_writer.manifest import load_manifest
+from nra_writer.pipeline.cleaning import clean_up
 from nra_writer.pipeline.coordinator.engine import run_build
 from nra_writer.pipeline.executors.local import LocalExecutor
-from nra_writer.pipeline.plan import clean_up
 
 
 def main(manifest: str, to: str, work: str) -> None:

@@ -19,11 +19,13 @@ from nra_reader.files import make_private, write_whole
 from nra_reader.progress import Progress
 from nra_writer import publish
 from nra_writer.pipeline import history
+from nra_writer.pipeline.cleaning import clean_up, force_rebuild
 from nra_writer.pipeline.coordinator.engine import run_build
+from nra_writer.pipeline.executors.choice import runner_for
 from nra_writer.pipeline.interfaces import Built
-from nra_writer.pipeline.plan import Plan, clean_up, force_rebuild
-from nra_writer.pipeline.state.work import locked
-from nra_writer.pipeline.tasks.staging import staged
+from nra_writer.pipeline.plan import Plan
+from nra_writer.pipeline.state.places import locked
+from nra_writer.publish.steps import publishing
 from nra_writer.sources import notes_of
 
 
@@ -82,10 +84,7 @@ def build(
             built = run_build(plan, executor, publish.volume_store(plan, target), on_progress=on_progress)
             _report_path(plan).unlink(missing_ok=True)
             on_progress(Progress("publishing and reading back", 1, 1, 0))
-            upload = partial(
-                staged, plan.context.work, [built.root], [], partial(publish.publish_built, replace=replace)
-            )
-            published = executor.transfer(f"publish {plan.file_name}", upload, plan, built, target).result()
+            published = runner_for(plan.context, executor).run(publishing(plan, built, target, replace=replace))
         clean_up(plan)
         return _result(plan, target, published, built)
 

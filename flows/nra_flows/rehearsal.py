@@ -24,11 +24,13 @@ from nra_writer.manifest import load_manifest
 from nra_writer.manifest.load import shipped_folder
 from nra_writer.manifest.release import Release, ReleaseMember
 from nra_writer.net.telemetry import set_variables
+from nra_writer.pipeline.cleaning import clean_up
 from nra_writer.pipeline.coordinator.engine import run_build
 from nra_writer.pipeline.executors.local import LocalExecutor
 from nra_writer.pipeline.executors.retry import retry_delays
 from nra_writer.pipeline.interfaces import Built, VolumeStore
-from nra_writer.pipeline.plan import Plan, clean_up, plan_build
+from nra_writer.pipeline.plan import Plan
+from nra_writer.pipeline.planning import plan_build
 from nra_writer.publish.catalogue.inventory import read_catalogue
 from nra_writer.publish.targets.base import sha256_of
 

@@ -54,8 +54,9 @@ def release(
         for line in built.summary.source_notes:
             # The command alone is told, since `say` also writes to Prefect's log.
             current_listener().note(line)
-        plan.context.work.pull([built.root])
-        return built
+        # The release is published from this machine.
+        (root,) = plan.context.work.local_copies([built.root])
+        return msgspec.structs.replace(built, root=root)
 
     folder = work_folder(work, f"{'rebuild' if rebuild else 'release'}-{settings.name}")
     exclude = own_paths(folder, target)

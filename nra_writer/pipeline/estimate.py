@@ -15,14 +15,17 @@ from nra_reader.limits import MAX_VOLUMES
 from nra_reader.threads import usable_cores
 from nra_reader.units import counted, format_duration, format_size
 from nra_writer.pipeline.coordinator.assign import Assigner
+from nra_writer.pipeline.coordinator.cuts import FilledInTurn
 from nra_writer.pipeline.coordinator.disk import COPIES
-from nra_writer.pipeline.coordinator.window import SHARDS_AHEAD, fetch_files
+from nra_writer.pipeline.coordinator.shard_queue import SHARDS_AHEAD
 from nra_writer.pipeline.plan import Plan
 from nra_writer.pipeline.state import receipts
 from nra_writer.pipeline.state.dedup_index import ROW_BYTES
 from nra_writer.pipeline.state.work import WorkFolder
-from nra_writer.pipeline.tasks.assemble import assemble, verify_written
+from nra_writer.pipeline.tasks.assemble import assemble
 from nra_writer.pipeline.tasks.convert import convert
+from nra_writer.pipeline.tasks.shard_jobs import fetch_files
+from nra_writer.pipeline.tasks.volume_steps import verify_volume
 from nra_writer.sources.cuts import FILES_A_VOLUME, GROUPED_ROWS_A_FILE
 
 _HUB_FREE_PRIVATE_BYTES = 100_000_000_000
@@ -80,27 +83,25 @@ def estimate(plan: Plan) -> Estimate:
 def _estimate(plan: Plan, work: WorkFolder) -> Estimate:
     context = replace(plan.context, work=work, threads=1)
     task = sorted(plan.tasks, key=lambda one: one.shard.size)[len(plan.tasks) // 2]
-    paths = {download: work.downloads / str(number) for number, download in enumerate(task.shard.downloads)}
     started = time.monotonic()
-    if paths:
-        fetch_files(paths)
+    if task.shard.downloads:
+        fetch_files(context, task.shard.downloads)
     fetched = time.monotonic()
-    converted = convert(context, task, {download.address: path for download, path in paths.items()})
+    converted = convert(context, task)
     converting = time.monotonic() - fetched
-    assigner = Assigner(context, plan.volume_size)
+    assigner = Assigner(context, plan.volume_size, FilledInTurn(plan, [task]))
     assigner.place(task)
     receipts.save(work.volume_file(0, "plan"), assigner.close(None))
-    volume = assemble(context, 0, "")
-    verify_written(context, work.volume_file(0, "nra"))
+    volume = verify_volume(context, assemble(context, 0, ""))
     passes = 2 if plan.needs_first_pass else 1
     computing = time.monotonic() - fetched + (passes - 1) * converting
 
     source_bytes = sum(one.shard.size for one in plan.tasks)
     scale = source_bytes / task.shard.size if task.shard.size else len(plan.tasks)
     if plan.limit:
-        scale = min(scale, plan.limit / max(converted.tally.samples, 1))
+        scale = min(scale, plan.limit / max(converted.counts.samples, 1))
     downloads = {download for one in plan.tasks for download in one.shard.downloads}
-    download_bytes, shard_download = sum(one.size for one in downloads), sum(one.size for one in paths)
+    download_bytes, shard_download = sum(one.size for one in downloads), sum(one.size for one in task.shard.downloads)
     workers = min(plan.manifest.run.workers or usable_cores(), len(plan.tasks))
     size, files = volume.volume.size, volume.contents.totals.files
     files = max(files, volume.volume.samples // GROUPED_ROWS_A_FILE)
@@ -109,15 +110,15 @@ def _estimate(plan: Plan, work: WorkFolder) -> Estimate:
     if plan.cuts_by_name:
         volumes = max(volumes, 1 + sum(one.shard.starts_volume for one in plan.tasks[1:]))
     in_the_window = workers + SHARDS_AHEAD
-    kept = sum(work.volume_file(0, kind).stat().st_size for kind in volume.kept) + ROW_BYTES * files
+    kept = sum(work.volume_file(0, kind).stat().st_size for kind in volume.side_files) + ROW_BYTES * files
     least = COPIES * size * min(shards_a_volume, scale) + min(download_bytes, shard_download) + kept * scale
     most = COPIES * size * scale + min(download_bytes, in_the_window * shard_download) + kept * scale
     fetch_seconds = passes * (fetched - started) * download_bytes / shard_download if shard_download else 0.0
     found = Estimate(
         shards=len(plan.tasks),
         measured_shard=task.shard.name,
-        samples=round(converted.tally.samples * scale),
-        rejected=round(converted.tally.rejected * scale),
+        samples=round(converted.counts.samples * scale),
+        rejected=round(converted.counts.rejected * scale),
         source_bytes=source_bytes,
         archive_bytes=round(size * scale),
         volumes=volumes,

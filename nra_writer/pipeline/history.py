@@ -18,7 +18,8 @@ from nra_reader.reading.paged_index import PagedIndex
 from nra_reader.storage import open_storage
 from nra_writer.manifest import Manifest
 from nra_writer.pipeline.interfaces import VolumeFile
-from nra_writer.pipeline.plan import Plan, Previous, signature_of
+from nra_writer.pipeline.plan import Plan, Previous
+from nra_writer.pipeline.signatures import signature_of
 from nra_writer.pipeline.state import receipts
 from nra_writer.pipeline.state.mirror import cache_folder
 from nra_writer.pipeline.state.receipts import ShortReceipt

@@ -135,7 +135,7 @@ class Summary(Struct):
 class Built(Struct):
     """A finished, verified archive."""
 
-    # The root file, in the work folder, from which it is to be pulled. With no `volumes` it is the whole archive.
+    # The root file's path in the work folder. With no `volumes`, that file is the whole archive.
     root: Path
     # Committed to the VolumeStore already.
     volumes: list[VolumeFile]

@@ -15,7 +15,7 @@ from nra_reader.text import decode_text
 from nra_reader.units import counted, format_size
 from nra_writer.manifest import Manifest
 from nra_writer.net import telemetry
-from nra_writer.pipeline.plan import plan_build
+from nra_writer.pipeline.planning import plan_build
 from nra_writer.pipeline.tasks.convert import records_of
 from nra_writer.sample import Blob, Reject, Sample, Skip
 from nra_writer.sources import decided_and_listed, notes_of

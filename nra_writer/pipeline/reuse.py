@@ -12,7 +12,6 @@ from msgspec import Struct
 
 from nra_reader.errors import BrokenRuleError, NraError, SourceError, UsageError, UserCodeError
 from nra_writer.pipeline.dependencies import Dependencies
-from nra_writer.pipeline.state import receipts
 from nra_writer.pipeline.state.work import WorkFolder
 
 # These failures ask the user to mend the data or the code, and a file that the code reads may be what gets mended.
@@ -97,8 +96,7 @@ class Reuse(Struct, frozen=True):
 
 
 def read_reuse(work: WorkFolder, signature: str, has_code: bool, dependencies: Dependencies | None) -> Reuse:
-    work.pull([work.run_record])
-    return Reuse(work, signature, has_code, dependencies, receipts.load(work.run_record, _UnfinishedRun))
+    return Reuse(work, signature, has_code, dependencies, work.load(work.run_record, _UnfinishedRun))
 
 
 def force_next_run(work: WorkFolder) -> None:
@@ -110,10 +108,9 @@ def force_next_run(work: WorkFolder) -> None:
 
 def is_work_discarded(work: WorkFolder) -> bool:
     """Whether the last run in this local folder left work from which no run may resume."""
-    record = receipts.load(work.run_record, _UnfinishedRun)
+    record = work.load(work.run_record, _UnfinishedRun)
     return record is not None and not record.signature
 
 
 def _save(work: WorkFolder, record: _UnfinishedRun) -> None:
-    receipts.save(work.run_record, record)
-    work.push([work.run_record])
+    work.save(work.run_record, record)

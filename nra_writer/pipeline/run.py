@@ -17,15 +17,19 @@ from nra_reader.storage.addresses import is_s3, parse_s3_address
 from nra_writer.manifest import Manifest
 from nra_writer.net import telemetry
 from nra_writer.pipeline import history
+from nra_writer.pipeline.cleaning import force_rebuild
 from nra_writer.pipeline.coordinator.engine import run_build
 from nra_writer.pipeline.executors.local import LocalExecutor
 from nra_writer.pipeline.executors.retry import retry_delays
 from nra_writer.pipeline.interfaces import Summary
 from nra_writer.pipeline.local_store import LocalVolumeStore, require_replaceable
-from nra_writer.pipeline.plan import Plan, Previous, force_rebuild, plan_build, signature_of
+from nra_writer.pipeline.plan import Plan, Previous
+from nra_writer.pipeline.planning import plan_build
 from nra_writer.pipeline.reuse import is_work_discarded
+from nra_writer.pipeline.signatures import signature_of
 from nra_writer.pipeline.state.mirror import cache_folder
-from nra_writer.pipeline.state.work import WorkFolder, bytes_in, locked
+from nra_writer.pipeline.state.places import locked
+from nra_writer.pipeline.state.work import WorkFolder, bytes_in
 from nra_writer.sources import python
 from nra_writer.sources.base import Listing
 
@@ -175,7 +179,7 @@ def is_small(plan: Plan) -> bool:
 
 
 def _tidy_after_failure(work: WorkFolder, error: BaseException) -> None:
-    work.remove_partial_files()
+    work.remove_leftovers()
     size = sum(bytes_in(folder) for folder in (work.parts, work.volumes, work.downloads, work.first_pass))
     if size < _SMALL_BYTES and not work.has_several_volumes():
         _remove_work(work, keep_remarks=isinstance(error, NraError) and error.path == str(work.remarks))

@@ -1,4 +1,4 @@
-"""Which parts one volume takes, and where it puts their blocks."""
+"""The plan of one volume: which parts it takes, and where it puts their blocks."""
 
 from msgspec import Struct, field, msgpack
 
@@ -7,13 +7,16 @@ from nra_writer.writer.volume import Overview, Placement
 
 
 class PlacedPart(Struct):
+    """A part, with the place that the assigner gave it in a volume."""
+
     signature: str
-    # Decoded, it takes ten times the memory.
+    # The placement stays encoded, since it would take ten times the memory otherwise.
     encoded_placement: bytes
-    # The stretches of its blocks that the volume takes, as an offset and a size, and where it puts the first.
+    # The offset and size, within the part, of each stretch of blocks that the volume takes.
     stretches: list[tuple[int, int]]
+    # The stretches follow each other in the volume from this offset on.
     offset: int
-    # Lines for the samples that were dropped here.
+    # Lines of JSON for the samples that the assigner dropped.
     remarks: bytes
 
     def placement(self) -> Placement:
@@ -21,24 +24,37 @@ class PlacedPart(Struct):
 
 
 class VolumePlan(Struct):
+    """What a worker needs to assemble one volume. Most fields mean what they do in a `VolumeReceipt`."""
+
     number: int
     first: int
-    after: bytes
+    previous_identity: bytes
     end: int = 0
+    # A hash of all that the volume holds. Its index pages are sealed under this hash, so no other's can stand in.
     identity: bytes = b""
-    full: bool = False
+    is_full: bool = False
     parts: list[PlacedPart] = field(default_factory=list)
-    tally: RecordCounts = field(default_factory=RecordCounts)
-    # Present when this volume is the whole archive.
+    counts: RecordCounts = field(default_factory=RecordCounts)
+    # Only a volume that is the whole archive has an overview.
     overview: Overview | None = None
     position: int = 0
     cut_by_name: bool = False
     borrowed: dict[bytes, list[int]] = field(default_factory=dict)
-    # The file among the parts that has its blocks in their places, as far as they came through memory.
+    # The name of the draft, among the parts, to which the blocks that came through memory were written.
     draft: str = ""
+    # The hashes of the draft's finished segments, by number, so that assembling need not read them again.
     segment_hashes: dict[int, bytes] = field(default_factory=dict)
 
     @property
-    def has_ledger(self) -> bool:
-        """Whether another volume may follow, and take files from it."""
-        return self.overview is None and (self.full or self.cut_by_name)
+    def shards(self) -> range:
+        return range(self.first, self.end)
+
+    @property
+    def identity_seed(self) -> bytes:
+        """What the volume's identity depends on besides its parts: its number, or else the volume before it."""
+        return self.number.to_bytes(4) if self.cut_by_name else self.previous_identity
+
+    @property
+    def has_dedup_index(self) -> bool:
+        """Whether another volume may follow, and borrow files from this one."""
+        return self.overview is None and (self.is_full or self.cut_by_name)

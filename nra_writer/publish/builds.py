@@ -13,7 +13,9 @@ from nra_reader.units import parse_duration
 from nra_writer.manifest import Manifest
 from nra_writer.pipeline.history import read_previous
 from nra_writer.pipeline.interfaces import Built, VolumeStore
-from nra_writer.pipeline.plan import Plan, Previous, file_name_of, plan_build, unpin_commit
+from nra_writer.pipeline.pinning import unpin_commit
+from nra_writer.pipeline.plan import Plan, Previous
+from nra_writer.pipeline.planning import file_name_of, plan_build
 from nra_writer.publish.catalogue.card import CARD, split_card
 from nra_writer.publish.catalogue.copies import encrypted_name, is_stale, plain_name
 from nra_writer.publish.catalogue.entries import Published, entry_of, published, with_words_of

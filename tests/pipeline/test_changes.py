@@ -14,8 +14,8 @@ import nra_writer
 from nra_reader.reading.difference import difference
 from nra_writer import publish
 from nra_writer.pipeline import history
+from nra_writer.pipeline.cleaning import clean_up
 from nra_writer.pipeline.coordinator.engine import run_build
-from nra_writer.pipeline.plan import clean_up
 from nra_writer.sources.cuts import Room, volume_starts
 from tests.promises.frozen import ARCHIVES, FIXTURES, picture, write_source
 from tests.support.archives import files_of, pack, photo, samples_of, write_files, write_shards, write_tar
@@ -284,7 +284,7 @@ def test_volumes_filled_in_turn_stay_until_the_source_changes(tmp_path, monkeypa
     monkeypatch.setattr("nra_writer.sources.folder.source.SHARD_SAMPLES", 3)
     project, place, manifest, root = published(tmp_path, volume_size=5000)
     with monkeypatch.context() as patch:
-        patch.setattr("nra_writer.pipeline.plan.Room", lambda size, **more: None)
+        patch.setattr("nra_writer.pipeline.planning.Room", lambda size, **more: None)
         project.release(release := project.release_file("a"), "v1", place)
     assert nra_writer.open(root).info.format_version == 1
     assert not project.publish(manifest, place).changed

@@ -10,8 +10,8 @@ import pytest
 import nra_writer
 from nra_reader.format.crypto import TAG_BYTES, FailedCheck
 from nra_reader.format.keys import Key
+from nra_writer.pipeline.state.places import locked
 from nra_writer.pipeline.state.sealing import PIECE_BYTES, content_size, seal, unseal
-from nra_writer.pipeline.state.work import locked
 from tests.support.archives import photo, write_files
 from tests.support.commands import run
 

@@ -8,10 +8,10 @@ import pytest
 import nra_writer
 from nra_reader.errors import AlreadyRunningError
 from nra_reader.format import blocks
+from nra_writer.pipeline.cleaning import clean_up
 from nra_writer.pipeline.coordinator.engine import run_build
-from nra_writer.pipeline.plan import clean_up
 from nra_writer.pipeline.state import receipts
-from nra_writer.pipeline.state.work import locked
+from nra_writer.pipeline.state.places import locked
 from tests.support.archives import flip, photo, samples_of, write_files, write_shards, write_tar
 from tests.support.builds import Killed, Recorder, Store, build, plan
 from tests.support.hub import HubStandIn

@@ -11,7 +11,7 @@ import pytest
 import nra_writer
 from nra_reader.errors import PublishError, SourceError, UsageError, UserCodeError
 from nra_writer.pipeline import run
-from nra_writer.pipeline.plan import force_rebuild
+from nra_writer.pipeline.cleaning import force_rebuild
 from tests.support.commands import NRA_PIPELINE
 from tests.support.publishing import FolderPlace, Project
 from tests.support.sources import write

@@ -9,13 +9,16 @@ import pytest
 from nra_reader.errors import AlreadyRunningError, BuildError
 from nra_reader.files import write_whole
 from nra_reader.format.keys import writing_key
+from nra_writer.pipeline.cleaning import clean_up
 from nra_writer.pipeline.coordinator.engine import run_build
-from nra_writer.pipeline.plan import clean_up, plan_build
+from nra_writer.pipeline.executors import scratch
+from nra_writer.pipeline.executors.choice import runner_for
+from nra_writer.pipeline.executors.runner import Step
+from nra_writer.pipeline.planning import plan_build
 from nra_writer.pipeline.state import lease
 from nra_writer.pipeline.state.mirror import work_path
-from nra_writer.pipeline.state.work import locked
-from nra_writer.pipeline.tasks import scratch
-from nra_writer.pipeline.tasks.staging import staged
+from nra_writer.pipeline.state.places import locked
+from nra_writer.pipeline.state.work import WorkFolder
 from nra_writer.sources.base import Download
 from tests.support.archives import manifest_for, photo, write_files, write_shards
 from tests.support.builds import Killed, Recorder, Store, build
@@ -46,7 +49,7 @@ def run(source, work, store, executor, limit=None, **sections):
     plan = plan_build(manifest_for(source, **sections), work, writing_key(None, may_create=False), limit=limit)
     built = run_build(plan, executor, store)
     assert not [path for path in work.rglob("*") if path.suffix in (".blocks", ".nra")]
-    plan.context.work.pull([built.root])
+    plan.context.work.local_copies([built.root])
     return plan, [built.root.read_bytes(), *((store.folder / one.name).read_bytes() for one in built.volumes)]
 
 
@@ -99,24 +102,42 @@ def test_a_worker_neither_writes_nor_deletes_once_its_build_has_lost_the_lease(b
     with locked(work := new_machine()):
         plan = plan_build(manifest_for(source), work, writing_key(None, may_create=False))
         # As a step carries it to another process.
-        theirs = pickle.loads(pickle.dumps(plan.context.work))
+        context = pickle.loads(pickle.dumps(plan.context))
+        theirs, runner = context.work, runner_for(context, Recorder())
         part = theirs.part_file("first", "receipt")
-        staged(theirs, [], [part], write_whole, part, b"in time")
 
-        def outlast_the_lease(path):
+        def write_in_time(context):
+            write_whole(context.work.part_file("first", "receipt"), b"in time")
+
+        def outlast_the_lease(context):
             bucket.write({"work/.nra-pipeline/lease": b"another"})
-            write_whole(path, b"too late")
+            write_whole(context.work.part_file("first", "receipt"), b"too late")
 
+        runner.run(Step("write", write_in_time, outputs=[part]))
         before = bucket.read("work/parts/first.receipt")
         for late in (
-            lambda: staged(theirs, [], [part], outlast_the_lease, part),
-            lambda: staged(theirs, [], [], pytest.fail, "A step began."),
+            lambda: runner.run(Step("write", outlast_the_lease, outputs=[part])),
+            lambda: runner.run(Step("begin", lambda context: pytest.fail("A step began."))),
             lambda: theirs.remove([part]),
             lambda: theirs.clear(theirs.parts),
         ):
             with pytest.raises(BuildError, match="Another build took over"):
                 late()
     assert bucket.read("work/parts/first.receipt") == before
+
+
+def test_a_step_sees_a_plain_folder_with_its_declared_inputs_alone(new_machine, source):
+    plan = plan_build(manifest_for(source), new_machine(), writing_key(None, may_create=False))
+    work, runner = plan.context.work, runner_for(plan.context, Recorder())
+    declared, other = work.part_file("declared", "receipt"), work.part_file("other", "receipt")
+    for path in (declared, other):
+        with work.writing(path):
+            write_whole(path, b"content")
+
+    def look(context):
+        return type(context.work), {path.name: path.read_bytes() for path in context.work.parts.iterdir()}
+
+    assert runner.run(Step("look", look, inputs=[declared])) == (WorkFolder, {"declared.receipt": b"content"})
 
 
 def test_an_encrypted_build_seals_its_work_and_removes_what_a_plain_one_left(bucket, new_machine, tmp_path):

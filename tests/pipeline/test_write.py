@@ -237,7 +237,7 @@ def test_a_dataset_that_cannot_be_pickled_is_read_here_and_says_so(written):
 
 
 SCRIPT = """
-import os, signal, sys, nra_writer
+import glob, os, signal, sys, time, nra_writer
 
 class Rows:
     def __len__(self):
@@ -246,6 +246,9 @@ class Rows:
         with open("calls", "a") as log:
             print(n, os.getpid(), file=log)
         if n == 150 and os.environ.get("KILL"):
+            # A kill loses the parts that are still in memory. Sample 40 is in the third part.
+            while len(glob.glob(".a.nra.work/parts/*.pieces")) < 3 and sys.platform == "linux":
+                time.sleep(0.01)
             os.killpg(0, signal.SIGKILL)
         return {"n": n * FACTOR}
 

@@ -7,7 +7,7 @@ from functools import partial
 import pytest
 
 from nra_writer import publish
-from nra_writer.pipeline.coordinator.resume import Inputs
+from nra_writer.pipeline.coordinator.cuts import cuts_for
 from nra_writer.publish.catalogue.provenance import provenance
 from nra_writer.sources.changes import stamp_of
 from tests.promises.frozen import FIXTURES
@@ -42,7 +42,7 @@ def hashes_of(planned):
     record = provenance(planned)
     return {
         "parts": [order.signature for order in planned.tasks],
-        "whole volume": Inputs(planned, planned.tasks).of_volume(0, len(planned.tasks)),
+        "whole volume": cuts_for(planned, planned.tasks).signature(range(len(planned.tasks))),
         "recipe": record.recipe,
         "source_version": record.source_version,
         "source_id": record.source_id,

@@ -11,7 +11,7 @@ import pytest
 from nra_reader.errors import PublishError, UsageError
 from nra_reader.format.keys import load_key
 from nra_writer import publish
-from nra_writer.pipeline.plan import plan_build
+from nra_writer.pipeline.planning import plan_build
 from tests.conftest import TEST_KEY
 from tests.support.publishing import OTHER_KEY, build_one, read_texts, texts
 

@@ -6,7 +6,7 @@ import pytest
 
 from benchmarks.seaweedfs import make_buckets
 from nra_writer import publish
-from nra_writer.pipeline.state.work import locked
+from nra_writer.pipeline.state.places import locked
 from tests.publish.test_purge import KEY, SECRET, notes, purge, released
 from tests.support.archives import write_files
 from tests.support.bucket_place import BucketPlace

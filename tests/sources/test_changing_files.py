@@ -8,8 +8,9 @@ from safetensors.numpy import save
 
 import nra_writer
 from nra_reader.errors import SourceError
-from nra_writer.pipeline.plan import plan_build
-from nra_writer.pipeline.tasks.convert import convert, fingerprint_shard
+from nra_writer.pipeline.planning import plan_build
+from nra_writer.pipeline.tasks.convert import convert
+from nra_writer.pipeline.tasks.fingerprint import fingerprint_shard
 from nra_writer.sources.detection import propose
 from tests.sources.test_private_files import tarred
 from tests.support.sources import listed, manifest_for, picture, write, zipped
@@ -54,7 +55,7 @@ def test_a_change_after_the_listing_leaves_no_finished_work(tmp_path, name, chan
     change(tmp_path / "in" / changing)
     for step in (convert, fingerprint_shard):
         with pytest.raises(SourceError, match=f"{changing} (changed|was removed) during the build"):
-            step(plan.context, plan.tasks[0], {})
+            step(plan.context, plan.tasks[0])
     assert not list(plan.work.rglob("*.receipt"))
 
 

@@ -5,7 +5,7 @@ from concurrent.futures import Future
 
 from nra_reader.format.keys import writing_key
 from nra_writer.pipeline.coordinator.engine import run_build
-from nra_writer.pipeline.plan import plan_build
+from nra_writer.pipeline.planning import plan_build
 from tests.support.archives import manifest_for
 
 

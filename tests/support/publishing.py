@@ -10,8 +10,9 @@ import nra_writer
 from nra_reader.format.keys import writing_key
 from nra_writer import publish
 from nra_writer.manifest import load_manifest
+from nra_writer.pipeline.cleaning import clean_up
 from nra_writer.pipeline.coordinator.engine import run_build
-from nra_writer.pipeline.plan import clean_up, plan_build
+from nra_writer.pipeline.planning import plan_build
 from nra_writer.publish.catalogue.schema import parse
 from tests.support.builds import Recorder
 

@@ -29,9 +29,9 @@ from nra_reader.files import write_whole
 from nra_reader.storage.addresses import is_remote
 from nra_reader.threads import usable_cores
 from nra_reader.units import counted
+from nra_writer.pipeline.executors.scratch import drop_downloads
 from nra_writer.pipeline.plan import Plan
 from nra_writer.pipeline.state.mirror import bucket_of
-from nra_writer.pipeline.tasks.scratch import drop_downloads
 from nra_writer.publish.catalogue.provenance import library_versions
 
 T = TypeVar("T")
@@ -137,9 +137,8 @@ def dask_executor(where: str, plan: Plan, folder_target: Path | None = None) -> 
         stack.callback(executor.close)
         say(f"Working on Dask, {counted(executor.workers, 'step')} at a time.", harmless=True)
         yield executor
-        if work.in_bucket:
-            with suppress(OSError):
-                client.run(drop_downloads, on_error="ignore")
+        with suppress(OSError):
+            client.run(drop_downloads, on_error="ignore")
 
 
 def _local_cluster(workers: int) -> dict[str, Any]:
@@ -178,8 +177,9 @@ def _requirements(plan: Plan, folder_target: Path | None) -> Iterator[Requiremen
     local = [Path(path) for path in plan.manifest.source.paths if not is_remote(path) and os.path.exists(path)]
     paths = {path.absolute(): f"the source {path}" for path in local}
     work.remove(path for path in work.sizes(work.path) if path.name.startswith(".probe-"))
-    write_whole(probe := work.path / f".probe-{uuid4().hex}", b"probe")
-    work.push([probe])
+    probe = work.path / f".probe-{uuid4().hex}"
+    with work.writing(probe):
+        write_whole(probe, b"probe")
     with ExitStack() as stack:
         if folder_target and folder_target.is_dir():
             # Or a worker would publish to a disk of its own, and read it back with success.

@@ -47,13 +47,8 @@ def complaint(needs: Requirements) -> str | None:
         raise
     except NraError as error:
         return f"cannot use the work bucket. Its AWS_* variables are its own, and are never sent to it. {error}"
-    if not seen and work.in_bucket:
-        return "sees another work bucket of the same name. Give it the coordinator's AWS_ENDPOINT_URL."
     if not seen:
-        return (
-            f"does not see the work folder {probe.parent}. Mount it there on every worker, under the same path, "
-            "and run them as its owner. Or keep the work in a bucket with --work s3://BUCKET/PATH."
-        )
+        return work.why_unseen()
     for path, what in paths.items():
         if not path.exists():
             return f"does not see {what}. Mount it there on every worker, or use one in a bucket."

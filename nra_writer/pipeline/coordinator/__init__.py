@@ -1,1 +1,1 @@
-"""What decides which task runs next, and where each block goes."""
+"""The coordinator, which decides what step runs next and where each block goes. `loop.py` is its heart."""

@@ -1,11 +1,9 @@
-"""A build from its plan to its archive. `pack` and the flows both call this, with their own schedulers."""
+"""A build from its plan to its archive. `pack` and the flows both call `run_build`, each with its own executor."""
 
 import threading
 import time
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
@@ -13,29 +11,35 @@ from nra_reader.errors import BrokenRuleError, BuildError, SourceError, explain_
 from nra_reader.format.head import volume_name
 from nra_reader.limits import MAX_VOLUMES
 from nra_reader.progress import OnProgress, ignore_progress
+from nra_writer.pipeline.context import ShardTask
 from nra_writer.pipeline.coordinator import rules
-from nra_writer.pipeline.coordinator.disk import DiskBudget, Downloads
-from nra_writer.pipeline.coordinator.steps import Steps
+from nra_writer.pipeline.coordinator.disk import DiskBudget
+from nra_writer.pipeline.coordinator.downloads import Downloads
+from nra_writer.pipeline.coordinator.finished_work import FinishedWork
+from nra_writer.pipeline.coordinator.loop import VolumeLoop
+from nra_writer.pipeline.coordinator.part_store import PartStore
+from nra_writer.pipeline.coordinator.root import make_root
+from nra_writer.pipeline.coordinator.shard_queue import ShardQueue
 from nra_writer.pipeline.coordinator.tracker import ProgressTracker
-from nra_writer.pipeline.coordinator.volumes import VolumePass
-from nra_writer.pipeline.coordinator.window import CONVERT, FINGERPRINT, Pass, Window
+from nra_writer.pipeline.executors.choice import runner_for
+from nra_writer.pipeline.executors.runner import StepRunner
 from nra_writer.pipeline.history import new_labels
 from nra_writer.pipeline.interfaces import Built, Executor, Summary, VolumeFile, VolumeStore
-from nra_writer.pipeline.plan import Plan, ShardTask, pin_commit, unpin_commit
-from nra_writer.pipeline.state import receipts
-from nra_writer.pipeline.state.receipts import ShortReceipt, VolumeReceipt
+from nra_writer.pipeline.pinning import pin_commit, unpin_commit
+from nra_writer.pipeline.plan import Plan
+from nra_writer.pipeline.state.receipts import VolumeReceipt
 from nra_writer.pipeline.state.record_log import skips_in_shards
-from nra_writer.pipeline.tasks.assemble import SharedPlaces, assemble_root, verify_written
-from nra_writer.pipeline.tasks.convert import stats_path
+from nra_writer.pipeline.state.work import STATS
+from nra_writer.pipeline.tasks import quality_steps
+from nra_writer.pipeline.tasks.convert import Converted
+from nra_writer.pipeline.tasks.fingerprint import stats_path
 from nra_writer.pipeline.tasks.grouping import would_gain_from_groups
-from nra_writer.pipeline.tasks.staging import staged
+from nra_writer.pipeline.tasks.shard_jobs import CONVERT, FINGERPRINT, ShardJob
 from nra_writer.quality.duplicates import policy
-from nra_writer.quality.duplicates.counts import count_duplicates
 from nra_writer.sources import notes_of
 from nra_writer.sources.discovery.private import PRIVATE_RULES
 
-T = TypeVar("T")
-# Each takes about 300 bytes of the catalogue.
+# Each part on record takes about 300 bytes of the catalogue.
 _MOST_PARTS_ON_RECORD = 20_000
 
 
@@ -48,14 +52,16 @@ def run_build(
     on_progress: OnProgress = ignore_progress,
     stop: threading.Event | None = None,
 ) -> Built:
-    """The caller holds the work folder's lock. Setting `stop` raises CancelledError here, and keeps the receipts."""
-    steps = Steps(executor, stop)
+    """Build the plan's archive: its volumes end up in `store`, and its root file in the work folder.
+
+    The caller holds the work folder's lock. Setting `stop` raises CancelledError here, and keeps the receipts.
+    """
+    runner = runner_for(plan.context, executor, stop)
     try:
-        plan.context.work.remove_partial_files()
-        plan.context.work.remove_unsealed()
+        plan.context.work.remove_leftovers()
         pin_commit(plan)
         with plan.reuse.running():
-            return _BuildRun(plan, steps, on_progress).run(store, verify)
+            return _Build(plan, runner, on_progress).run(store, verify)
     except OSError as error:
         raise explain_os_error(error) from None
     except (SourceError, BrokenRuleError):
@@ -63,120 +69,132 @@ def run_build(
         unpin_commit(plan)
         raise
     finally:
-        steps.cancel()
+        runner.cancel()
 
 
-class _BuildRun:
-    def __init__(self, plan: Plan, steps: Steps, on_progress: OnProgress) -> None:
-        self._plan, self._steps, self._on_progress = plan, steps, on_progress
-        self._started = time.monotonic()
+class _Build:
+    """The passes of one build, which share a disk budget and the downloads."""
+
+    def __init__(self, plan: Plan, runner: StepRunner, on_progress: OnProgress) -> None:
+        self._plan = plan
+        self._work = plan.context.work
+        self._runner = runner
+        self._on_progress = on_progress
         self._disk = DiskBudget(plan)
-        self._downloads = Downloads(plan.context.work.downloads, self._disk)
-        self._thorough: policy.ThoroughMatches | None = None
+        self._downloads = Downloads(self._work, runner, self._disk)
+        # The copies that a first pass found by the thorough search, if it ran.
+        self._thorough_matches: policy.ThoroughMatches | None = None
 
     def run(self, store: VolumeStore, verify: bool) -> Built:
+        """Choose the samples, make the volumes and their root, check the manifest's rules, and sum it all up."""
+        start_time = time.monotonic()
         plan = self._plan
-        tasks = plan.tasks if plan.limit is None else self._first_samples(plan.limit)
+        tasks = plan.tasks if plan.limit is None else self._tasks_of_trial(plan.limit)
         if plan.needs_first_pass:
             tasks = self._with_drops(tasks)
-        volumes = VolumePass(plan, tasks, self._steps, self._disk, self._downloads, store, verify, self._on_progress)
-        volumes.run()
-        return self._conclude(volumes, verify)
 
-    def _first_samples(self, limit: int) -> list[ShardTask]:
-        """Convert one shard at a time until there are enough. The main pass finds their parts made."""
-        # Until the build is cleaned up, since shards share files.
+        loop = VolumeLoop(plan, tasks, self._runner, self._disk, self._downloads, store, verify, self._on_progress)
+        volumes = loop.run()
+        counts = loop.log.final_counts(volumes)
+        remarks = loop.write_remarks()
+        rules.require_samples(plan, counts, remarks)
+
+        if len(volumes) == 1:
+            root = self._work.volume_file(0, "nra")
+            contents = volumes[0].contents
+            volume_files = []
+        else:
+            loop.tracker.announce("indexing the volumes")
+            root = self._work.root
+            contents = make_root(plan, self._runner, volumes, loop.cuts.shared_places, verify)
+            volume_files = [self._volume_file(receipt) for receipt in volumes]
+        if plan.limit is None:
+            rules.require_expected(plan, contents)
+        loop.tracker.announce("looking for duplicates")
+        quality = self._count_duplicates([self._work.volume_file(receipt.number, STATS) for receipt in volumes])
+
+        size = self._work.sizes(self._work.volumes)[root] + sum(file.size for file in volume_files)
+        summary = Summary.of(contents, counts, archive_bytes=size, volumes=len(volumes), quality=quality)
+        summary.seconds = time.monotonic() - start_time
+        summary.read_as = plan.listing.read_as
+        summary.source_notes = notes_of(plan.listing, skips_in_shards(remarks, PRIVATE_RULES))
+        summary.new_labels = new_labels(plan)
+        summary.kept_volumes = loop.reused_volumes if volume_files else 0
+        summary.would_gain_from_groups = would_gain_from_groups(plan, contents, size)
+        return Built(root, volume_files, summary, remarks)
+
+    def _tasks_of_trial(self, limit: int) -> list[ShardTask]:
+        """Return the tasks that give the source's first `limit` samples.
+
+        One shard at a time is converted until there are enough samples. The main loop then finds their parts made.
+        """
+        # Shards may share files, so the downloads stay until the build is cleaned up.
         self._downloads.expect(self._plan.tasks)
-        tasks: list[ShardTask] = []
-        for task in self._plan.tasks:
-            tasks.append(replace(task, take=limit))
-            limit -= self._run_pass(tasks[-1:], CONVERT, "converting").done[0].tally.samples
+        tasks = []
+        for whole_task in self._plan.tasks:
+            task = replace(whole_task, take=limit)
+            tasks.append(task)
+            (converted,) = self._run_early_pass([task], CONVERT, "converting")
+            limit -= converted.counts.samples
             if limit <= 0:
                 break
         return tasks
 
     def _with_drops(self, tasks: list[ShardTask]) -> list[ShardTask]:
+        """Fingerprint all the samples in a first pass, and return the tasks with the rows that `quality` drops."""
         plan = self._plan
         downloads = {download for task in tasks for download in task.shard.downloads}
-        keep_downloads = sum(download.size for download in downloads) < plan.disk_budget / 4
-        if keep_downloads:
+        if sum(download.size for download in downloads) < plan.disk_budget / 4:
+            # Downloads this small stay for the main loop.
             self._downloads.expect(tasks)
-        self._run_pass(tasks, FINGERPRINT, "fingerprinting")
+        self._run_early_pass(tasks, FINGERPRINT, "fingerprinting")
+
         stats_files = [stats_path(plan.context, task) for task in tasks]
-        sizes = plan.context.work.sizes(plan.context.work.first_pass)
-        self._disk.claim(plan.context.work.first_pass, sum(sizes.get(path, 0) for path in stats_files))
-        quality = plan.manifest.quality
-        drops, self._thorough = self._result(
-            "choose what to drop", stats_files, [], policy.decide, stats_files, quality
-        )
-        if quality.leaks == "fail" and plan.manifest.archive.drop_duplicates != "none":
-            self._count_leaks(stats_files)
+        sizes = self._work.sizes(self._work.first_pass)
+        self._disk.claim(self._work.first_pass, sum(sizes.get(path, 0) for path in stats_files))
+        step = quality_steps.choosing_drops(self._work, stats_files, plan.manifest.quality)
+        drops, self._thorough_matches = self._runner.run(step)
+        if plan.checks_leaks_first:
+            self._count_duplicates(stats_files)
         return [replace(task, drops=rows) for task, rows in zip(tasks, drops, strict=True)]
 
-    def _count_leaks(self, stats_files: list[Path]) -> dict[str, int]:
-        counts = self._result(
-            "count duplicates and leaks", stats_files, [], count_duplicates, stats_files, self._thorough
-        )
+    def _run_early_pass(self, tasks: Sequence[ShardTask], job: ShardJob, stage: str) -> list[Converted]:
+        """Do `job` to each of these shards, ahead of the main loop, and return the results in order."""
+        context = self._plan.context
+        tracker = ProgressTracker(context, tasks, stage, self._on_progress)
+        finished_work = FinishedWork(self._plan, self._runner)
+        parts = PartStore(self._work, self._runner, use_memory=False)
+        shards = ShardQueue(context, tasks, job, self._runner, self._disk, self._downloads, parts, finished_work)
+        shards.add(range(len(tasks)))
+        while not shards.is_finished:
+            shards.fetch()
+            shards.convert()
+            tracker.report(shards.working, self._downloads.is_fetching)
+            if shards.is_busy:
+                self._runner.wait()
+            else:
+                shards.make_room()
+            for shard in shards.collect():
+                tracker.count(shard.number, shard.was_reused)
+        if shards.damaged:
+            raise shards.damage_error()
+        return [shards.converted[number] for number in range(len(tasks))]
+
+    def _count_duplicates(self, stats_files: list[Path]) -> dict[str, int]:
+        """Return the counts of duplicates and leaks, or raise if the manifest's `quality` forbids them."""
+        counts = self._runner.run(quality_steps.counting_duplicates(self._work, stats_files, self._thorough_matches))
         try:
             policy.enforce(counts, self._plan.manifest.quality)
         except BuildError as error:
             raise BrokenRuleError(f"{self._plan.manifest.name}: {error}") from None
         return counts
 
-    def _result(
-        self, label: str, inputs: list[Path], outputs: list[Path], step: Callable[..., T], *arguments: Any
-    ) -> T:
-        return self._steps.result(label, partial(staged, self._plan.context.work, inputs, outputs, step, *arguments))
-
-    def _run_pass(self, tasks: Sequence[ShardTask], what: Pass, stage: str) -> Window:
-        window = Window(self._plan.context, tasks, what, self._steps, self._disk, self._downloads)
-        tracker = ProgressTracker(self._plan.context, tasks, stage, self._on_progress)
-        window.on_done = lambda number, _, reused: tracker.count(number, reused)
-        window.add(range(len(tasks)))
-        while not window.is_finished:
-            window.advance()
-            tracker.report(window)
-            self._steps.wait()
-        window.require_no_damage()
-        return window
-
-    def _short(self, receipt: VolumeReceipt) -> ShortReceipt | None:
-        if receipt.number < MAX_VOLUMES:
-            return None
-        return receipt.short() if len(self._plan.tasks) <= _MOST_PARTS_ON_RECORD else replace(receipt.short(), parts=[])
-
-    def _conclude(self, volumes: VolumePass, verify: bool) -> Built:
-        plan, context, work = self._plan, self._plan.context, self._plan.context.work
-        done = volumes.in_order
-        tally, remarks = volumes.total(), volumes.write_log()
-        rules.require_samples(plan, tally, remarks)
-        root, contents, files = context.work.volume_file(0, "nra"), done[0].contents, []
-        if len(done) > 1:
-            volumes.tracker.announce("indexing the volumes")
-            root = context.work.root
-            inputs = [work.volume_file(one.number, kind) for one in done for kind in ("receipt", "names")]
-            if by_name := plan.cuts_by_name:
-                receipts.save(work.shared_blocks, SharedPlaces(volumes.shared))
-                work.push([work.shared_blocks])
-                inputs.append(work.shared_blocks)
-            arguments = context, [one.number for one in done], plan.overview(), by_name
-            contents = self._result("assemble the root", inputs, [root], assemble_root, *arguments)
-            files = [
-                VolumeFile(volume_name(one.volume.digest), one.volume.size, one.sha256, self._short(one))
-                for one in done
-            ]
-            if verify:
-                self._result("verify the root", [root], [], verify_written, context, root)
-        if plan.limit is None:
-            rules.require_expected(plan, contents)
-        volumes.tracker.announce("looking for duplicates")
-        stats_files = [context.work.volume_file(receipt.number, "survey") for receipt in done]
-        quality = self._count_leaks(stats_files)
-        size = work.sizes(work.volumes)[root] + sum(file.size for file in files)
-        summary = Summary.of(contents, tally, archive_bytes=size, volumes=len(done), quality=quality)
-        summary.seconds, summary.read_as = time.monotonic() - self._started, plan.listing.read_as
-        summary.source_notes = notes_of(plan.listing, skips_in_shards(remarks, PRIVATE_RULES))
-        summary.new_labels = new_labels(plan)
-        summary.kept_volumes = volumes.kept if len(done) > 1 else 0
-        summary.would_gain_from_groups = would_gain_from_groups(plan, contents, size)
-        return Built(root, files, summary, remarks)
+    def _volume_file(self, receipt: VolumeReceipt) -> VolumeFile:
+        """Describe a volume for the catalogue, with the receipt by which a build elsewhere can keep it."""
+        short = None
+        # Only volumes that are cut by name can be kept that way, and only they have numbers this high.
+        if receipt.number >= MAX_VOLUMES:
+            short = receipt.short()
+            if len(self._plan.tasks) > _MOST_PARTS_ON_RECORD:
+                short = replace(short, parts=[])
+        return VolumeFile(volume_name(receipt.volume.digest), receipt.volume.size, receipt.sha256, short)

@@ -15,25 +15,27 @@ from nra_writer.pipeline.state.receipts import RecordCounts
 _BENEFIT_OF_THE_DOUBT = 2
 
 
-def has_too_many_rejects(plan: Plan, tally: RecordCounts, share_read: float) -> bool:
-    records = tally.samples + tally.rejected + tally.dropped
+def has_too_many_rejects(plan: Plan, counts: RecordCounts, share_read: float) -> bool:
+    records = counts.samples + counts.rejected + counts.dropped
     if share_read < 1:
         records = int(_BENEFIT_OF_THE_DOUBT * records / max(share_read, 1e-9))
-    return tally.rejected > plan.manifest.rejects_allowed(records)
+    return counts.rejected > plan.manifest.rejects_allowed(records)
 
 
-def too_many_rejects(plan: Plan, tally: RecordCounts, remarks: Path | None) -> BrokenRuleError:
-    limit = plan.manifest.max_rejected
+def too_many_rejects(plan: Plan, counts: RecordCounts, remarks: Path | None) -> BrokenRuleError:
+    """Return the error for a build whose rejects are past the limit, with the first few as examples."""
+    limit = "10 or 1%" if plan.manifest.max_rejected is None else plan.manifest.max_rejected
+    records = counts.samples + counts.rejected + counts.dropped
     return BrokenRuleError(
-        f"{plan.manifest.name}: {tally.rejected:,} of the {tally.samples + tally.rejected + tally.dropped:,} samples "
-        f"read were rejected, past the limit of {'10 or 1%' if limit is None else limit}.{_examples(remarks)}\n"
+        f"{plan.manifest.name}: {counts.rejected:,} of the {records:,} samples "
+        f"read were rejected, past the limit of {limit}.{_examples(remarks)}\n"
         f"All are listed in {remarks}. Mend the source, or raise --max-rejected (max_rejected in a manifest).",
         path=str(remarks),
     )
 
 
-def require_samples(plan: Plan, tally: RecordCounts, remarks: Path | None) -> None:
-    if not tally.samples:
+def require_samples(plan: Plan, counts: RecordCounts, remarks: Path | None) -> None:
+    if not counts.samples:
         where = ", ".join(map(public_address, plan.manifest.source.paths[:3])) or plan.listing.origin
         raise SourceError(
             f"{where} gave no samples: it is "

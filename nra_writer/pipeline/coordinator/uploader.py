@@ -3,53 +3,65 @@
 import math
 import time
 from concurrent.futures import Future
-from functools import partial
 
-from nra_reader.format.head import volume_name
 from nra_writer.pipeline.coordinator.disk import DiskBudget
-from nra_writer.pipeline.coordinator.steps import Steps
+from nra_writer.pipeline.executors.runner import StepRunner, pop_ended
 from nra_writer.pipeline.interfaces import VolumeStore
 from nra_writer.pipeline.state.receipts import VolumeReceipt
 from nra_writer.pipeline.state.work import WorkFolder
+from nra_writer.pipeline.tasks import volume_steps
 
-# Well inside the day or two after which the Hub collects uploads that no commit names.
-_LONGEST_INTERVAL = 1800
+# The Hub collects uploads that no commit names after a day or two, and this wait is well inside that.
+_MOST_SECONDS_BETWEEN_COMMITS = 1800
 
 
 class Uploader:
-    def __init__(self, work: WorkFolder, store: VolumeStore, steps: Steps, disk: DiskBudget) -> None:
-        self._work, self._store, self._steps, self._disk = work, store, steps, disk
-        self._uploading = 0
-        self._uploaded: list[VolumeReceipt] = []
-        self._committing = False
-        self._last_commit = -math.inf
+    """Uploads volumes side by side, and commits them in batches, no more often than the store allows."""
 
-    def __bool__(self) -> bool:
-        return bool(self._uploading or self._uploaded or self._committing)
+    def __init__(self, work: WorkFolder, store: VolumeStore, runner: StepRunner, disk: DiskBudget) -> None:
+        self._work = work
+        self._store = store
+        self._runner = runner
+        self._disk = disk
+        self._to_upload: list[VolumeReceipt] = []
+        # The running uploads, by volume number.
+        self._uploads: dict[int, Future[VolumeReceipt]] = {}
+        self._to_commit: list[VolumeReceipt] = []
+        # The running commit, if there is one, by the numbers of its volumes.
+        self._commits: dict[tuple[int, ...], Future[None]] = {}
+        self._last_commit_time = -math.inf
 
-    def send(self, receipt: VolumeReceipt) -> None:
-        path = self._work.volume_file(receipt.number, "nra")
-        self._disk.claim(path, receipt.volume.size)
-        self._uploading += 1
-        label, name = f"upload volume {receipt.position}", volume_name(receipt.volume.digest)
-        self._steps.transfer(label, partial(self._arrived, receipt), self._store.upload, name, path)
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._to_upload or self._uploads or self._to_commit or self._commits)
 
-    def advance(self, *, no_more_volumes: bool) -> None:
-        is_due = time.monotonic() - self._last_commit >= min(self._store.commit_interval, _LONGEST_INTERVAL)
-        if self._uploaded and not self._committing and (is_due or (no_more_volumes and not self._uploading)):
-            batch, self._uploaded, self._committing = self._uploaded, [], True
-            paths = {volume_name(one.volume.digest): self._work.volume_file(one.number, "nra") for one in batch}
-            self._steps.transfer("commit volumes", partial(self._committed, batch), self._store.commit, paths)
+    def add(self, receipt: VolumeReceipt) -> None:
+        self._to_upload.append(receipt)
 
-    def _arrived(self, receipt: VolumeReceipt, done: Future[None]) -> None:
-        done.result()
-        self._uploading -= 1
-        self._uploaded.append(receipt)
+    def upload(self, *, is_last: bool) -> None:
+        """Start the queued uploads, and a commit if one is due. `is_last` says that no more volumes will be added."""
+        while self._to_upload:
+            receipt = self._to_upload.pop(0)
+            self._uploads[receipt.number] = self._runner.start(volume_steps.uploading(self._work, receipt, self._store))
 
-    def _committed(self, batch: list[VolumeReceipt], done: Future[None]) -> None:
-        done.result()
-        self._committing, self._last_commit = False, time.monotonic()
-        for receipt in batch:
-            path = self._work.volume_file(receipt.number, "nra")
-            path.unlink(missing_ok=True)
-            self._disk.release(path)
+        if not self._to_commit or self._commits:
+            return
+        interval = min(self._store.commit_interval, _MOST_SECONDS_BETWEEN_COMMITS)
+        is_due = time.monotonic() - self._last_commit_time >= interval
+        if is_due or (is_last and not self._uploads):
+            numbers = tuple(receipt.number for receipt in self._to_commit)
+            step = volume_steps.committing(self._work, self._to_commit, self._store)
+            self._to_commit = []
+            self._commits[numbers] = self._runner.start(step)
+
+    def collect(self) -> None:
+        """Take in the uploads and the commit that have ended, and raise the error of any that failed."""
+        for _, upload in pop_ended(self._uploads):
+            self._to_commit.append(upload.result())
+        for numbers, commit in pop_ended(self._commits):
+            commit.result()
+            self._last_commit_time = time.monotonic()
+            for number in numbers:
+                path = self._work.volume_file(number, "nra")
+                path.unlink(missing_ok=True)
+                self._disk.release(path)

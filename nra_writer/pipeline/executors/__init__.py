@@ -1,1 +1,1 @@
-"""Where tasks run."""
+"""Running steps. A `StepRunner` moves a step's files, and an `Executor` gives it a process or a thread."""

@@ -5,6 +5,7 @@ import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import ClassVar
 
 from nra_reader.files import PARTIAL_SUFFIX, write_whole, written_aside
 from nra_reader.format.crypto import FailedCheck
@@ -13,19 +14,20 @@ from nra_writer.net import bucket, uploads
 from nra_writer.pipeline.state import sealing
 from nra_writer.pipeline.state.held_keys import find_key
 from nra_writer.pipeline.state.lease import LEASE_FILE, Lease
-from nra_writer.pipeline.state.work import WorkFolder
+from nra_writer.pipeline.state.work import STATS, WorkFolder
 from nra_writer.sources.base import Download
 from nra_writer.sources.download import fetch
 
-# These may be larger than memory.
-_STREAMED = (".blocks", ".nra", ".survey")
+# Files with these endings may be larger than memory.
+_STREAMED = (".blocks", ".nra", f".{STATS}")
 # This object holds the fingerprint of the key that all the work in the folder is sealed with.
 _SEALED_WITH = f"{bucket.STATE_FOLDER}/sealed-with"
 
 
 class BucketWorkFolder(WorkFolder, frozen=True):
-    """With a key's fingerprint, every file is sealed as it is pushed. Removing files takes no key.
+    """A work folder in a bucket, of which `path` is this machine's mirror.
 
+    With a key's fingerprint, every file is sealed as it is uploaded. Removing files takes no key.
     The folder is pickled into steps, so it only names the key, and each machine finds that for itself.
     """
 
@@ -36,9 +38,7 @@ class BucketWorkFolder(WorkFolder, frozen=True):
     # The lease that the coordinator holds on the folder.
     lease: Lease | None = None
 
-    @property
-    def in_bucket(self) -> bool:
-        return True
+    has_limited_room: ClassVar[bool] = False
 
     def sizes(self, folder: Path) -> dict[Path, int]:
         objects, _ = bucket.list_folder(self._object(folder))
@@ -46,10 +46,18 @@ class BucketWorkFolder(WorkFolder, frozen=True):
             return {folder / name: sealing.content_size(listed.size) for name, listed in objects.items()}
         return {folder / name: listed.size for name, listed in objects.items()}
 
-    def pull(self, paths: Iterable[Path]) -> None:
-        bucket.side_by_side(self._pull_one, paths)
+    def local_copies(self, paths: Iterable[Path]) -> list[Path]:
+        paths = list(paths)
+        bucket.side_by_side(self._refresh, paths)
+        return paths
 
-    def push(self, paths: Iterable[Path]) -> None:
+    @contextmanager
+    def writing(self, path: Path) -> Iterator[None]:
+        yield
+        self.upload([path])
+
+    def upload(self, paths: Iterable[Path]) -> None:
+        """Make the bucket hold these files of the mirror, in this order. A missing file's object is deleted."""
         for path in paths:
             if not path.exists():
                 self._delete([self._object(path)])
@@ -57,13 +65,14 @@ class BucketWorkFolder(WorkFolder, frozen=True):
                 key = find_key(self.key_fingerprint, self.key_name)
                 with _temporary_beside(path) as sealed:
                     with path.open("rb") as content, sealed.open("wb") as output:
-                        sealing.seal(content, output, key, self._name(path))
+                        sealing.seal(content, output, key, self.name_of(path))
                     self._upload(sealed, self._object(path))
             else:
                 self._upload(path, self._object(path))
 
     def remove(self, paths: Iterable[Path]) -> None:
-        super().remove(paths := list(paths))
+        paths = list(paths)
+        super().remove(paths)
         self._delete([self._object(path) for path in paths])
 
     def clear(self, folder: Path) -> None:
@@ -73,11 +82,28 @@ class BucketWorkFolder(WorkFolder, frozen=True):
         keys = [key for key, _ in bucket.list_prefix(prefix) if not key.endswith(f"/{LEASE_FILE}")]
         self._delete([prefix._replace(key=key) for key in keys])
 
+    def remove_leftovers(self) -> None:
+        """Delete the mirror's files, the uploads of killed workers, and work that is not sealed with this key."""
+        super().remove_leftovers()
+        for folder in (self.parts, self.first_pass, self.volumes):
+            # Another machine may have worked in the bucket since these copies were made.
+            shutil.rmtree(folder, ignore_errors=True)
+            # A bucket charges for the parts of an unfinished upload.
+            for upload in uploads.unfinished(self._object(folder).child("")):
+                self.require_lease()
+                uploads.abort(upload.address, upload.id)
+        self._remove_unsealed()
+
+    def why_unseen(self) -> str:
+        return "sees another work bucket of the same name. Give it the coordinator's AWS_ENDPOINT_URL."
+
     def require_lease(self) -> None:
+        """Raise if another build has taken the folder over."""
         if self.lease:
             self.lease.require()
 
-    def remove_unsealed(self) -> None:
+    def _remove_unsealed(self) -> None:
+        """Empty the folder unless all its work is sealed with this build's key, and record that key."""
         mark = self.address.child(_SEALED_WITH)
         if self.key_fingerprint is None:
             # This build is about to leave work in clear, which the next encrypted one must remove.
@@ -92,20 +118,8 @@ class BucketWorkFolder(WorkFolder, frozen=True):
         self.require_lease()
         bucket.put(mark, self.key_fingerprint.encode())
 
-    def remove_partial_files(self) -> None:
-        """All of the copies, since another machine may have worked in the bucket since."""
-        super().remove_partial_files()
-        for folder in (self.parts, self.first_pass, self.volumes):
-            shutil.rmtree(folder, ignore_errors=True)
-        self.abort_uploads()
-
-    def abort_uploads(self) -> None:
-        for folder in (self.parts, self.first_pass, self.volumes):
-            for upload in uploads.unfinished(self._object(folder).child("")):
-                self.require_lease()
-                uploads.abort(upload.address, upload.id)
-
-    def _pull_one(self, path: Path) -> None:
+    def _refresh(self, path: Path) -> None:
+        """Replace the mirror's file with the bucket's, unsealed, or delete the file if the bucket has none."""
         path.unlink(missing_ok=True)
         if self.key_fingerprint is None:
             _download(self._object(path), path)
@@ -116,7 +130,7 @@ class BucketWorkFolder(WorkFolder, frozen=True):
             if sealed.exists() and sealing.is_sealed_with(sealed, self.key_fingerprint):
                 key = find_key(self.key_fingerprint, self.key_name)
                 with suppress(FailedCheck), sealed.open("rb") as stored, written_aside(path) as content:
-                    sealing.unseal(stored, content, key, self._name(path))
+                    sealing.unseal(stored, content, key, self.name_of(path))
 
     def _upload(self, file: Path, address: S3Address) -> None:
         self.require_lease()
@@ -126,11 +140,8 @@ class BucketWorkFolder(WorkFolder, frozen=True):
         self.require_lease()
         bucket.delete(addresses)
 
-    def _name(self, path: Path) -> str:
-        return path.relative_to(self.path).as_posix()
-
     def _object(self, path: Path) -> S3Address:
-        return self.address if path == self.path else self.address.child(self._name(path))
+        return self.address if path == self.path else self.address.child(self.name_of(path))
 
 
 def _download(address: S3Address, path: Path) -> None:

@@ -19,7 +19,7 @@ _DIGEST_BYTES = 16
 
 
 class RecordCounts(Struct):
-    """What became of a run of records, apart from what the archive itself counts."""
+    """What became of some of a source's records, apart from what the archive itself counts."""
 
     samples: int = 0
     rejected: int = 0
@@ -39,72 +39,91 @@ class RecordCounts(Struct):
         self.notices = dict(Counter(self.notices) + Counter(other.notices))
 
 
-class PartReceipt(Struct):
-    """It is named by the signature of its inputs, and written after the blocks that it describes."""
+# Receipts of released versions must keep opening, so `field(name=...)` keeps the name that a field has on disk.
 
-    tally: RecordCounts
+
+class PartReceipt(Struct):
+    """The record of a finished part. Its file is named by the part's signature, and written after the blocks."""
+
+    counts: RecordCounts = field(name="tally")
     # Lines of JSON, for the list of remarks.
     remarks: bytes
+    # The encoded `PartTable`.
     table: msgspec.Raw
-    # Where the blocks start in their file.
+    # The offset at which the blocks start in their file.
     start: int = 0
 
 
 class ShortPart(Struct, array_like=True):
-    """With its volume, this gives a part again."""
+    """What a later build needs, besides the published volume, to make one of that volume's parts again."""
 
     signature: str
-    # The hash of its table.
-    table: bytes
-    tally: RecordCounts
-    # Its samples' fields and types, compressed. Empty if they vary too much to be worth keeping.
+    table_hash: bytes
+    counts: RecordCounts
+    # The samples' fields and types, compressed. They are left out if they vary too much to be worth keeping.
     shapes: bytes
 
 
 class ShortReceipt(Struct):
-    """What a volume's index does not say of its receipt. The catalogue has it, for a build on another machine."""
+    """The part of a `VolumeReceipt` that the volume's index does not hold. A catalogue has it, for builds elsewhere."""
 
     number: int
-    shards: int
-    inputs: str
-    full: bool
+    shard_count: int = field(name="shards")
+    signature: str = field(name="inputs")
+    is_full: bool = field(name="full")
     digest: bytes
     size: int
     sha256: str
     verified: bool
-    tally: RecordCounts
-    kept: dict[str, str]
+    counts: RecordCounts = field(name="tally")
+    side_files: dict[str, str] = field(name="kept")
     parts: list[ShortPart]
 
 
 class VolumeReceipt(Struct):
+    """The record of a finished volume, by which a later run knows that it need not make the volume again."""
+
     number: int
-    # Its shards are `first` up to, and not including, `end`.
+    # The volume's shards are `first` up to, and not including, `end`.
     first: int
     end: int
-    # A hash of the settings and of the shards that it depends on.
-    inputs: str
-    # The identity of the volume before it, whose blocks it may point to. Empty where volumes are cut by names.
-    after: bytes
-    # It was closed by its size, so more shards would not change it.
-    full: bool
+    # A hash of the settings and of the shards that the volume depends on.
+    signature: str = field(name="inputs")
+    # The identity of the volume before this one, whose blocks it may point to. It is empty if volumes are cut by name.
+    previous_identity: bytes = field(name="after")
+    # Whether the volume was closed by its size, so that more shards would not change it.
+    is_full: bool = field(name="full")
     volume: Volume
     contents: Contents
-    tally: RecordCounts
-    # The hashes of the files kept beside this receipt, by their extensions.
-    kept: dict[str, str]
+    counts: RecordCounts = field(name="tally")
+    # The checksums of the small files that are kept beside this receipt, by their extensions.
+    side_files: dict[str, str] = field(name="kept")
     sha256: str = ""
     verified: bool = False
-    # Where volumes are cut by names: the files that earlier ones own, each with its keys in the root's table.
+    # In a volume that is cut by name: the digest of each file that an earlier volume owns, and its blocks' keys in
+    # the root's table.
     borrowed: dict[bytes, list[int]] = field(default_factory=dict)
-    # Its place in the archive, for messages.
+    # The volume's place in the archive, for messages.
     position: int = 0
     parts: list[ShortPart] = field(default_factory=list)
 
+    @property
+    def shards(self) -> range:
+        return range(self.first, self.end)
+
     def short(self) -> ShortReceipt:
-        file = self.volume.digest, self.volume.size, self.sha256, self.verified
         return ShortReceipt(
-            self.number, self.end - self.first, self.inputs, self.full, *file, self.tally, self.kept, self.parts
+            number=self.number,
+            shard_count=len(self.shards),
+            signature=self.signature,
+            is_full=self.is_full,
+            digest=self.volume.digest,
+            size=self.volume.size,
+            sha256=self.sha256,
+            verified=self.verified,
+            counts=self.counts,
+            side_files=self.side_files,
+            parts=self.parts,
         )
 
 

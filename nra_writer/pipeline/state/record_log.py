@@ -19,27 +19,27 @@ class RecordLog:
     """Those of one shard, or of the listing."""
 
     def __init__(self, shard: str) -> None:
-        self.tally = RecordCounts()
+        self.counts = RecordCounts()
         self.rejects: list[Rejected] = []
         self.lines = bytearray()
         self._shard = printable(shard)
 
     def add(self, remark: Reject | Skip | Notice | Drop | Added) -> None:
         if isinstance(remark, Reject):
-            self.tally.rejected += 1
+            self.counts.rejected += 1
             self.rejects.append(Rejected(printable(remark.key), self._shard, printable(remark.reason)))
             self._list("rejected", remark.key, remark.reason)
         elif isinstance(remark, Drop):
             self.drop(remark.key, remark.reason)
         elif isinstance(remark, Added):
-            self.tally.added += remark.count
+            self.counts.added += remark.count
         elif isinstance(remark, Skip):
-            self._count(self.tally.skipped_by_rule, "skipped", remark.key, remark.rule)
+            self._count(self.counts.skipped_by_rule, "skipped", remark.key, remark.rule)
         else:
-            self._count(self.tally.notices, "noticed", remark.key, printable(remark.topic))
+            self._count(self.counts.notices, "noticed", remark.key, printable(remark.topic))
 
     def drop(self, key: str, reason: str) -> None:
-        self.tally.dropped += 1
+        self.counts.dropped += 1
         self._list("dropped", key, reason)
 
     def _count(self, counts: dict[str, int], what: str, key: str, reason: str) -> None:

@@ -1,33 +1,40 @@
-"""The work folder, which the coordinator and its workers share: on a disk, or through a bucket."""
+"""The work folder, in which a build keeps its downloads, parts, volumes and receipts."""
 
-import fcntl
 import os
 import shutil
-import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
+from typing import ClassVar, TypeVar
 
 from msgspec import Struct
 
-from nra_reader.errors import AlreadyRunningError
-from nra_reader.files import PARTIAL_SUFFIX, make_private_folder
+from nra_reader.files import PARTIAL_SUFFIX
 from nra_reader.threads import map_ahead, usable_threads
-from nra_writer.pipeline.state.mirror import bucket_of
+from nra_writer.pipeline.signatures import signature_of
+from nra_writer.pipeline.state import receipts
+from nra_writer.sources.base import Download
 
-# The workers of a killed build hold its lock for the moment that they take to notice.
-_SECONDS_TO_WAIT_FOR_LOCK = 1.5
+T = TypeVar("T")
+
+# The extensions of a `SampleStats` file and of a volume's share of the `DedupIndex`. Stored receipts name them.
+STATS = "survey"
+DEDUP_INDEX = "ledger"
 
 
 class WorkFolder(Struct, frozen=True):
-    """What is written here counts once it is pushed, and what others wrote is pulled before it is read."""
+    """A work folder on a disk.
+
+    A step always gets one of these, with its declared inputs in place, and reads and writes plain files. The
+    coordinator's folder may be a subclass that keeps its files elsewhere. So the coordinator reads through `load` or
+    `local_copies`, and writes through `save` or `writing`.
+    """
 
     path: Path
 
-    @property
-    def in_bucket(self) -> bool:
-        return False
+    # Whether the folder can fill up, so that a build needs a disk budget even if the user states none.
+    has_limited_room: ClassVar[bool] = True
 
     @property
     def downloads(self) -> Path:
@@ -65,16 +72,25 @@ class WorkFolder(Struct, frozen=True):
     def run_record(self) -> Path:
         return self.path / "run"
 
-    def part_file(self, signature: str, kind: str) -> Path:
-        return self.parts / f"{signature}.{kind}"
+    def download_file(self, download: Download) -> Path:
+        return self.downloads / download_name(download)
+
+    def part_file(self, signature: str, extension: str) -> Path:
+        return self.parts / f"{signature}.{extension}"
 
     def part_files(self, signatures: Iterable[str]) -> list[Path]:
-        return [self.part_file(signature, kind) for signature in signatures for kind in ("blocks", "receipt")]
+        """Return the file of blocks and then the receipt of each of these parts."""
+        return [self.part_file(signature, extension) for signature in signatures for extension in ("blocks", "receipt")]
 
-    def volume_file(self, number: int, kind: str) -> Path:
-        return self.volumes / f"{number:05}.{kind}"
+    def volume_file(self, number: int, extension: str) -> Path:
+        return self.volumes / f"{number:05}.{extension}"
+
+    def name_of(self, path: Path) -> str:
+        """Return a file's path within the folder, which is the same in every machine's copy of the folder."""
+        return path.relative_to(self.path).as_posix()
 
     def sizes(self, folder: Path) -> dict[Path, int]:
+        """Return the size of each file that lies directly in `folder`."""
         sizes = {}
         for path in folder.glob("*"):
             with suppress(FileNotFoundError):
@@ -83,76 +99,60 @@ class WorkFolder(Struct, frozen=True):
         return sizes
 
     def has_several_volumes(self) -> bool:
+        # Only the volumes under a root have a file of names, from which the root's table of sample keys is made.
         return any(path.suffix == ".names" for path in self.sizes(self.volumes))
 
-    def pull(self, paths: Iterable[Path]) -> None:
-        """Make each path hold what was last pushed, or nothing. On a shared disk it does already."""
+    def local_copies(self, paths: Iterable[Path]) -> list[Path]:
+        """Return the paths, once each holds on this machine what was last written to it. A missing file stays so."""
+        return list(paths)
 
-    def push(self, paths: Iterable[Path]) -> None:
-        """In this order. On a shared disk there is nothing to do."""
+    @contextmanager
+    def writing(self, path: Path) -> Iterator[None]:
+        """Enclose the writing of a file, which the workers and later runs can read afterwards."""
+        yield
+
+    def load(self, path: Path, record_type: type[T]) -> T | None:
+        """Return the record that was saved at `path`, or None if it is missing or damaged."""
+        (copy,) = self.local_copies([path])
+        return receipts.load(copy, record_type)
+
+    def save(self, path: Path, record: Struct) -> None:
+        with self.writing(path):
+            receipts.save(path, record)
 
     def remove(self, paths: Iterable[Path]) -> None:
-        # Freeing gigabytes takes the kernel a while.
-        list(map_ahead(partial(Path.unlink, missing_ok=True), paths := list(paths), usable_threads(), len(paths)))
+        """Delete these files. Threads share the work, since the kernel takes a while to free gigabytes."""
+        paths = list(paths)
+        list(map_ahead(partial(Path.unlink, missing_ok=True), paths, usable_threads(), len(paths)))
 
     def clear(self, folder: Path) -> None:
         shutil.rmtree(folder, ignore_errors=True)
 
-    def require_lease(self) -> None:
-        """Raise if another build has taken the folder over. A lock on a disk cannot be lost."""
-
-    def remove_unsealed(self) -> None:
-        """Remove work that is not sealed with this build's key. Only work in a bucket is sealed."""
-
-    def abort_uploads(self) -> None:
-        """Those of killed workers, whose parts a bucket would charge for."""
-
-    def remove_partial_files(self) -> None:
-        """Half-written files of a killed run. Those of downloads stay, to be resumed."""
+    def remove_leftovers(self) -> None:
+        """Delete the half-written files of a killed run. Half-done downloads stay, to be resumed."""
         for folder in (self.path, self.parts, self.first_pass, self.volumes):
             for path in folder.glob(f".*{PARTIAL_SUFFIX}"):
                 path.unlink(missing_ok=True)
 
+    def why_unseen(self) -> str:
+        """Return what is wrong with a worker that cannot see the coordinator's files, as the rest of a sentence."""
+        return (
+            f"does not see the work folder {self.path}. Mount it there on every worker, under the same path, "
+            "and run them as its owner. Or keep the work in a bucket with --work s3://BUCKET/PATH."
+        )
 
-@contextmanager
-def locked(folder: Path) -> Iterator[None]:
-    """Hold the folder against other builds, and close it to other users.
 
-    The system frees the lock when its holder ends, however it ends. Files inside get the ordinary mode, since an
-    archive is linked or renamed out of the folder.
-    """
-    deadline = time.monotonic() + _SECONDS_TO_WAIT_FOR_LOCK
-    while True:
-        with suppress(FileNotFoundError):
-            make_private_folder(folder)
-            descriptor = os.open(folder / "lock", os.O_RDWR | os.O_CREAT, 0o600)
-            with suppress(BlockingIOError, FileNotFoundError):
-                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                # Its last holder may have removed the folder, and a lock on a removed file excludes nobody.
-                if os.path.samestat(os.fstat(descriptor), (folder / "lock").stat()):
-                    break
-            os.close(descriptor)
-        if time.monotonic() > deadline:
-            raise AlreadyRunningError(f"Another build is using {folder}. Wait for it to end, or stop it.")
-        time.sleep(0.05)
-    try:
-        if address := bucket_of(folder):
-            from nra_writer.pipeline.state.lease import leased
-
-            with leased(address, folder):
-                yield
-        else:
-            yield
-    finally:
-        # A forked child may still have the descriptor, so closing it would not be enough.
-        fcntl.flock(descriptor, fcntl.LOCK_UN)
-        os.close(descriptor)
+def download_name(download: Download) -> str:
+    """Return the name of a download's local file. The name changes whenever the remote file does."""
+    return signature_of(download.address, download.size, download.checksum, download.validator)
 
 
 def bytes_in(folder: Path, ending: str = "") -> int:
+    """Return the total size of the files in a local folder whose names have this ending."""
     total = 0
     with suppress(FileNotFoundError), os.scandir(folder) as entries:
         for entry in entries:
-            with suppress(FileNotFoundError):
-                total += entry.stat().st_size if entry.name.endswith(ending) else 0
+            if entry.name.endswith(ending):
+                with suppress(FileNotFoundError):
+                    total += entry.stat().st_size
     return total

@@ -1,6 +1,6 @@
 """Making an unchanged shard's part again from the archive that is being replaced, with no download and no decoding."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import chain, repeat
 from typing import NamedTuple
 
@@ -14,9 +14,9 @@ from nra_reader.format.records import Facts
 from nra_reader.limits import MiB
 from nra_reader.reading.archive import Archive, in_batches
 from nra_reader.reading.paged_index import PagedIndex
-from nra_writer.pipeline.plan import BuildContext, Previous, ShardTask
+from nra_writer.pipeline.context import BuildContext, ShardTask
 from nra_writer.pipeline.state import receipts
-from nra_writer.pipeline.state.receipts import PartReceipt, ShortPart
+from nra_writer.pipeline.state.receipts import PartReceipt, ShortPart, ShortReceipt
 from nra_writer.pipeline.state.record_log import RecordLog, printable
 from nra_writer.pipeline.tasks.convert import Converted
 from nra_writer.pipeline.tasks.part_blocks import BlockFile
@@ -45,18 +45,18 @@ def short_part(signature: str, receipt: PartReceipt, table: PartTable) -> ShortP
     numbers = [row.shape for row in table.rows()] if len(table.shapes) > 1 else []
     shapes = zstandard.compress(msgspec.msgpack.encode((table.shapes, numbers)))
     kept = shapes if len(shapes) <= _MOST_SHAPE_BYTES else b""
-    return ShortPart(signature, blake3(receipt.table).digest(16), receipt.tally, kept)
+    return ShortPart(signature, blake3(receipt.table).digest(16), receipt.counts, kept)
 
 
-def published_parts(previous: Previous) -> dict[str, PublishedPart]:
-    """By signature."""
+def published_parts(root_address: str, volumes: Sequence[ShortReceipt]) -> dict[str, PublishedPart]:
+    """Return the parts that can be copied out of these published volumes, by signature."""
     found = {}
-    for volume in previous.volumes:
+    for volume in volumes:
         row = 0
         for part in volume.parts:
             if part.shapes:
-                found[part.signature] = PublishedPart(previous.address, volume.digest, row, part)
-            row += part.tally.samples
+                found[part.signature] = PublishedPart(root_address, volume.digest, row, part)
+            row += part.counts.samples
     return found
 
 
@@ -68,7 +68,7 @@ def carry_over(context: BuildContext, task: ShardTask, published: PublishedPart)
             BlockFile(context.work, task.signature) as file,
         ):
             table = _copy(context, task, archive, published, file)
-            if blake3(encoded := msgspec.msgpack.encode(table)).digest(16) != published.part.table:
+            if blake3(encoded := msgspec.msgpack.encode(table)).digest(16) != published.part.table_hash:
                 raise _CannotCopy
     except TransientError:
         raise
@@ -77,9 +77,9 @@ def carry_over(context: BuildContext, task: ShardTask, published: PublishedPart)
     remarks = RecordLog(task.shard.name)
     for reject in table.rejects:
         remarks.add(Reject(reject.key, reject.reason))
-    path, tally = context.work.part_file(task.signature, "receipt"), published.part.tally
-    receipts.save(path, PartReceipt(tally, bytes(remarks.lines), msgspec.Raw(encoded), file.start))
-    return Converted(tally, sum(table.block_sizes) + path.stat().st_size)
+    path, counts = context.work.part_file(task.signature, "receipt"), published.part.counts
+    receipts.save(path, PartReceipt(counts, bytes(remarks.lines), msgspec.Raw(encoded), file.start))
+    return Converted(counts, sum(table.block_sizes) + path.stat().st_size)
 
 
 def _copy(
@@ -94,7 +94,7 @@ def _copy(
     shape_numbers, facts = chain(numbers, repeat(0)), index.facts(member, published.row)
     writer = PartWriter(file.write, context.crypto(), task.shard.split, context.naming, context.threads)
     first = member.first + published.row
-    for batch in in_batches(index.scan(first, first + part.tally.samples)):
+    for batch in in_batches(index.scan(first, first + part.counts.samples)):
         if any(one.size > _LARGEST_FILE for entry in batch for one in entry.files):
             raise _CannotCopy
         for entry, contents in archive.fetch_entries(batch):
@@ -105,7 +105,7 @@ def _copy(
             writer.add_files(entry.key, entry.label, files, shapes[next(shape_numbers)])
     table, name = writer.finish(), printable(task.shard.name)
     table.rejects = [reject for reject in index.own_rejects(member) if reject.shard == name]
-    table.dropped = part.tally.dropped
+    table.dropped = part.counts.dropped
     return table
 
 

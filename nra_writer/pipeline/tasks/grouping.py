@@ -5,7 +5,8 @@ from pathlib import Path
 
 from nra_reader.format.records import Contents
 from nra_writer.manifest.normalize import NormalizeSettings
-from nra_writer.pipeline.plan import BuildContext, Plan, ShardTask
+from nra_writer.pipeline.context import BuildContext, ShardTask
+from nra_writer.pipeline.plan import Plan
 from nra_writer.pipeline.state.record_log import RecordLog
 from nra_writer.sample import RawSample, Rows, Sample
 from nra_writer.sources import read_batches
@@ -33,7 +34,7 @@ def can_batch(context: BuildContext, task: ShardTask) -> bool:
     return unchanged and whole and task.shard.kind in _KINDS_OF_ROWS and _computes_keys(context, task.shard)
 
 
-def left_by_batches(
+def store_batches(
     writer: GroupWriter, context: BuildContext, shard: Shard, downloaded: Mapping[str, Path], remarks: RecordLog
 ) -> Iterator[Sample]:
     """Store the shard's batches, and give in their turn the samples that must be stored one at a time."""

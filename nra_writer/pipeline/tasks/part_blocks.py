@@ -1,8 +1,13 @@
-"""Where a part's blocks lie: in the coordinator's memory and then in its volume's draft, or in their own file."""
+"""A worker's way to write and read a part's blocks, wherever they lie.
+
+The blocks go to a buffer in the coordinator's memory and from there to the volume's draft, or else to a file of
+their own. No other step has to know which.
+"""
 
 import fcntl
 import os
 from bisect import bisect_right
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, suppress
 from itertools import accumulate, groupby
@@ -17,6 +22,7 @@ from nra_reader.format.head import HEAD_BYTES
 from nra_reader.limits import MiB
 from nra_writer.pipeline.state import receipts
 from nra_writer.pipeline.state.work import WorkFolder
+from nra_writer.pipeline.volume_plan import VolumePlan
 from nra_writer.writer.output import Stretch
 
 BUFFER_BYTES = 128 * MiB
@@ -96,7 +102,32 @@ def _opened(buffer: BufferAddress, files: ExitStack) -> BinaryIO | None:
     return None
 
 
-def located(work: WorkFolder, signature: str, stretches: Iterable[tuple[int, int]]) -> Iterator[Stretch]:
+def blocks_of_volume(work: WorkFolder, plan: VolumePlan) -> tuple[list[Stretch], Path | None]:
+    """Return where a volume's blocks are on disk, in the volume's order, and a file that can become the volume.
+
+    That file is the one with the most blocks at their final offsets, so that the fewest bytes are copied. It is None
+    if completing any of the files would write over a block.
+    """
+    stretches = [stretch for part in plan.parts for stretch in _locate(work, part.signature, part.stretches)]
+    bytes_by_file: Counter[Path] = Counter()
+    for path, _, size in stretches:
+        bytes_by_file[path] += size
+    for path in bytes_by_file:
+        if not path.exists():
+            raise receipts.lost(path)
+
+    candidates = set()
+    if plan.draft:
+        candidates.add(work.parts / plan.draft)
+    first_part = plan.parts[0]
+    starts_after_head = [start for start, _ in first_part.stretches] == [HEAD_BYTES]
+    if starts_after_head and all(first_part.placement().block_offsets):
+        candidates.add(work.part_file(first_part.signature, "blocks"))
+    base_file = max(candidates & bytes_by_file.keys(), key=lambda path: bytes_by_file[path], default=None)
+    return stretches, base_file
+
+
+def _locate(work: WorkFolder, signature: str, stretches: Iterable[tuple[int, int]]) -> Iterator[Stretch]:
     """Where these stretches of a part's blocks are on disk."""
     if (record := receipts.load(work.part_file(signature, "pieces"), Pieces)) is None:
         blocks = work.part_file(signature, "blocks")
@@ -115,7 +146,7 @@ def located(work: WorkFolder, signature: str, stretches: Iterable[tuple[int, int
 
 def read_blocks(work: WorkFolder, signature: str, start: int, sizes: list[int]) -> Iterator[bytes]:
     """No block lies in two pieces."""
-    places = located(work, signature, zip(accumulate(sizes, initial=start), sizes, strict=False))
+    places = _locate(work, signature, zip(accumulate(sizes, initial=start), sizes, strict=False))
     for path, some in groupby(places, itemgetter(0)):
         with path.open("rb", buffering=0) as file:
             yield from (os.pread(file.fileno(), size, offset) for _, offset, size in some)

@@ -12,44 +12,65 @@ from nra_reader.format.records import Extent
 from nra_reader.format.shared import SHARED
 from nra_reader.reading.paged_index import PagedIndex
 from nra_reader.storage import open_storage
-from nra_writer.pipeline.plan import BuildContext
+from nra_writer.pipeline.context import BuildContext
 from nra_writer.pipeline.state import receipts
 from nra_writer.pipeline.state.receipts import ShortReceipt, VolumeReceipt
 from nra_writer.pipeline.state.record_log import RecordLog
+from nra_writer.pipeline.state.work import DEDUP_INDEX, STATS
 from nra_writer.sample import Reject
 from nra_writer.writer.part import has_own_blocks
 
 
-def restore(context: BuildContext, address: str, short: ShortReceipt, first: int) -> VolumeReceipt | None:
-    """`address` is the root's. With None, the volume is built from its shards like any other."""
+def restore(context: BuildContext, root_address: str, short: ShortReceipt, first: int) -> VolumeReceipt | None:
+    """Write a published volume's receipt and side files into the work folder, and return the receipt.
+
+    `first` is the current number of the volume's first shard. If None is returned, the volume must be built again.
+    """
     if context.archive.rows == "grouped":
-        # Only its blocks tell of its rows, and reading those again takes longer than making them.
+        # Only the blocks of a grouped volume tell of its rows, and reading those again takes longer than making them.
         return None
     try:
-        with closing(open_storage(address)) as storage:
+        with closing(open_storage(root_address)) as storage:
             name = volume_name(short.digest)
-            head = parse_head(bytes(storage.read([(name, 0, HEAD_BYTES)])[0]), short.size, address)
+            (head_bytes,) = storage.read([(name, 0, HEAD_BYTES)])
+            head = parse_head(bytes(head_bytes), short.size, root_address)
             if not isinstance(head, Head) or head.digest != short.digest:
                 return None
             index = PagedIndex(storage, head, context.crypto(), name)
-            borrowed = _write_kept_files(context, index)
+            borrowed = _write_side_files(context, index)
     except TransientError:
         raise
     except (ArchiveError, StorageError):
         return None
-    kept = {kind: receipts.hash_of_file(context.work.volume_file(short.number, kind)) for kind in short.kept}
-    # The index lists rejects alone, so the remarks may be fewer. The rest must be what the first build wrote.
-    if kept | {"remarks": ""} != short.kept | {"remarks": ""}:
-        return None
-    facts = short.inputs, b"", short.full, index.itself.volume, index.contents, short.tally, kept
-    receipt = VolumeReceipt(short.number, first, first + short.shards, *facts, short.sha256, short.verified, borrowed)
-    receipt.parts = short.parts
+
+    side_files = {}
+    for extension, published_checksum in short.side_files.items():
+        side_files[extension] = receipts.hash_of_file(context.work.volume_file(short.number, extension))
+        # The index lists rejects alone, so the remarks may be fewer. The rest must be what the first build wrote.
+        if extension != "remarks" and side_files[extension] != published_checksum:
+            return None
+    receipt = VolumeReceipt(
+        number=short.number,
+        first=first,
+        end=first + short.shard_count,
+        signature=short.signature,
+        previous_identity=b"",
+        is_full=short.is_full,
+        volume=index.itself.volume,
+        contents=index.contents,
+        counts=short.counts,
+        side_files=side_files,
+        sha256=short.sha256,
+        verified=short.verified,
+        borrowed=borrowed,
+        parts=short.parts,
+    )
     receipts.save(context.work.volume_file(short.number, "receipt"), receipt)
     return receipt
 
 
-def _write_kept_files(context: BuildContext, index: PagedIndex) -> dict[bytes, list[int]]:
-    """It gives the files that earlier volumes own."""
+def _write_side_files(context: BuildContext, index: PagedIndex) -> dict[bytes, list[int]]:
+    """Write a volume's side files from its index. Return the files that it borrows, as `VolumeReceipt.borrowed`."""
     from nra_writer.pipeline.state.dedup_index import write_dedup_index
     from nra_writer.quality.duplicates.counts import write_stats
 
@@ -70,9 +91,9 @@ def _write_kept_files(context: BuildContext, index: PagedIndex) -> dict[bytes, l
                     owned.setdefault(described.digest, file.extents)
             yield sample
 
-    write_stats(work.volume_file(number, "survey"), samples())
+    write_stats(work.volume_file(number, STATS), samples())
     write_whole(work.volume_file(number, "names"), b"".join(sorted(names)))
-    write_dedup_index(work.volume_file(number, "ledger"), owned.items())
+    write_dedup_index(work.volume_file(number, DEDUP_INDEX), owned.items())
     logs: dict[str, RecordLog] = {}
     for reject in index.own_rejects():
         logs.setdefault(reject.shard, RecordLog(reject.shard)).add(Reject(reject.key, reject.reason))

@@ -12,7 +12,8 @@ from nra_reader.format.records import VALUES, Entry
 from nra_reader.reading.archive import Archive
 from nra_writer.pipeline.erased import Erased, files_hash, is_position, key_hash, place_hash
 from nra_writer.pipeline.marks import HASH_BYTES, Mark, Matcher
-from nra_writer.pipeline.plan import Plan, signature_of, without_erased
+from nra_writer.pipeline.plan import Plan, without_erased
+from nra_writer.pipeline.signatures import signature_of
 from nra_writer.publish.catalogue.provenance import conversion_of, source_version
 from nra_writer.publish.catalogue.schema import Catalogue, CatalogueEntry, Erasure
 from nra_writer.publish.catalogue.sealing import sealed, unsealed

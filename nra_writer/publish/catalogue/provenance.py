@@ -19,7 +19,8 @@ from nra_writer.manifest import Manifest
 from nra_writer.manifest.load import parse_manifest
 from nra_writer.manifest.normalize import NormalizeSettings
 from nra_writer.manifest.source import KINDS
-from nra_writer.pipeline.plan import Plan, signature_of
+from nra_writer.pipeline.plan import Plan
+from nra_writer.pipeline.signatures import signature_of
 from nra_writer.publish.catalogue.history import recorded_labels
 from nra_writer.publish.catalogue.schema import Build
 from nra_writer.publish.catalogue.sealing import sealed, unsealed

@@ -15,8 +15,9 @@ from nra_reader.format.keys import key_path, reading_key
 from nra_writer.manifest import Manifest, load_manifest
 from nra_writer.manifest.load import available
 from nra_writer.manifest.release import Release
-from nra_writer.pipeline.plan import Plan, Previous, plan_build
-from nra_writer.pipeline.state.work import locked
+from nra_writer.pipeline.plan import Plan, Previous
+from nra_writer.pipeline.planning import plan_build
+from nra_writer.pipeline.state.places import locked
 from nra_writer.publish.builds import volume_store
 from nra_writer.publish.catalogue.erasures import dataset_of, purges_of, without_purged
 from nra_writer.publish.catalogue.history import labels_of

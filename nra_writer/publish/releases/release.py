@@ -11,10 +11,11 @@ from nra_reader.format.keys import Key, writing_key
 from nra_reader.units import counted, format_size
 from nra_writer.manifest import Manifest
 from nra_writer.manifest.release import Release
+from nra_writer.pipeline.cleaning import clean_up
 from nra_writer.pipeline.interfaces import Built, VolumeStore
-from nra_writer.pipeline.plan import Plan, clean_up
+from nra_writer.pipeline.plan import Plan
 from nra_writer.pipeline.reuse import ERRORS_TO_MEND
-from nra_writer.pipeline.state.work import locked
+from nra_writer.pipeline.state.places import locked
 from nra_writer.publish.builds import pending_archive, unpinned_if_refused, volume_store
 from nra_writer.publish.catalogue.card import CARD, card_of_tag
 from nra_writer.publish.catalogue.entries import entry_of, now, with_features, with_words_of

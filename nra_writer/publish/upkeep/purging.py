@@ -17,7 +17,7 @@ from nra_reader.format.keys import Key
 from nra_reader.progress import OnProgress, ignore_progress
 from nra_writer.net import telemetry
 from nra_writer.pipeline.erased import key_hash
-from nra_writer.pipeline.state.work import locked
+from nra_writer.pipeline.state.places import locked
 from nra_writer.publish.builds import check_files
 from nra_writer.publish.catalogue.entries import now
 from nra_writer.publish.catalogue.erasures import (

@@ -14,7 +14,8 @@ from nra_writer.pipeline.coordinator.engine import run_build
 from nra_writer.pipeline.erased import Erased, key_hash
 from nra_writer.pipeline.executors.local import LocalExecutor
 from nra_writer.pipeline.executors.retry import retry_delays
-from nra_writer.pipeline.plan import plan_build, without_erased
+from nra_writer.pipeline.plan import without_erased
+from nra_writer.pipeline.planning import plan_build
 from nra_writer.pipeline.rekey import manifest_of_copy
 from nra_writer.pipeline.run import is_small
 from nra_writer.publish.catalogue.entries import entry_of, now

@@ -7,9 +7,9 @@ from pathlib import Path
 
 from nra_reader.errors import AlreadyRunningError
 from nra_writer.net import bucket
-from nra_writer.pipeline.plan import work_at
 from nra_writer.pipeline.state.mirror import bucket_of
-from nra_writer.pipeline.state.work import WorkFolder, locked
+from nra_writer.pipeline.state.places import locked, work_at
+from nra_writer.pipeline.state.work import WorkFolder
 
 
 class WorkFiles:
