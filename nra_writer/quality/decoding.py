@@ -1,4 +1,4 @@
-"""Opening stored media that may be anything."""
+"""Opens stored images and clips, which may be damaged, and turns every decoder failure into UnreadableError."""
 
 import io
 import math
@@ -11,7 +11,7 @@ from PIL import Image, UnidentifiedImageError
 from nra_reader.limits import MAX_PIXELS
 from nra_writer.quality.pixels import shrunk
 
-# Pillow hands some other formats to outside programs.
+# Only these formats are opened, because Pillow hands some others to outside programs.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "JPEG2000", "PPM", "ICO", "QOI")
 
 
@@ -20,7 +20,10 @@ class UnreadableError(Exception):
 
 
 def grey_picture(content: bytes, pixels: int) -> Image.Image:
-    """The image in grey, at about so many pixels. A small one is at most doubled, since that adds no detail."""
+    """Decode an image in grey, upright, and scaled to about `pixels` pixels in all.
+
+    A small image's sides are at most doubled, since enlarging adds no detail.
+    """
     with opened(content) as image:
         scale = min(2, math.sqrt(pixels / (image.width * image.height)))
         size = max(1, round(image.width * scale)), max(1, round(image.height * scale))
@@ -32,6 +35,7 @@ def grey_picture(content: bytes, pixels: int) -> Image.Image:
 
 @contextmanager
 def opened(content: bytes) -> Iterator[Image.Image]:
+    """Open an image's bytes with Pillow. Raise UnreadableError if it is too large, or fails to decode in the block."""
     with decoding(), Image.open(io.BytesIO(content), formats=_FORMATS) as image:
         if image.width * image.height > MAX_PIXELS:
             raise ValueError(f"{image.width} by {image.height} is over the limit of {MAX_PIXELS:,} pixels")
@@ -40,6 +44,7 @@ def opened(content: bytes) -> Iterator[Image.Image]:
 
 @contextmanager
 def decoding() -> Iterator[None]:
+    """Silence warnings within the block, and raise any exception from it as an UnreadableError with a short reason."""
     try:
         with warnings.catch_warnings(action="ignore"):
             yield

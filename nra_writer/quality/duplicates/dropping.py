@@ -1,4 +1,7 @@
-"""Which samples of each group go. Held-out samples outlast training ones, so that benchmarks keep their meaning."""
+"""Chooses which samples of each group of duplicates are dropped.
+
+A held-out sample is kept before a training one, so that benchmarks keep their meaning.
+"""
 
 import numpy as np
 
@@ -9,9 +12,14 @@ from nra_writer.quality.duplicates.stats_table import Mask, Positions, StatsTabl
 
 
 def choose_drops(groups: Groups, settings: QualitySettings) -> list[dict[int, str]]:
+    """Return, for each stats file, the rows that the settings drop, each with a reason that names the copy that stays.
+
+    `leaks: drop` removes a training sample that has a held-out copy. `near_duplicates: drop` removes every
+    fingerprinted image but the keeper of its group.
+    """
     table = groups.table
-    _require_means(groups, settings)
-    training, held_out = _sides(table, settings.train_split)
+    _require_usable_rules(groups, settings)
+    training, held_out = _training_and_held_out(table, settings.train_split)
     keepers = _keepers(groups, held_out)
     leaked = training & held_out[keepers]
     dropped = leaked.copy() if settings.leaks == "drop" else np.zeros_like(leaked)
@@ -19,21 +27,26 @@ def choose_drops(groups: Groups, settings: QualitySettings) -> list[dict[int, st
         dropped |= _fingerprinted(table) & (keepers != np.arange(table.samples, dtype=keepers.dtype))
 
     positions = np.flatnonzero(dropped)
-    kept, which = np.unique(keepers[positions], return_inverse=True)
-    keys = table.keys_at(kept)
+    distinct_keepers, keeper_numbers = np.unique(keepers[positions], return_inverse=True)
+    keeper_keys = table.keys_at(distinct_keepers)
     exact = groups.exact_firsts[positions] == groups.exact_firsts[keepers[positions]]
-    owners = np.searchsorted(table.starts, positions, side="right") - 1
-    chosen: list[dict[int, str]] = [{} for _ in table.all_stats]
-    for position, owner, keeper, is_exact in zip(positions.tolist(), owners, which, exact, strict=True):
-        reason = f"{'exact' if is_exact else 'near'} duplicate of {keys[keeper]}"
-        chosen[owner][position - table.starts[owner]] = f"leak: {reason}" if leaked[position] else reason
-    return chosen
+    file_numbers = np.searchsorted(table.starts, positions, side="right") - 1
+    reasons_by_file: list[dict[int, str]] = [{} for _ in table.all_stats]
+    drops = zip(positions.tolist(), file_numbers, keeper_numbers, exact, strict=True)
+    for position, file_number, keeper_number, is_exact in drops:
+        kind = "exact" if is_exact else "near"
+        reason = f"{kind} duplicate of {keeper_keys[keeper_number]}"
+        if leaked[position]:
+            reason = f"leak: {reason}"
+        reasons_by_file[file_number][position - table.starts[file_number]] = reason
+    return reasons_by_file
 
 
-def _require_means(groups: Groups, settings: QualitySettings) -> None:
-    """A rule that cannot act must not pass for one that found nothing."""
+def _require_usable_rules(groups: Groups, settings: QualitySettings) -> None:
+    """Raise if a `drop` rule cannot act on these samples, since it would pass for a rule that found nothing."""
     table = groups.table
-    if settings.near_duplicates == "drop" and not table.fingerprinted and any(s.images for s in table.all_stats):
+    has_images = any(stats.images for stats in table.all_stats)
+    if settings.near_duplicates == "drop" and has_images and not table.fingerprinted:
         raise BuildError(
             "quality.near_duplicates is `drop`, but no image has a fingerprint. Set normalize.check to `decode`."
         )
@@ -44,29 +57,33 @@ def _require_means(groups: Groups, settings: QualitySettings) -> None:
         )
 
 
-def _sides(table: StatsTable, train_split: str) -> tuple[Mask, Mask]:
-    """Which samples are in the training split, and which in another. A sample without a split is in neither."""
+def _training_and_held_out(table: StatsTable, train_split: str) -> tuple[Mask, Mask]:
+    """Return two masks: the samples in the training split, and those in another.
+
+    A sample without a split is in neither.
+    """
     training, held_out = np.zeros((2, table.samples), bool)
-    trains = np.array([name == train_split for name in table.split_names])
+    is_train_split = np.array([name == train_split for name in table.split_names])
     for span, codes in table.splits():
-        training[span] = trains[codes]
-        held_out[span] = ~trains[codes] & (codes != 0)
+        training[span] = is_train_split[codes]
+        held_out[span] = ~is_train_split[codes] & (codes != 0)
     return training, held_out
 
 
 def _keepers(groups: Groups, held_out: Mask) -> Positions:
-    """For each sample, the one that stands for its group: the first that is held out, or else the first."""
+    """Return, for each sample, the position of its group's keeper: the first held-out member, or else the first."""
     keepers = np.arange(groups.table.samples, dtype=np.uint32)
     for span, _ in groups.table:
         positions = np.flatnonzero(held_out[span]) + span.start
         firsts, earliest = np.unique(groups.firsts[positions], return_index=True)
-        wanting = ~held_out[keepers[firsts]]
-        keepers[firsts[wanting]] = positions[earliest[wanting]]
+        lacks_held_out_keeper = ~held_out[keepers[firsts]]
+        keepers[firsts[lacks_held_out_keeper]] = positions[earliest[lacks_held_out_keeper]]
     return keepers[groups.firsts]
 
 
 def _fingerprinted(table: StatsTable) -> Mask:
-    found = np.zeros(table.samples, bool)
+    """Return a mask of the samples that have a fingerprint. A missing one is all zeros, its version byte included."""
+    has_fingerprint = np.zeros(table.samples, bool)
     for first, fingerprints in table.fingerprints():
-        found[first : first + len(fingerprints)] = fingerprints[:, 0] != 0
-    return found
+        has_fingerprint[first : first + len(fingerprints)] = fingerprints[:, 0] != 0
+    return has_fingerprint

@@ -14,43 +14,49 @@ from nra_writer.quality.duplicates.fingerprint import BAND, HEAD, ZERO
 from nra_writer.quality.duplicates.stats_table import Fingerprints
 
 ORIENTATIONS = 8
-# Frequencies along each side that choose a standard orientation. Edits disturb the lowest least.
+# This many of the lowest frequencies along each side choose a standard orientation, since edits disturb them least.
 _STEADY = 8
 
 
 def _moved(grid: NDArray[np.int64], orientation: int, *, waves: bool) -> NDArray[np.int64]:
-    """A grid of cells, or of frequencies, in another orientation."""
+    """Return a grid of cells, or with `waves` a grid of cosine frequencies, in another orientation."""
     for bit, axis in ((1, 1), (2, 0)):
-        if orientation & bit:
-            grid = grid * (-1) ** np.indices(grid.shape)[axis] if waves else np.flip(grid, axis)
+        if not orientation & bit:
+            continue
+        # Mirroring reverses the order of cells. It leaves frequencies in place, and negates the odd ones.
+        grid = grid * (-1) ** np.indices(grid.shape)[axis] if waves else np.flip(grid, axis)
     return grid.T if orientation & 4 else grid
 
 
 _NUMBERED = np.arange(1, BAND * BAND + 1).reshape(BAND, BAND)
 _MOVES = np.array([_moved(_NUMBERED, number, waves=True).ravel() for number in range(ORIENTATIONS)])
 # For each orientation, where each frequency and each tint comes from.
-_SOURCES, _SIGNS = np.abs(_MOVES) - 1, np.sign(_MOVES).astype(np.int8)
+_SOURCES = np.abs(_MOVES) - 1
+_SIGNS = np.sign(_MOVES).astype(np.int8)
 _QUARTERS = np.array([_moved(np.arange(4).reshape(2, 2), n, waves=False).ravel() for n in range(ORIENTATIONS)])
 _TINTS = 2 + (2 * _QUARTERS[:, :, None] + np.arange(2)).reshape(ORIENTATIONS, -1)
+# For each value of a byte, its two codes as signed bytes, side by side in 16 bits so that one look-up gives both.
 _SIGNED = (np.stack(np.divmod(np.arange(256), 16), axis=1) - ZERO).astype(np.int8).view(np.uint16).ravel()
 
 
 def oriented(fingerprints: Fingerprints, orientation: int) -> Fingerprints:
-    """The fingerprints that the images would have in that orientation."""
+    """Return the fingerprints that the images would have if they were mirrored or turned into that orientation."""
     turned = fingerprints.copy()
     turned[:, 2:HEAD] = fingerprints[:, _TINTS[orientation]]
     moved = _signed(fingerprints).take(_SOURCES[orientation], axis=1) * _SIGNS[orientation]
-    both = (moved + np.int8(ZERO)).view("<u2")
-    turned[:, HEAD:] = both << 4 | both >> 8
+    # Each two neighbouring codes are read as one 16-bit number, and packed back into one byte.
+    code_pairs = (moved + np.int8(ZERO)).view("<u2")
+    turned[:, HEAD:] = code_pairs << 4 | code_pairs >> 8
     return turned
 
 
 def standardized(fingerprints: Fingerprints, rule: int) -> Fingerprints:
-    """Each image in the orientation that best fits a random pattern, so that most copies end up the same way round.
+    """Return each fingerprint in the orientation that best fits a fixed random pattern, which `rule` seeds.
 
-    Where two orientations fit about as well, copies may part. Another `rule` has another pattern.
+    Most mirrored and turned copies of an image then end up the same way round. Where two orientations fit about as
+    well, copies may still differ, so the search tries several rules.
     """
-    # Small whole numbers, so the sums are exact and every machine chooses alike.
+    # The values are small whole numbers, so the sums are exact and every machine chooses alike.
     steady = _signed(fingerprints)[:, : _STEADY * BAND].astype(np.float32)
     best = (steady @ _patterns(rule)).argmax(axis=1)
     result = fingerprints.copy()
@@ -61,15 +67,20 @@ def standardized(fingerprints: Fingerprints, rule: int) -> Fingerprints:
 
 
 def _signed(fingerprints: Fingerprints) -> NDArray[np.int8]:
+    """Unpack each fingerprint's 4-bit frequency codes into a row of signed numbers, from -7 to 7."""
     return np.asarray(_SIGNED.take(fingerprints[:, HEAD:]).view(np.int8))
 
 
 @cache
 def _patterns(rule: int) -> NDArray[np.float32]:
-    """A column for each orientation, which scores an image as if it were in that orientation."""
+    """Return a random pattern of signs, seeded by `rule`, as a matrix with a column for each orientation.
+
+    Multiplying an image's lowest frequencies by a column scores the image as if it were in that orientation.
+    """
     draw = random.Random(rule).random
     pattern = np.zeros((BAND, BAND))
-    pattern[:_STEADY, :_STEADY] = [[1 if draw() < 0.5 else -1 for _ in range(_STEADY)] for _ in range(_STEADY)]
+    draws = np.array([draw() for _ in range(_STEADY * _STEADY)]).reshape(_STEADY, _STEADY)
+    pattern[:_STEADY, :_STEADY] = np.where(draws < 0.5, 1, -1)
     columns = np.zeros((BAND * BAND, ORIENTATIONS), np.float32)
     for orientation in range(ORIENTATIONS):
         columns[_SOURCES[orientation], orientation] = pattern.ravel() * _SIGNS[orientation]

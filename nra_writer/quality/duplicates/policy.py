@@ -13,18 +13,22 @@ __all__ = ["ThoroughMatches", "decide", "drops", "enforce", "needs_first_pass"]
 
 
 def needs_first_pass(settings: QualitySettings) -> bool:
+    """Return whether the settings need a pass over all the samples before the archive is written."""
     return settings.thorough or "drop" in (settings.leaks, settings.near_duplicates)
 
 
 def decide(paths: Sequence[Path], settings: QualitySettings) -> tuple[list[dict[int, str]], ThoroughMatches | None]:
-    """For each stats file of a first pass, the rows to drop, each with a reason that names a sample that stays.
+    """Return what a build drops, and what the thorough search matched, from the stats files of its first pass.
 
-    With `thorough`, also what that search found, which `count_duplicates` cannot find again without the samples.
+    The drops are, for each stats file, the rows to drop, each with a reason that names a sample that stays. The matches
+    are None without `thorough`. They are returned because `count_duplicates` cannot find them again without the
+    samples.
     """
     from nra_writer.quality.duplicates.dropping import choose_drops
     from nra_writer.quality.duplicates.groups import Groups
 
-    groups, matches = Groups([SampleStats(path) for path in paths]), None
+    groups = Groups([SampleStats(path) for path in paths])
+    matches = None
     if settings.thorough:
         from nra_writer.quality.duplicates.thorough.carried import by_key
         from nra_writer.quality.duplicates.thorough.search import ThoroughSearch
@@ -37,14 +41,16 @@ def decide(paths: Sequence[Path], settings: QualitySettings) -> tuple[list[dict[
 
 
 def drops(paths: Sequence[Path], settings: QualitySettings) -> list[dict[int, str]]:
+    """Return, for each stats file, the rows to drop with their reasons: the first half of what `decide` returns."""
     return decide(paths, settings)[0]
 
 
 def enforce(counts: Mapping[str, int], settings: QualitySettings) -> None:
-    """Fail a build whose headline counts break its manifest."""
+    """Raise BuildError if the build's counts show leaks between splits and its manifest says `leaks: fail`."""
     if settings.leaks == "fail" and counts["leaks"]:
+        flag = " --thorough" if settings.thorough else ""
         raise BuildError(
             f"The splits overlap: {counted(counts['leaks'], 'leak')} among {counts['leaked_samples']:,} samples, "
             f"and quality.leaks is `fail`. Set it to `drop` to remove them from {settings.train_split!r}, "
-            f"or to `keep`, and see them with `nra-pipeline report{' --thorough' if settings.thorough else ''}`."
+            f"or to `keep`, and see them with `nra-pipeline report{flag}`."
         )

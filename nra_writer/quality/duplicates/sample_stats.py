@@ -1,6 +1,6 @@
-"""A survey: what the search for duplicates needs to know of a run of samples, in columns, in the work folder.
+"""A stats file: what the search for duplicates needs to know of some consecutive samples, stored in columns.
 
-The file is the length of its head, the head, and the columns that the head lists.
+The file lies in the work folder. It holds the length of its header, the header, and the columns that the header lists.
 """
 
 import struct
@@ -19,13 +19,17 @@ from nra_reader.format.described import Described
 from nra_writer.quality.duplicates import identity
 from nra_writer.sample import GroupedRows
 
-# Enough that 23 million samples hold a false match once in 10**14 builds.
+# With digests of this many bytes, 23 million samples hold a false match once in 10**14 builds.
 DIGEST_SIZE = 12
 NO_DIGEST = bytes(DIGEST_SIZE)
-_HEAD_LENGTH = struct.Struct("<Q")
+_HEADER_LENGTH = struct.Struct("<Q")
+# In MessagePack this byte starts an array, and four bytes of its length follow.
+_ARRAY_MARK = b"\xdd"
 
 
 class StatsHeader(Struct):
+    """The start of a stats file: its counts, what its codes stand for, and the size of each column in order."""
+
     samples: int
     images: int
     fingerprinted: int
@@ -36,134 +40,179 @@ class StatsHeader(Struct):
 
 
 class Featured(Described, gc=False):
-    """A sample with what the thorough search took from its bytes. Only these add the columns of features."""
+    """A described sample with the features that the thorough search took from its bytes.
+
+    A stats file has the columns of features only if some such sample has any.
+    """
 
     features: bytes
 
 
 def write_stats(path: Path, samples: Iterable[Described]) -> None:
-    digests, fingerprints, features, feature_kinds = bytearray(), bytearray(), bytearray(), bytearray()
+    """Write the stats file of these samples: each one's digest, split, label, key, fingerprint and features."""
+    digests = bytearray()
+    fingerprints = bytearray()
+    features = bytearray()
+    feature_kinds = bytearray()
     feature_ends = array("Q")
-    keys, encode, compressor = bytearray(), msgpack.Encoder().encode, zstandard.ZstdCompressor(1).compressobj()
+    compressed_keys = bytearray()
+    encode = msgpack.Encoder().encode
+    compressor = zstandard.ZstdCompressor(1).compressobj()
     splits: dict[str | None, int] = {}
     labels: dict[int | str | None, int] = {}
-    split_codes, label_codes = array("I"), array("I")
+    split_codes = array("I")
+    label_codes = array("I")
     images = fingerprinted = 0
     for row, sample in enumerate(samples):
         identifying = identity.identifying_files(sample.files)
-        digests += identity.content_digest(identifying)[:DIGEST_SIZE] if identifying else NO_DIGEST
-        keys += compressor.compress(encode(sample.key))
+        if identifying:
+            digests += identity.content_digest(identifying)[:DIGEST_SIZE]
+        else:
+            digests += NO_DIGEST
+        compressed_keys += compressor.compress(encode(sample.key))
         if isinstance(sample, Featured):
-            # Earlier samples without any end where these start.
-            feature_ends.extend([len(features)] * (row - len(feature_ends)))
-            feature_kinds += sample.features[:1].ljust(1, b"\0").rjust(row + 1 - len(feature_kinds), b"\0")
+            # Earlier samples without features get the kind 0 and an empty range.
+            rows_passed_over = row - len(feature_ends)
+            feature_ends.extend([len(features)] * rows_passed_over)
+            feature_kinds += bytes(rows_passed_over)
+            feature_kinds += sample.features[:1] or b"\0"
             features += sample.features
             feature_ends.append(len(features))
         split_codes.append(splits.setdefault(sample.split, len(splits)))
         label_codes.append(labels.setdefault(sample.label, len(labels)))
-        if image := identity.main_image(identifying):
+        image = identity.main_image(identifying)
+        if image:
             images += 1
-            if fingerprint := identity.fingerprint_of(image):
+            fingerprint = identity.fingerprint_of(image)
+            if fingerprint:
                 fingerprinted += 1
+                # Earlier samples without a fingerprint get zeros. The column ends with the last sample that has one.
                 fingerprints += fingerprint.rjust((row + 1) * identity.FINGERPRINT_SIZE - len(fingerprints), b"\0")
 
+    sample_count = len(label_codes)
     columns: dict[str, bytes | bytearray] = {
         "digest": digests,
         "split": _narrowed(split_codes, len(splits)),
         "label": _narrowed(label_codes, len(labels)),
-        # The array's length is known last, so it has a frame of its own.
-        "key": zstandard.compress(b"\xdd" + len(label_codes).to_bytes(4)) + keys + compressor.flush(),
-        # It ends with the last sample that has one. An earlier sample without one has zeros.
+        # The length of the array of keys is known last, so it has a Zstandard frame of its own.
+        "key": zstandard.compress(_ARRAY_MARK + sample_count.to_bytes(4)) + compressed_keys + compressor.flush(),
         "fingerprint": fingerprints,
     }
     if features:
         columns |= {"feature_kind": feature_kinds, "feature_end": feature_ends.tobytes(), "features": features}
-    _save(path, columns, StatsHeader(len(label_codes), images, fingerprinted, list(splits), _checksums(labels), {}))
+    _save(path, columns, StatsHeader(sample_count, images, fingerprinted, list(splits), _checksums(labels), {}))
 
 
 def write_grouped_stats(path: Path, parts: Iterable[tuple[str | None, GroupedRows]]) -> None:
-    """Each part comes with its split. The keys are computed only if they are asked for."""
-    digests, keys = bytearray(), bytearray()
+    """Write the stats file of rows that are stored in groups. Each part's rows come with their split.
+
+    In place of the rows' keys the file holds the GroupedRows, from which the keys are computed if they are asked for.
+    """
+    digests = bytearray()
+    encoded_parts = bytearray()
     splits: dict[str | None, int] = {}
     labels: dict[int | str | None, int] = {}
-    split_codes, label_codes, count = array("I"), array("I"), 0
-    for count, (split, rows) in enumerate(parts, 1):  # noqa: B007
+    split_codes = array("I")
+    label_codes = array("I")
+    part_count = 0
+    for split, rows in parts:
+        part_count += 1
         digests += rows.digests
         split_codes += array("I", [splits.setdefault(split, len(splits))]) * len(rows.label_codes)
+        # Each part numbers its labels by itself, so its codes are translated into the file's.
         codes = [labels.setdefault(label, len(labels)) for label in rows.labels]
         label_codes.fromlist(list(map(codes.__getitem__, rows.label_codes)))
-        keys += msgpack.encode(replace(rows, digests=b""))
+        encoded_parts += msgpack.encode(replace(rows, digests=b""))
     columns: dict[str, bytes | bytearray] = {
         "digest": digests,
         "split": _narrowed(split_codes, len(splits)),
         "label": _narrowed(label_codes, len(labels)),
-        "groups": zstandard.compress(b"\xdd" + count.to_bytes(4, "big") + keys, 1),
+        "groups": zstandard.compress(_ARRAY_MARK + part_count.to_bytes(4, "big") + encoded_parts, 1),
         "fingerprint": b"",
     }
     _save(path, columns, StatsHeader(len(label_codes), 0, 0, list(splits), _checksums(labels), {}))
 
 
 def _checksums(labels: Iterable[object]) -> list[int]:
-    return [(zlib.crc32(label.encode()) or 1) if label else 0 for label in map(_spelt, labels)]
+    """Return a checksum of each label, by which labels are compared across stats files. Only "no label" gets 0."""
+    checksums = []
+    for text in map(_label_text, labels):
+        if text:
+            checksums.append(zlib.crc32(text.encode()) or 1)
+        else:
+            checksums.append(0)
+    return checksums
 
 
 def _save(path: Path, columns: dict[str, bytes | bytearray], header: StatsHeader) -> None:
-    head = msgpack.encode(replace(header, column_sizes={name: len(column) for name, column in columns.items()}))
+    """Write a stats file atomically: the header, with the columns' sizes filled in, and then the columns."""
+    encoded_header = msgpack.encode(
+        replace(header, column_sizes={name: len(column) for name, column in columns.items()})
+    )
     with written_aside(path) as file:
-        file.writelines([_HEAD_LENGTH.pack(len(head)), head, *columns.values()])
+        file.writelines([_HEADER_LENGTH.pack(len(encoded_header)), encoded_header, *columns.values()])
 
 
-def _spelt(label: object) -> str:
-    """A label of any type as text, empty for none. `datasets` gives -1 to the samples of a split without labels."""
+def _label_text(label: object) -> str:
+    """Return a label of any type as text, or "" for no label.
+
+    None, "", NaN and -1 all mean no label: `datasets` gives -1 to the samples of a split without labels.
+    """
     if label is None or (isinstance(label, int | float | str) and (label in (-1, "") or label != label)):
         return ""
     return repr(label)
 
 
 def _narrowed(codes: "array[int]", distinct: int) -> bytes:
+    """Return the codes as bytes: one byte each if there are at most 256 `distinct` values, and otherwise four."""
     return bytes(codes.tolist()) if distinct <= 256 else codes.tobytes()
 
 
 class SampleStats:
-    """One survey file. It holds nothing open, since a first pass makes one for every shard."""
+    """The reader of one stats file. It keeps no file open, since a first pass makes one for every shard."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
         size = path.stat().st_size
         try:
-            head, start = self._head(size)
+            header, start = self._read_header(size)
         except (struct.error, MsgspecError) as error:
             raise self._damaged() from error
-        self.samples, self.images, self.fingerprinted = head.samples, head.images, head.fingerprinted
-        self.splits = head.splits
-        self.labels = array("I", head.labels)
+        self.samples = header.samples
+        self.images = header.images
+        self.fingerprinted = header.fingerprinted
+        self.splits = header.splits
+        self.labels = array("I", header.labels)
         # The offset and length of each column.
         self.places: dict[str, tuple[int, int]] = {}
-        for name, length in head.column_sizes.items():
+        for name, length in header.column_sizes.items():
             self.places[name] = start, length
             start += length
         if start != size:
             raise self._damaged()
 
     def column(self, name: str) -> bytes:
+        """Read the bytes of one column from the file."""
         start, length = self.places[name]
         with self.path.open("rb") as file:
             file.seek(start)
             return file.read(length)
 
     def keys(self) -> list[str]:
+        """Return every sample's key, in order. The keys of grouped rows are computed, and others are decompressed."""
         if "groups" in self.places:
             parts = msgpack.decode(zstandard.decompress(self.column("groups")), type=list[GroupedRows])
             return [key for rows in parts for key in rows.all_keys()]
         frames = zstandard.ZstdDecompressor().decompressobj(read_across_frames=True)
         return msgpack.decode(frames.decompress(self.column("key")), type=list[str])
 
-    def key(self, row: int) -> str:
-        return self.keys()[row]
+    def _read_header(self, size: int) -> tuple[StatsHeader, int]:
+        """Return the header and the offset of the first column.
 
-    def _head(self, size: int) -> tuple[StatsHeader, int]:
+        The file's `size` bounds the read if its start is damaged.
+        """
         with self.path.open("rb") as file:
-            (length,) = _HEAD_LENGTH.unpack(file.read(_HEAD_LENGTH.size))
+            (length,) = _HEADER_LENGTH.unpack(file.read(_HEADER_LENGTH.size))
             return msgpack.decode(file.read(min(length, size)), type=StatsHeader), file.tell()
 
     def _damaged(self) -> BuildError:

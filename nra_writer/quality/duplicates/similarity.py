@@ -19,13 +19,13 @@ _LEAST_RANK = 2
 # Where both images are tinted this strongly, in grey levels, their tints must correlate this well.
 _CLEAR_TINT = 12
 _SAME_TINTS = 0.6
-# How far the tints of a one-coloured image's quarters differ.
+# The tints of a one-coloured image's quarters differ by at most this.
 _EVEN_TINT = 2
-# 98 photos in 100 have both a smaller share of their cells at one brightness, and more contrast.
+# A drawing has this share of its cells at one brightness, or less than this contrast. 98 photos in 100 have neither.
 _PLAIN_GROUND = 0.4
 _FINE_MARKS = 32
 
-# Both values in a byte. The sixteenth code is not used.
+# _PAIRS gives the two frequencies that each value of a byte holds. The sixteenth code is not used.
 _LEVELS = np.append(LEVELS, 0)
 _PAIRS = np.stack([np.repeat(_LEVELS, 16), np.tile(_LEVELS, 16)], axis=1).astype(np.float32)
 _WEIGHTS = WEIGHTS.astype(np.float32)
@@ -35,7 +35,7 @@ _SKETCHED = np.argsort(WEIGHTS, axis=None, kind="stable")[1:129]
 
 
 def _cosines(places: NDArray[np.floating]) -> Floats:
-    """Each frequency's wave at these fractions of a side."""
+    """Return a row for each frequency, with its cosine wave's values at `places`, which are fractions of a side."""
     waves = np.sqrt(2) * np.cos(np.pi * np.arange(BAND)[:, None] * places)
     waves[0] = 1
     return np.asarray(waves, np.float32)
@@ -47,13 +47,13 @@ _CUTS = np.linspace(-0.05, 0.05, 9)
 _CROPS = np.array(
     [_cosines(_FINE) @ _cosines(a + _FINE * (1 - a - b)).T / len(_FINE) for a in _CUTS for b in _CUTS], np.float32
 )
-# From frequencies to a grid of cells. The outermost count for less: a cropped copy never had them.
+# These turn frequencies into a grid of cells. In _CELLS the outermost count for less, as a cropped copy lacks them.
 _WAVES = _cosines((np.arange(BAND) + 0.5) / BAND)
 _CELLS = _WAVES * np.array([0.5, *[1] * (BAND - 2), 0.5], np.float32)
 
 
 def distinctive(fingerprints: Fingerprints) -> Mask:
-    """Which images have enough detail that looking alike means being the same picture."""
+    """Return a mask of the images that have enough detail that looking alike means being the same picture."""
     frequencies = _frequencies(fingerprints)
     overlaps = frequencies @ frequencies.mT
     # The ratio of these two is about the number of boxes that it takes to draw the image. A photo's is near 6.
@@ -63,60 +63,79 @@ def distinctive(fingerprints: Fingerprints) -> Mask:
 
 
 def monochrome(fingerprints: Fingerprints) -> Mask:
-    """Which images are grey, or of one tint all over as a scanned page is."""
+    """Return a mask of the images that are grey, or of one tint all over as a scanned page is."""
     tints = fingerprints[:, 2:HEAD].view(np.int8).reshape(-1, 4, 2).astype(np.int16)
     return np.asarray(np.ptp(tints, axis=1).max(axis=1) <= _EVEN_TINT)
 
 
 def drawn(fingerprints: Fingerprints) -> Mask:
-    """Which images are marks on a plain ground: bold ones such as a digit, or fine ones such as a form's."""
+    """Return a mask of the one-coloured images that are marks on a plain background.
+
+    The marks may be bold, such as a digit, or fine, such as a form's print.
+    """
     cells = (_WAVES.T @ (_frequencies(fingerprints) * _UNWEIGHTS) @ _WAVES).reshape(len(fingerprints), -1)
-    middle = np.sort(cells, axis=1)[:, cells.shape[1] // 2, None]
-    ground = np.abs(cells - middle) < cells.std(axis=1, keepdims=True) / 4
-    marks = (ground.mean(axis=1) >= _PLAIN_GROUND) | finely_marked(fingerprints)
+    median = np.sort(cells, axis=1)[:, cells.shape[1] // 2, None]
+    is_background = np.abs(cells - median) < cells.std(axis=1, keepdims=True) / 4
+    marks = (is_background.mean(axis=1) >= _PLAIN_GROUND) | finely_marked(fingerprints)
     return np.asarray(monochrome(fingerprints) & marks)
 
 
 def finely_marked(fingerprints: Fingerprints) -> Mask:
+    """Return a mask of the images whose contrast byte is low, as that of a page of fine print is."""
     return np.asarray(fingerprints[:, 1] < _FINE_MARKS)
 
 
 def sketches(fingerprints: Fingerprints) -> NDArray[np.uint64]:
-    """The signs of each image's 128 lowest frequencies, as two words. The first word's are the steadier."""
+    """Return each image's sketch: the signs of its 128 lowest frequencies, as two 64-bit words.
+
+    The first word holds the lower frequencies, which edits disturb less.
+    """
     codes = fingerprints[:, HEAD + _SKETCHED // 2] >> np.where(_SKETCHED % 2, 0, 4).astype(np.uint8) & 15
     return np.ascontiguousarray(np.packbits(codes > ZERO, axis=1)).view(np.uint64)
 
 
 def same_photo(ones: Fingerprints, others: Fingerprints) -> Mask:
+    """Return a mask of the pairs that show the same photo: their detail agrees, and their colours do not disagree."""
     return (similarity(ones, others) >= SAME_PHOTO) & ~_recoloured(ones, others)
 
 
 def in_each_orientation(ones: Fingerprints, others: Fingerprints) -> Floats:
-    """A row of similarities for each orientation of `ones`."""
+    """Return the similarity of each pair, in a row for each of the eight orientations of `ones`."""
     turned = np.concatenate([oriented(ones, orientation) for orientation in range(ORIENTATIONS)])
     return similarity(turned, np.tile(others, (ORIENTATIONS, 1))).reshape(ORIENTATIONS, -1)
 
 
 def similarity(ones: Fingerprints, others: Fingerprints) -> Floats:
-    """For each pair, the correlation of their detail once one is cropped to fit the other. 1 is the same image."""
-    plain, target = _frequencies(ones) * _UNWEIGHTS, _frequencies(others)
-    pull = target * _WEIGHTS
-    # The best crop down and the best across depend on each other a little, so the first is chosen again.
-    down = _best_crop(pull @ plain.mT)
-    across = _best_crop(pull.mT @ (down @ plain))
-    narrowed = plain @ across.mT
-    fitted = _best_crop(pull @ narrowed.mT) @ narrowed * _WEIGHTS
+    """Return, for each pair of images, the correlation of their detail once one is cropped to fit the other.
+
+    A similarity of 1 means the same image.
+    """
+    unweighted = _frequencies(ones) * _UNWEIGHTS
+    target = _frequencies(others)
+    weighted_target = target * _WEIGHTS
+    # The best vertical and horizontal crops depend on each other a little, so the vertical one is chosen twice.
+    vertical_crop = _best_crop(weighted_target @ unweighted.mT)
+    horizontal_crop = _best_crop(weighted_target.mT @ (vertical_crop @ unweighted))
+    narrowed = unweighted @ horizontal_crop.mT
+    fitted = _best_crop(weighted_target @ narrowed.mT) @ narrowed * _WEIGHTS
     one, other = (_CELLS.T @ frequencies @ _CELLS for frequencies in (fitted, target))
     return np.asarray(_dot(one, other) / np.sqrt(np.maximum(_dot(one, one) * _dot(other, other), 1e-9)))
 
 
 def _best_crop(agreement: Floats) -> Floats:
+    """Return, for each pair of images, the matrix of the slight crop along one side that aligns them best.
+
+    `agreement` holds the products of one image's frequencies along that side with the other's.
+    """
     scores = agreement.reshape(len(agreement), BAND * BAND) @ _CROPS.reshape(len(_CROPS), -1).T
     return np.asarray(_CROPS[scores.argmax(axis=1)])
 
 
 def _recoloured(ones: Fingerprints, others: Fingerprints) -> Mask:
-    """The same shirt in red and in blue is two pictures. A grey copy has no tint to disagree with."""
+    """Return a mask of the pairs that are both clearly tinted, but in different colours.
+
+    The same shirt in red and in blue is two pictures. A grey copy has no tint to disagree with.
+    """
     one, other = (fingerprints[:, 2:HEAD].view(np.int8).astype(np.float32) for fingerprints in (ones, others))
     strengths = np.linalg.norm([one, other], axis=2)
     # Over four quarters, the norm is twice the strength of a typical one.
@@ -125,8 +144,10 @@ def _recoloured(ones: Fingerprints, others: Fingerprints) -> Mask:
 
 
 def _frequencies(fingerprints: Fingerprints) -> Floats:
+    """Unpack each fingerprint's 4-bit codes into its 16 by 16 grid of weighted frequencies."""
     return _PAIRS.take(fingerprints[:, HEAD:], axis=0).reshape(-1, BAND, BAND)
 
 
 def _dot(ones: Floats, others: Floats) -> Floats:
+    """Return the dot product of each pair of grids."""
     return np.asarray(np.einsum("nuv,nuv->n", ones, others))

@@ -6,6 +6,8 @@ from nra_writer.quality.report.statistics import Bin
 
 
 class RejectedSample(Struct):
+    """A sample that the build set aside as bad, with its shard and the reason."""
+
     key: str
     shard: str
     reason: str
@@ -24,7 +26,7 @@ class SpaceUsage(Struct):
 
     source: int
     saved_by_deduplication: int
-    # Below zero when encryption adds more than compression saves.
+    # This saving is below zero when encryption adds more than compression saves.
     saved_by_compression: int
     index: int
     stock_manifest: int
@@ -50,11 +52,13 @@ class Overlap(Struct):
     shared: int
     other_shared: int
     looked_for: str
-    # `key` is in this archive. Each shared sample of either is in at least one.
+    # A match's `key` is in this archive. Each shared sample of either archive is in at least one match.
     matches: list[Match]
 
 
 class Findings(Struct, kw_only=True):
+    """All that a report says of an archive, without the previews. A group is a list of sample keys."""
+
     name: str
     samples: int
     encrypted: bool
@@ -70,7 +74,7 @@ class Findings(Struct, kw_only=True):
     leaks: list[list[str]]
     label_conflicts: list[list[str]]
     formats: dict[str, int]
-    # Of files in bytes, of images' longer sides in pixels, and of clips in seconds.
+    # These are histograms of files' sizes in bytes, images' longer sides in pixels, and clips' durations in seconds.
     sizes: list[Bin]
     resolutions: list[Bin]
     durations: list[Bin]
@@ -96,6 +100,8 @@ class PreviewField(Struct):
 
 
 class Preview(Struct):
+    """One sample as the page shows it."""
+
     key: str
     split: str | None
     label: str | None
@@ -103,6 +109,8 @@ class Preview(Struct):
 
 
 class ShownGroup(Struct):
+    """A group of duplicates as the page shows it: its full size, and previews of a few members."""
+
     size: int
     previews: list[Preview]
     # The kind of match of each preview but the first.
@@ -110,7 +118,9 @@ class ShownGroup(Struct):
 
 
 class Report(Struct):
+    """The findings on an archive, with the previews that its HTML page shows."""
+
     findings: Findings
     gallery: list[Preview]
-    # Some groups of each kind, by the kind's name in `findings`. Those under `against` are pairs.
+    # Some groups of each kind, by the kind's name in `findings`. The groups under `against` are pairs.
     groups: dict[str, list[ShownGroup]]

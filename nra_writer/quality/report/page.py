@@ -10,12 +10,13 @@ from nra_reader.units import counted, format_size
 from nra_writer.quality.media import EXCERPT_SECONDS
 from nra_writer.quality.report.findings import RejectedSample, Report
 
-# Controls would be invisible, and a mark of direction would reverse the text that follows it.
+# These characters are shown as escapes: a control would be invisible, and a direction mark would reverse later text.
 _HIDDEN = {code: f"\\x{code:02x}" for code in (*range(9), 11, 12, *range(14, 32), 127)}
 _HIDDEN |= {code: f"\\u{code:04x}" for code in (*range(0x202A, 0x202F), *range(0x2066, 0x206A))}
 
 
 def render_html(report: Report) -> str:
+    """Return a report as one HTML page, with its images and clips embedded."""
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("nra_writer.quality.report"),
         autoescape=True,
@@ -44,14 +45,18 @@ def render_html(report: Report) -> str:
 
 
 def _cause(reject: RejectedSample) -> str:
-    """A reason without the file's name and figures, so that like rejects are counted together."""
-    _, named, rest = reject.reason.partition(reject.key) if reject.key else ("", "", "")
-    cause = rest.partition(": ")[2] if named and re.match(r"\S*: ", rest) else reject.reason
+    """Return a reject's reason without the file's name and with N for each number, so that like ones count together."""
+    cause = reject.reason
+    if reject.key:
+        # A file's id is the sample's key and an extension, and a colon follows it.
+        after_key = reject.reason.partition(reject.key)[2]
+        if re.match(r"\S*: ", after_key):
+            cause = after_key.partition(": ")[2]
     return re.sub(r"\b\d[\d,]*\b", "N", cause)
 
 
 def _short(value: float) -> str:
-    """A number in about four characters, to fit a plot's column."""
+    """Return a number in about four characters, such as 1.5k or 20M, to fit a plot's column."""
     for suffix in ("", "k", "M", "G"):
         if value < 999.5:
             return f"{value:.3g}{suffix}"

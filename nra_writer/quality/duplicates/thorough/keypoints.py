@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from nra_writer.quality.decoding import grey_picture
-from nra_writer.quality.duplicates.thorough.partitions import Rows, ranks_in_runs
+from nra_writer.quality.duplicates.thorough.partitions import Rows, ranks_among_equals
 
 KEYPOINTS = 96
 LEAST_KEYPOINTS = 8
@@ -24,7 +24,11 @@ _GRID = 4
 
 
 def _projections() -> tuple[NDArray[np.float32], NDArray[np.float32]]:
-    """Waves over a descriptor's 4 rows, 4 columns and 8 directions: those that a mirror keeps, and those it negates."""
+    """Return two matrices that project a SIFT descriptor onto 64 waves each, from which a binary code is made.
+
+    The waves run over the descriptor's 4 rows, 4 columns and 8 directions. Mirroring the image leaves the first, even
+    set as it is, and negates the second, odd set.
+    """
     cells = [np.cos(np.pi * k * (np.arange(4) + 0.5) / 4) for k in range(4)]
     turn = np.arange(8) * np.pi / 4
     directions = [(np.cos(k * turn), 0) for k in range(5)] + [(np.sin(k * turn), 1) for k in range(1, 4)]
@@ -47,38 +51,49 @@ _MEDIANS = np.array([
 
 
 def image_features(content: bytes) -> bytes:
-    """The number of keypoints, the keypoints, and the picture. Empty for an image with too little in it."""
+    """Return an image's features: a byte for the number of keypoints, the keypoints, and a small grey JPEG.
+
+    An image with too few keypoints gives empty bytes.
+    """
     picture = grey_picture(content, _PIXELS)
     points, descriptors = _sift(np.asarray(picture))
     if len(points) < LEAST_KEYPOINTS:
         return b""
     rows = np.empty(len(points), KEYPOINT)
     rows["x"], rows["y"], rows["angle"], rows["size"] = np.array([(*p.pt, p.angle, p.size) for p in points]).T
-    # RootSIFT, which keeps a few strong gradients from deciding.
+    # Taking square roots (RootSIFT) keeps a few strong gradients from deciding.
     rooted = np.sqrt(descriptors / np.maximum(descriptors.sum(axis=1, keepdims=True), 1))
     for name, bits in (("even", rooted @ _EVEN > _MEDIANS), ("odd", rooted @ _ODD > 0)):
         rows[name] = np.packbits(bits, axis=1).view("<u8").ravel()
-    picture.save(encoded := io.BytesIO(), "JPEG", quality=80)
+    encoded = io.BytesIO()
+    picture.save(encoded, "JPEG", quality=80)
     return bytes([len(rows)]) + rows.tobytes() + encoded.getvalue()
 
 
 def keypoints_in(features: bytes) -> Rows:
-    return np.frombuffer(features, KEYPOINT, features[0], 1)
+    """Return the keypoints in an image's features. The first byte gives their number."""
+    return np.frombuffer(features, KEYPOINT, count=features[0], offset=1)
 
 
 def picture_in(features: bytes) -> NDArray[np.float32]:
+    """Decode the small grey picture that follows the keypoints in an image's features."""
     return np.asarray(Image.open(io.BytesIO(features[1 + features[0] * KEYPOINT.itemsize :])), np.float32)
 
 
 def _sift(pixels: NDArray[np.uint8]) -> tuple[list[cv2.KeyPoint], NDArray[np.float32]]:
+    """Return up to KEYPOINTS strong SIFT keypoints, spread over the picture, and their descriptors.
+
+    A picture with too few gives none.
+    """
     sift = cv2.SIFT.create(0, 2, 0.015, 10, 1.6, enable_precise_upscale=True)
-    found = sift.detect(pixels)
-    if len(found) < LEAST_KEYPOINTS:
+    detected = sift.detect(pixels)
+    if len(detected) < LEAST_KEYPOINTS:
         return [], np.empty((0, 128), np.float32)
-    # Large keypoints outlast a change of scale.
-    x, y, strength = np.array([(*point.pt, point.response * math.sqrt(point.size)) for point in found]).T
+    # Large keypoints count as stronger, since they outlast a change of scale.
+    x, y, strength = np.array([(*point.pt, point.response * math.sqrt(point.size)) for point in detected]).T
     cells = (y * _GRID // pixels.shape[0] * _GRID + x * _GRID // pixels.shape[1]).astype(np.int64)
+    # Every cell's strongest keypoint is taken first, then every cell's second strongest, and so on.
     order = np.lexsort((-strength, cells))
-    chosen = order[np.lexsort((-strength[order], ranks_in_runs(cells[order])))[:KEYPOINTS]]
-    points, descriptors = sift.compute(pixels, [found[number] for number in chosen])
+    chosen = order[np.lexsort((-strength[order], ranks_among_equals(cells[order])))[:KEYPOINTS]]
+    points, descriptors = sift.compute(pixels, [detected[number] for number in chosen])
     return list(points), np.asarray(descriptors, np.float32)

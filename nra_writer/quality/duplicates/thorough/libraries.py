@@ -6,6 +6,7 @@ from nra_reader.errors import UsageError
 
 
 def require_libraries() -> None:
+    """Raise a UsageError that says what to install, unless OpenCV and rensa both import."""
     for module, name in (("cv2", "OpenCV"), ("rensa", "rensa")):
         try:
             import_module(module)

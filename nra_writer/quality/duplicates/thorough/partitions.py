@@ -14,38 +14,46 @@ Rows = NDArray[np.void]
 ROWS_AT_ONCE = 2_000_000
 
 
-def count_parts(rows: int) -> int:
+def count_partitions(rows: int) -> int:
+    """Return how many partitions it takes to hold this many rows, at ROWS_AT_ONCE each."""
     return -(-rows // ROWS_AT_ONCE)
 
 
 def partitioned(batches: Iterable[Rows], expected: int, key: Callable[[Rows], Positions]) -> Iterator[Rows]:
-    """All the rows, in parts that fit in memory. Rows with one key share a part, and keep their order."""
-    count = count_parts(expected)
+    """Yield all the rows of `batches` again, in partitions that each fit in memory.
+
+    Rows for which `key` gives the same number share a partition, and keep their order. If the `expected` number of rows
+    needs more than one partition, the rows go through temporary files. Empty partitions are not yielded.
+    """
+    count = count_partitions(expected)
     if count <= 1:
-        if held := [rows for rows in batches if len(rows)]:
-            yield np.concatenate(held)
+        filled_batches = [rows for rows in batches if len(rows)]
+        if filled_batches:
+            yield np.concatenate(filled_batches)
         return
     with TemporaryDirectory(prefix="nra-search-") as folder:
         for rows in batches:
-            dtype, parts = rows.dtype, (key(rows) % count).astype(np.min_scalar_type(count))
-            ordered = rows.take(np.argsort(parts, kind="stable"))
-            for number, some in enumerate(np.split(ordered, np.bincount(parts).cumsum()[:-1])):
-                if len(some):
+            dtype = rows.dtype
+            partition_numbers = (key(rows) % count).astype(np.min_scalar_type(count))
+            ordered = rows.take(np.argsort(partition_numbers, kind="stable"))
+            for number, partition_rows in enumerate(np.split(ordered, np.bincount(partition_numbers).cumsum()[:-1])):
+                if len(partition_rows):
                     with Path(folder, str(number)).open("ab") as file:
-                        file.write(some.tobytes())
+                        file.write(partition_rows.tobytes())
         for path in sorted(Path(folder).iterdir()):
             yield np.fromfile(path, dtype)
             path.unlink()
 
 
-def run_starts(ordered: Positions) -> Mask:
-    """Which values differ from the one before."""
+def differs_from_previous(ordered: Positions) -> Mask:
+    """Return a mask of the values that differ from the one before. The first value counts as differing."""
     starts = np.ones(len(ordered), bool)
     starts[1:] = ordered[1:] != ordered[:-1]
     return starts
 
 
-def ranks_in_runs(ordered: Positions) -> Positions:
-    """How many equal values come before each."""
+def ranks_among_equals(ordered: Positions) -> Positions:
+    """Return, for each value of a sorted array, how many equal values come before it: 5 5 7 gives 0 1 0."""
     places = np.arange(len(ordered))
-    return np.asarray(places - np.maximum.accumulate(places * run_starts(ordered)))
+    first_equal_places = np.maximum.accumulate(places * differs_from_previous(ordered))
+    return np.asarray(places - first_equal_places)
