@@ -49,13 +49,14 @@ if nra_reader.__version__ != __version__:
         "nra-pipeline. Uninstall both, then install one: nra-pipeline includes the reader."
     )
 
-# Loaded on first use, so that a reader never pays for the writer, nor `--help` for either.
-_HOMES = {name: f"nra_writer.pipeline.{name}" for name in ("pack", "write")} | dict.fromkeys(
-    nra_reader.__all__, "nra_reader"
-)
+# The module of each name that is imported on first use, so that a reader never waits for the writer's imports, and
+# `--help` for neither's.
+_HOMES = {"pack": "nra_writer.pipeline.pack", "write": "nra_writer.pipeline.write"}
+_HOMES |= dict.fromkeys(nra_reader.__all__, "nra_reader")
 
 
 def __getattr__(name: str) -> Any:
+    """Import a public name, such as `pack` or `open`, from its own module when it is first used."""
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(import_module(_HOMES[name]), name)

@@ -11,7 +11,7 @@ from nra_reader.format.records import Label
 
 Kind = Literal["image", "audio", "text", "json", "tensor", "weights", "binary"]
 MEDIA_KINDS = ("image", "audio")
-# Fewer bytes than this share the file of plain values.
+# A value of this many bytes gets a file of its own. A shorter one shares the sample's file of plain values.
 OWN_FILE_BYTES = 1024
 
 
@@ -31,6 +31,7 @@ class Blob(Struct, gc=False):
     facts: dict[str, Any] | None = None
 
     def read(self) -> bytes:
+        """Return the whole content as bytes, reading it from disk if it is a path."""
         return self.content if isinstance(self.content, bytes) else self.content.read_bytes()
 
 
@@ -50,11 +51,11 @@ class Rows(Struct):
     """Samples with consecutive made-up keys, as columns of one length."""
 
     split: str | None
-    # A key is the split, the class's folder, and `STEM-NUMBER`.
+    # A sample's key is the split, the class's folder, and `STEM-NUMBER`. `first` is the first row's number.
     stem: str
     first: int
     fields: dict[str, list[Any]]
-    # The field that the class's folder comes from, and how. An empty folder is none.
+    # The field that holds the class, and the function that gives a class's folder in the key, or "" for no folder.
     label: str | None = None
     class_folder: Callable[[Any], str] = str
 
@@ -62,6 +63,7 @@ class Rows(Struct):
         return len(next(iter(self.fields.values())))
 
     def samples(self) -> Iterator[Sample]:
+        """Yield each row as a Sample, with a key made of its split, its class's folder, the stem and its number."""
         for number, cells in enumerate(zip(*self.fields.values(), strict=True), self.first):
             fields = dict(zip(self.fields, cells, strict=True))
             folder = "" if self.label is None else self.class_folder(fields[self.label])
@@ -70,7 +72,7 @@ class Rows(Struct):
 
 
 class GroupedRows(Struct):
-    """The rows in a part's groups."""
+    """A summary of the rows that a part stores in groups: enough to give their keys and to count their duplicates."""
 
     series: list[tuple[Series, SeriesLayout]] = field(default_factory=list)
     # Each field's type, and how many rows have a value for it.
@@ -83,6 +85,7 @@ class GroupedRows(Struct):
     digests: bytes = b""
 
     def all_keys(self) -> Iterator[str]:
+        """Yield every row's key in order: the stored key if it has one, or else the key computed from its series."""
         position = 0
         for series, layout in self.series:
             row_map = RowMap(series, layout)

@@ -8,7 +8,8 @@ __all__ = ["Manifest", "load_manifest"]
 
 
 def load_manifest(name_or_path: str | Path) -> Manifest:
-    # `pack` has a Manifest and no YAML, and should not wait for the parser.
+    """Find a manifest by its name or its path, and return it checked and merged with any that it extends."""
+    # The YAML parser is imported late, because `pack` makes its Manifest without YAML and should not wait for it.
     from nra_writer.manifest.load import find, read_manifest
 
     return read_manifest(find(name_or_path))

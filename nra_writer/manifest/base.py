@@ -1,3 +1,5 @@
+"""The base class of a manifest's sections, and the rule for names."""
+
 from typing import Annotated
 
 from msgspec import Meta, Struct

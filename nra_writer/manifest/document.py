@@ -1,4 +1,4 @@
-"""YAML read by the types that are wanted of it, so that `007` and `no` stay text where text is meant."""
+"""Reads YAML by the types of the settings that it fills, so that `007` and `no` stay text where text is meant."""
 
 import difflib
 import re
@@ -19,10 +19,11 @@ _TRUTH = {"true": True, "yes": True, "on": True, "false": False, "no": False, "o
 
 
 class _Bare(str):
-    """A scalar without quotes. What it is depends on the key that it stands under."""
+    """A YAML scalar that was written without quotes. Its type depends on the key that it stands under."""
 
 
 def read_document(path: Path) -> dict[str, Any]:
+    """Read a YAML file as `parse_document` does. Raise UsageError if it cannot be read."""
     try:
         with path.open("rb") as file:
             content = file.read(MAX_YAML_BYTES + 1)
@@ -32,15 +33,19 @@ def read_document(path: Path) -> dict[str, Any]:
 
 
 def parse_document(content: bytes, where: str) -> dict[str, Any]:
+    """Parse YAML into a dict whose scalars are all still text or None. `convert` gives them their types.
+
+    Raise UsageError, with `where` as the file's name, if the YAML is too large, is malformed or is not a mapping.
+    """
     if len(content) > MAX_YAML_BYTES:
         raise UsageError(f"{where} is over {format_size(MAX_YAML_BYTES)}, so it is no manifest. Name a YAML file.")
     try:
         text = decode_text(content)
     except UnicodeDecodeError as error:
         raise UsageError(f"{where}: byte {error.start} is not valid {error.encoding}. Save it as UTF-8.") from None
-    # YAML forbids a tab at the end of a line, where nobody can see one.
+    # White space at the ends of lines is removed, because YAML forbids a tab there and nobody can see one.
     text = re.sub(r"(?m)(?<![ \t])[ \t]+(?=\r?$)", "", text)
-    # Text that was copied from a web page has these in its indents and after its colons.
+    # Text that was copied from a web page has no-break spaces in its indents and after its colons.
     text = re.sub(r"(?m)^[ \xa0]*(?:-[ \xa0]+)?(?:\w+:[ \xa0]+)?", lambda start: start[0].replace("\xa0", " "), text)
     try:
         root = yaml.compose(text, yaml.BaseLoader)
@@ -55,7 +60,7 @@ def parse_document(content: bytes, where: str) -> dict[str, Any]:
 
 
 def convert(document: dict[str, Any], kind: type[T], where: str) -> T:
-    """`document` as a Struct, or a UsageError that names the file and the key."""
+    """Return a parsed document as the Struct `kind`, or raise a UsageError that names the file `where` and the key."""
     try:
         return msgspec.convert(_fit(document, inspect.type_info(kind), ""), kind)
     except msgspec.ValidationError as error:
@@ -68,7 +73,8 @@ def convert(document: dict[str, Any], kind: type[T], where: str) -> T:
 
 
 def _describe_syntax_error(error: Exception) -> str:
-    # The parser's own text quotes the line, which may hold a secret.
+    """Return the words that follow the file's name in a message on a YAML error: the line's number and the problem."""
+    # The parser's own text is not used, because it quotes the line, which may hold a secret.
     if isinstance(error, yaml.MarkedYAMLError) and error.problem_mark:
         hint = " (indent with spaces, not tabs)" if "'\\t'" in str(error.problem) else ""
         return f", line {error.problem_mark.line + 1}: {error.problem}{hint}"
@@ -76,12 +82,19 @@ def _describe_syntax_error(error: Exception) -> str:
 
 
 class _Builder:
+    """Turns YAML's nodes into dicts, lists and text, within limits on their depth and number."""
+
     def __init__(self, where: str) -> None:
         self._where = where
         # Aliases can make a short file stand for an enormous one.
         self._nodes_left = MAX_YAML_BYTES // 4
 
     def build(self, node: yaml.Node, depth: int) -> Any:
+        """Return the value of a node at this depth.
+
+        A scalar without quotes becomes None or a _Bare, to be typed later. Raise UsageError for too deep or too many
+        nodes, a NUL, or a key that is repeated or is not text.
+        """
         self._nodes_left -= 1
         if depth > MAX_NESTING or self._nodes_left < 0:
             raise UsageError(f"{self._where} is nested more than {MAX_NESTING} deep, or its aliases repeat too much.")
@@ -106,6 +119,11 @@ class _Builder:
 
 
 def _fit(value: Any, kind: inspect.Type, key: str) -> Any:
+    """Return a YAML value with each scalar in it converted to the type that `kind` wants there.
+
+    `key` is the value's dotted path, with a dot at its end, for messages. A value that does not fit is returned as it
+    is, for msgspec to report.
+    """
     options = _options(kind)
     # Quotes round a number or a truth value do no harm where text is not wanted.
     wants_text = any(isinstance(option, inspect.StrType) for option in options)
@@ -124,27 +142,39 @@ def _fit(value: Any, kind: inspect.Type, key: str) -> Any:
 
 
 def _fit_section(section: dict[str, Any], kind: inspect.StructType, key: str) -> dict[str, Any]:
+    """Convert each value of a section to its field's type. For an unknown key, raise UsageError with a suggestion."""
     fields = {field.encode_name: field for field in kind.fields}
     for name in section:
         if name not in fields:
-            everywhere = {path: path.rpartition(".")[2] for path in _keys(kind, key)}
-            moved = [path for path, last in everywhere.items() if last == name]
-            near = difflib.get_close_matches(name.lower(), fields, n=1, cutoff=0)
-            raise UsageError(f"unknown key `{key}{name}`. Did you mean `{moved[0] if moved else key + near[0]}`?")
+            raise UsageError(f"unknown key `{key}{name}`. Did you mean `{_suggested_key(name, kind, key)}`?")
     # A key with nothing after it, as when its lines are commented out, has its default.
     return {name: _fit(item, fields[name].type, f"{key}{name}.") for name, item in section.items() if item is not None}
 
 
+def _suggested_key(name: str, kind: inspect.StructType, prefix: str) -> str:
+    """Return the dotted path that an unknown key probably means: the same name in a subsection, or a like name here."""
+    for path in _keys(kind, prefix):
+        if path.rpartition(".")[2] == name:
+            return path
+    names = [field.encode_name for field in kind.fields]
+    return prefix + difflib.get_close_matches(name.lower(), names, n=1, cutoff=0)[0]
+
+
 def _keys(kind: inspect.StructType, prefix: str) -> list[str]:
-    found = [prefix + field.encode_name for field in kind.fields]
+    """Return the dotted path of every key in a section and in the sections within it, each starting with `prefix`."""
+    paths = [prefix + field.encode_name for field in kind.fields]
     for field in kind.fields:
         for option in _options(field.type):
             if isinstance(option, inspect.StructType):
-                found += _keys(option, f"{prefix}{field.encode_name}.")
-    return found
+                paths += _keys(option, f"{prefix}{field.encode_name}.")
+    return paths
 
 
 def _fit_scalar(text: str, options: list[inspect.Type], key: str) -> Any:
+    """Return a scalar's text as a choice, a bool, an int or a float if `options` allow one that fits, and else as text.
+
+    Raise UsageError if `key` takes fixed choices and no free text, and nothing fits.
+    """
     kinds = {type(option) for option in options}
     literals = [value for option in options if isinstance(option, inspect.LiteralType) for value in option.values]
     for literal in literals:
@@ -163,6 +193,7 @@ def _fit_scalar(text: str, options: list[inspect.Type], key: str) -> Any:
 
 
 def _options(kind: inspect.Type) -> list[inspect.Type]:
+    """Return the types that a value may have: the members of a union, or the type itself, without their annotations."""
     if isinstance(kind, inspect.Metadata):
         return _options(kind.type)
     if isinstance(kind, inspect.UnionType):

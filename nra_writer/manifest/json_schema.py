@@ -9,6 +9,10 @@ from nra_writer.manifest.schema import Manifest
 
 
 def json_schema() -> str:
+    """Return the JSON Schema of a manifest as text.
+
+    It is msgspec's, but any optional key may be empty, and a manifest with `extends` needs no other key.
+    """
     definitions = msgspec.json.schema(Manifest)["$defs"]
     for definition in definitions.values():
         for name, rules in definition["properties"].items():
@@ -29,7 +33,7 @@ def json_schema() -> str:
 
 
 def _or_nothing(rules: dict[str, Any]) -> dict[str, Any]:
-    """A key with nothing after it has its default."""
+    """Return a key's schema with null allowed too, since a key with nothing after it has its default."""
     notes: dict[str, Any] = {key: rules.pop(key) for key in ("description", "default") if key in rules}
     options = [option for option in rules.get("anyOf", [rules]) if option != {"type": "null"}]
     return {**notes, "anyOf": [*options, {"type": "null"}]}

@@ -1,3 +1,5 @@
+"""The keys of a manifest's `normalize` section: how samples are checked and changed."""
+
 from typing import Annotated, Literal
 
 from msgspec import Meta

@@ -1,3 +1,5 @@
+"""The keys of a manifest's `publish` section."""
+
 from typing import Annotated
 
 from msgspec import Meta

@@ -1,3 +1,5 @@
+"""The keys of a manifest's `quality` section."""
+
 from typing import Annotated, Literal
 
 from msgspec import Meta

@@ -7,7 +7,7 @@ from msgspec import Meta, field
 from nra_writer.manifest.base import Name, Section
 from nra_writer.manifest.schedule import Schedule
 
-# It becomes part of a command on the card, so it holds no password, quote or space.
+# The address becomes part of a command on the card, so it holds no password, quote or space.
 GitUrl = Annotated[str, Meta(pattern=r"^https://[A-Za-z0-9.:-]+/[A-Za-z0-9._/@-]+\Z", max_length=300)]
 
 

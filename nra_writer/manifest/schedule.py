@@ -1,3 +1,5 @@
+"""The keys of a manifest's `schedule` section."""
+
 from datetime import datetime
 from typing import Annotated
 
@@ -17,6 +19,7 @@ class Schedule(Section, frozen=True):
     active: Annotated[bool, Meta(description="When false, it stays paused even once a target is set.")] = True
 
     def __post_init__(self) -> None:
+        """Raise UsageError unless `cron` is a valid line of five fields and `timezone` is a known zone."""
         from zoneinfo import ZoneInfo
 
         from cronsim import CronSim, CronSimError
@@ -37,5 +40,6 @@ class Schedule(Section, frozen=True):
 
     @property
     def fields(self) -> str:
+        """The cron line as five fields with single spaces. A shorthand such as @daily is spelt out."""
         line = " ".join(self.cron.split())
         return _SHORTHANDS.get(line.lower(), line)

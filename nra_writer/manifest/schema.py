@@ -20,6 +20,7 @@ RowStorage = Literal["files", "grouped"]
 
 
 def _refuse_a_key_itself(name: str | None, where: str) -> None:
+    """Raise UsageError if the setting `where`, which should name an encryption key, holds the key's hex digits."""
     if name and re.search(r"[0-9a-fA-F]{64}", name) and "/" not in name:
         raise UsageError(f"`{where}` holds a key itself. Move it to a key file, and give that file's name or path.")
 
@@ -57,6 +58,7 @@ class ArchiveSettings(Section, frozen=True):
 
     @property
     def hides_names(self) -> bool:
+        """Whether the archive gets opaque file names, which an encrypted one does unless `opaque_names` is false."""
         return self.encrypt and self.opaque_names is not False
 
 
@@ -121,6 +123,8 @@ class Manifest(Section, frozen=True):
     ] = None
 
     def __post_init__(self) -> None:
+        """Raise UsageError for a malformed value, or for settings of different sections that contradict each other."""
+        # This call is made only because it raises if `max_rejected` is malformed.
         self.rejects_allowed(0)
         if not all(entry.strip() for entry in self.dependencies or ()):
             raise UsageError("`depends_on` has an empty name. For code that reads no file, write `depends_on: []`.")
@@ -131,16 +135,19 @@ class Manifest(Section, frozen=True):
             raise UsageError(
                 "A report shows what an encrypted archive hides. Use `report: write`, and share it yourself."
             )
-        if self.quality.near_duplicates == "drop" and not (
-            self.quality.fingerprints and self.normalize.check == "decode"
-        ):
+        takes_fingerprints = self.quality.fingerprints and self.normalize.check == "decode"
+        if self.quality.near_duplicates == "drop" and not takes_fingerprints:
             raise UsageError("`quality.near_duplicates: drop` needs fingerprints, and so `normalize.check: decode`.")
 
     @property
     def code(self) -> dict[str, str]:
-        """The user's code that a build runs, by the key that names it."""
-        named = {"transform": self.transform, "source.kind": self.source.kind if self.source.is_users else None}
-        return {key: name for key, name in named.items() if name}
+        """The names of the user's code that a build runs, as package.module:name, by the manifest key of each."""
+        names = {}
+        if self.transform:
+            names["transform"] = self.transform
+        if self.source.kind and self.source.is_users:
+            names["source.kind"] = self.source.kind
+        return names
 
     @property
     def dependencies(self) -> list[str] | None:
@@ -149,14 +156,18 @@ class Manifest(Section, frozen=True):
 
     @property
     def file_name(self) -> str:
-        return f"{self.archive.name or self.name}{'.enc' if self.archive.encrypt else ''}.nra"
+        """The archive's file name: NAME.enc.nra if it is encrypted, and otherwise NAME.nra."""
+        suffix = ".enc.nra" if self.archive.encrypt else ".nra"
+        return f"{self.archive.name or self.name}{suffix}"
 
     def rejects_allowed(self, records: float) -> float:
+        """Return how many of this many records may be rejected before the build fails, by `max_rejected`."""
         if self.max_rejected is None:
             return max(10, records / 100)
         limit = str(self.max_rejected).strip()
         if re.fullmatch(r"[0-9]+", limit):
             return int(limit)
-        if (match := re.fullmatch(r"([0-9]*\.?[0-9]+)\s*%", limit)) and float(match[1]) <= 100:
+        match = re.fullmatch(r"([0-9]*\.?[0-9]+)\s*%", limit)
+        if match and float(match[1]) <= 100:
             return records * float(match[1]) / 100
         raise UsageError(f"{limit!r} is no limit on rejected samples. Write a count such as 50, or a share such as 2%.")

@@ -1,3 +1,5 @@
+"""The keys of a manifest's `source` section: where the samples come from, and how they are read."""
+
 import re
 from typing import Annotated, Literal
 
@@ -8,6 +10,7 @@ from nra_reader.errors import UsageError
 from nra_writer.manifest.base import Section
 
 KINDS = ("folder", "table", "text", "arrays", "webdataset", "model", "synthetic", "archive")
+# The user's code is named as package.module:name.
 CODE_NAME = r"[^\W\d]\w*(\.[^\W\d]\w*)*:[^\W\d]\w*(\.[^\W\d]\w*)*"
 ColumnType = Literal[
     "string", "int", "float", "bool", "json", "image", "audio",
@@ -15,10 +18,10 @@ ColumnType = Literal[
 ]  # fmt: skip
 Word = Annotated[str, Meta(min_length=1)]
 Words = Annotated[list[Word], Meta(min_length=1)]
-# It becomes the first folder of a file id.
+# A split's name becomes the first folder of a file id.
 SplitName = Annotated[str, Meta(pattern=r"^\w[\w.-]*\Z", max_length=100)]
 Delimiter = Annotated[str, Meta(pattern=r"^([\s\S]|whitespace)\Z")]
-# This delimiter cuts at runs of spaces and tabs, and gives the last column the rest of the line.
+# This delimiter cuts at any stretch of spaces and tabs, and gives the last column the rest of the line.
 WHITESPACE = "whitespace"
 UNITS_OF_TEXT = ("line", "block", "article")
 LineNumber = Annotated[int, Meta(ge=1)]
@@ -70,10 +73,20 @@ class JoinSettings(Section, frozen=True):
     header_line: Annotated[LineNumber | None, Meta(description="As source.header_line, for this table.")] = None
 
     def __post_init__(self) -> None:
+        """Raise UsageError unless the join has either a table or a tree, and only the keys that go with it."""
         if (self.table is None) == (self.tree is None):
             raise UsageError("A join has either a `table` or a `tree`.")
-        of_tables = (self.column, self.to, self.split, self.rest, self.records, self.columns, self.delimiter, self.part)
-        if (self.tree and any(of_tables)) or (self.table and self.suffix):
+        table_only = (
+            self.column,
+            self.to,
+            self.split,
+            self.rest,
+            self.records,
+            self.columns,
+            self.delimiter,
+            self.part,
+        )
+        if (self.tree and any(table_only)) or (self.table and self.suffix):
             raise UsageError("A join of a `tree` takes only `field`, `suffix` and `names`, and a `table` no `suffix`.")
         if self.names and not (self.field or self.tree):
             raise UsageError("A join's `names` are those within its `field`. Name that.")
@@ -167,6 +180,10 @@ class SourceSettings(Section, frozen=True):
     ] = None
 
     def __post_init__(self) -> None:
+        """Raise UsageError for a bad value or for keys that contradict each other.
+
+        A built-in `kind` is put in lower case, and the keys of `split_values` become text.
+        """
         if self.kind and self.kind.lower() in KINDS:
             force_setattr(self, "kind", self.kind.lower())
         elif self.kind and not re.fullmatch(CODE_NAME, self.kind):
@@ -205,8 +222,11 @@ class SourceSettings(Section, frozen=True):
 
     @property
     def is_users(self) -> bool:
+        """Whether `kind` names a source of the user's own code, and not a built-in one."""
         return self.kind is not None and self.kind not in KINDS
 
     @property
     def paths(self) -> list[str]:
-        return [path for path in ([self.path] if isinstance(self.path, str) else self.path) if path]
+        """`path` as a list, without empty entries."""
+        paths = [self.path] if isinstance(self.path, str) else self.path
+        return [path for path in paths if path]

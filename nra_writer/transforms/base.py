@@ -1,18 +1,21 @@
+"""What the steps that check and convert files share."""
+
 import io
 from collections.abc import Callable
 from typing import BinaryIO
 
 from nra_writer.sample import Blob, Sample
 
-# Checks one file of a sample and changes it in place. It returns a notice's topic, if there is one to give.
+# A normalizer checks one file of a sample and changes it in place. It returns a notice's topic, or None.
 Normalizer = Callable[[Blob, Sample], str | None]
 
 
 class BadSample(Exception):
-    """The sample is set aside, with this as its reason."""
+    """Raised by a step to reject the sample. The message is the reason that is recorded."""
 
 
 def opened(blob: Blob) -> BinaryIO:
+    """Open a Blob's content for reading, whether it is in memory or in a file."""
     return io.BytesIO(blob.content) if isinstance(blob.content, bytes) else blob.content.open("rb")
 
 
@@ -23,6 +26,7 @@ def replace_content(blob: Blob, sample: Sample, content: bytes, extensions: tupl
     if extension.lower() in extensions:
         return
     renamed = f"{stem}.{extensions[0]}"
-    taken = any(isinstance(other, Blob) and other.id == renamed for other in sample.fields.values())
-    # A key that kept its extension has a neighbour of the same stem, which may have the new one.
-    blob.id = f"{blob.id}.{extensions[0]}" if taken or len(stem) < len(sample.key) else renamed
+    is_taken = any(isinstance(other, Blob) and other.id == renamed for other in sample.fields.values())
+    # A sample's key keeps its extension when a neighbour has the same stem, and that neighbour may have the new id.
+    key_has_extension = len(stem) < len(sample.key)
+    blob.id = f"{blob.id}.{extensions[0]}" if is_taken or key_has_extension else renamed

@@ -18,6 +18,8 @@ IGNORED_LABEL = -100
 
 
 class TensorMaker:
+    """The step for `normalize.tensors`, which replaces a sample's image and caption with a model's input tensors."""
+
     def __init__(self, settings: TensorSettings) -> None:
         self._settings = settings
         self._tokenizer = load_for_captions(
@@ -27,9 +29,14 @@ class TensorMaker:
         self._std = np.array(settings.std or 0.5, np.float32)
 
     def __call__(self, sample: Sample) -> str | None:
-        """Puts the tensors in place of the image and the caption."""
-        settings, fields = self._settings, sample.fields
-        image, caption = fields.get(settings.image), fields.get(settings.caption)
+        """Replace the sample's image and caption with pixel values, token ids, labels and an attention mask, in place.
+
+        Return a notice's topic if the caption was cut. Raise BadSample if either field is missing or unusable.
+        """
+        settings = self._settings
+        fields = sample.fields
+        image = fields.get(settings.image)
+        caption = fields.get(settings.caption)
         if isinstance(caption, Blob) and caption.kind == "text":
             caption = decode_text(caption.read())
         if not isinstance(image, Blob) or image.kind != "image":
@@ -41,22 +48,26 @@ class TensorMaker:
         except UnicodeEncodeError:
             raise BadSample("its caption is not valid Unicode") from None
         encoded = self._tokenizer.encode(caption)
-        ids, mask = np.array(encoded.ids, np.int64), np.array(encoded.attention_mask, np.int64)
-        made = {
+        ids = np.array(encoded.ids, np.int64)
+        mask = np.array(encoded.attention_mask, np.int64)
+        tensors = {
             "pixel_values": self._pixels(image),
             "input_captions": ids,
             "labels": np.where(mask == 1, ids, IGNORED_LABEL),
             "attention_masks": mask,
             "NOCUDA_total_tokens": int(mask.sum()),
         }
-        others = {name: value for name, value in fields.items() if name not in (settings.image, settings.caption)}
-        if clashes := sorted(made.keys() & others.keys()):
+        other_fields = {name: value for name, value in fields.items() if name not in (settings.image, settings.caption)}
+        clashes = sorted(tensors.keys() & other_fields.keys())
+        if clashes:
             raise BadSample(f'it has a field "{clashes[0]}" already: change that name with source.rename')
-        sample.fields = made | others
+        sample.fields = tensors | other_fields
         return "a caption cut to normalize.tensors.max_length" if encoded.was_cut else None
 
     def _pixels(self, blob: Blob) -> NDArray[np.float32]:
-        size, resample = self._settings.size, Image.Resampling[self._settings.resample.upper()]
+        """Return an image as floats of shape (3, size, size): stretched or cropped to a square, and normalized."""
+        size = self._settings.size
+        resample = Image.Resampling[self._settings.resample.upper()]
         with open_image(blob) as opened:
             image = viewed(opened, ["RGB"], srgb=False)
         if self._settings.fit == "stretch":
@@ -65,13 +76,15 @@ class TensorMaker:
             width, height = (int(size * side / min(image.size)) for side in image.size)
             if width * height > MAX_PIXELS:
                 raise BadSample("its image is too long and thin to scale and crop")
-            left, top = (width - size) // 2, (height - size) // 2
+            left = (width - size) // 2
+            top = (height - size) // 2
             image = image.resize((width, height), resample).crop((left, top, left + size, top + size))
         values = ((np.asarray(image) / 255).astype(np.float32) - self._mean) / self._std
         return np.ascontiguousarray(values.transpose(2, 0, 1))
 
 
 def _lacking(sample: Sample, what: str, field: str) -> BadSample:
+    """Return the error for a sample whose `field` lacks the image or the caption, as `what` says."""
     return BadSample(
         f'it has no {what} in "{field}" (its fields: {", ".join(sample.fields)}); see normalize.tensors.{what}'
     )

@@ -25,7 +25,7 @@ _Json = dict[str, Any]
 
 
 def commit_of(settings: TensorSettings | TokenSettings) -> str:
-    """For a tokenizer on disk, a hash of its files."""
+    """Return the Hub commit that the tokenizer's revision points to, or for a tokenizer on disk a hash of its files."""
     if _is_local(settings.tokenizer):
         return blake3(ascii([_read_local(settings.tokenizer, name) for name in _FILES]).encode()).hexdigest(20)
     repo = _repo(settings.tokenizer, settings.revision)
@@ -43,19 +43,25 @@ class Encoder(Protocol):
 
 
 class Caption(NamedTuple):
+    """A caption's token ids, a mask that is 0 where they are padding, and whether the caption was cut to fit."""
+
     ids: list[int]
     attention_mask: list[int]
     was_cut: bool
 
 
 class CaptionEncoder:
-    """Cuts and pads each text to one length, as `transformers` does with the same repo."""
+    """Cuts and pads each text to one length, as `transformers` does with the same repo.
+
+    `fitted` is the encoder that cuts and pads, and `whole` the same one without either.
+    """
 
     def __init__(self, whole: Encoder, fitted: Encoder) -> None:
         self._whole = whole
         self._fitted = fitted
 
     def encode(self, text: str) -> Caption:
+        """Return the text's token ids at the fixed length, with their mask and whether any were cut off."""
         fitted = self._fitted.encode(text)
         # An encoding of `tokenizers` 1.x does not say whether it was cut, so a full one is compared with the whole.
         is_full = all(fitted.attention_mask)
@@ -65,11 +71,21 @@ class CaptionEncoder:
 
 @lru_cache(2)
 def load_for_captions(name: str, revision: str | None, pad_token: str | None, max_length: int) -> CaptionEncoder:
-    """Return an encoder that gives `max_length` ids for any text."""
+    """Load a tokenizer, and return an encoder that cuts or pads any text to `max_length` ids.
+
+    Without a `pad_token`, it pads with the tokenizer's own, or else with its end of text.
+    """
     definition, config = _load(name, revision, "tensors")
     whole = _encoder(name, definition)
-    usual = [_own(config, "pad_token"), "[PAD]", "<pad>", _own(config, "eos_token"), *_USUAL_ENDS]
-    pad = _first_known(whole, [pad_token] if pad_token else usual)
+    usual = [
+        _configured_token(config, "pad_token"),
+        "[PAD]",
+        "<pad>",
+        _configured_token(config, "eos_token"),
+        *_USUAL_ENDS,
+    ]
+    candidates = [pad_token] if pad_token else usual
+    pad = _first_known(whole, candidates)
     if pad is None:
         raise UsageError(
             f"{name} has no token {pad_token or 'for padding'}. Set normalize.tensors.pad_token to one it has."
@@ -99,11 +115,12 @@ def load_for_captions(name: str, revision: str | None, pad_token: str | None, ma
 
 @lru_cache(2)
 def load_for_documents(settings: TokenSettings) -> tuple[Encoder, int]:
-    """Return an encoder that neither cuts nor pads, and the id of the separator."""
+    """Load a tokenizer, and return an encoder that neither cuts nor pads, and the id of the token between documents."""
     definition, config = _load(settings.tokenizer, settings.revision, "tokens")
     encoder = _encoder(settings.tokenizer, definition)
-    usual = [_own(config, "eos_token"), *_USUAL_ENDS, _own(config, "sep_token"), "[SEP]"]
-    separator = _first_known(encoder, [settings.separator] if settings.separator else usual)
+    usual = [_configured_token(config, "eos_token"), *_USUAL_ENDS, _configured_token(config, "sep_token"), "[SEP]"]
+    candidates = [settings.separator] if settings.separator else usual
+    separator = _first_known(encoder, candidates)
     if separator is None:
         raise UsageError(
             f"{settings.tokenizer} has no token {settings.separator or 'for the end of a text'}. "
@@ -113,8 +130,11 @@ def load_for_documents(settings: TokenSettings) -> tuple[Encoder, int]:
 
 
 def _load(name: str, revision: str | None, section: str) -> tuple[_Json, _Json]:
-    """Return the tokenizer's definition, and the settings that `transformers` keeps beside it."""
-    read = partial(_read_local, name) if _is_local(name) else partial(_read, _repo(name, revision))
+    """Return the tokenizer's definition, and the settings that `transformers` keeps beside it, from disk or the Hub.
+
+    `section` is the section of `normalize` that named it, for messages.
+    """
+    read = partial(_read_local, name) if _is_local(name) else partial(_read_from_hub, _repo(name, revision))
     definition = read(_FILES[0])
     if definition is None:
         raise UsageError(f"{name} has no tokenizer.json. Set normalize.{section}.tokenizer to a model that has.")
@@ -144,31 +164,43 @@ def _unreadable(name: str, error: Exception) -> SourceError:
     return SourceError(f"The tokenizer of {name} cannot be read: {error}. Choose another.")
 
 
-def _own(config: _Json, role: str) -> str | None:
+def _configured_token(config: _Json, role: str) -> str | None:
+    """Return the token that a tokenizer's config gives for a role such as "pad_token", or None if it gives none."""
     token = config.get(role)
     return token.get("content") if isinstance(token, dict) else token
 
 
 def _first_known(encoder: Encoder, tokens: Sequence[str | None]) -> str | None:
+    """Return the first of these tokens that is in the encoder's vocabulary, or None if none is."""
     return next((token for token in tokens if token and encoder.token_to_id(token) is not None), None)
 
 
 def _is_local(name: str) -> bool:
+    """Return whether a tokenizer's name is a path on disk, and not a model on the Hub."""
     return name.startswith(("/", "./", "../"))
 
 
 def _read_local(name: str, file: str) -> str | None:
+    """Return the text of one file of a tokenizer on disk, or None if it is missing.
+
+    `name` is the tokenizer's folder, or the path of its tokenizer.json under any name.
+    """
     path = Path(name) if name.endswith(".json") and file == _FILES[0] else Path(name, file)
     return decode_text(path.read_bytes(), errors="replace") if path.is_file() else None
 
 
 def _repo(name: str, revision: str | None) -> HubAddress:
-    repo = parse_hub_address(name if "://" in name else f"hf://{name}")
+    """Return the Hub address of a tokenizer, named as ORG/MODEL or hf://. `revision` overrides one in the name."""
+    address = name if "://" in name else f"hf://{name}"
+    repo = parse_hub_address(address)
     return repo._replace(revision=revision or repo.revision)
 
 
-def _read(repo: HubAddress, name: str) -> str | None:
+def _read_from_hub(repo: HubAddress, name: str) -> str | None:
+    """Download one file of a tokenizer's repo on the Hub, and return its text, or None if the repo has no such file."""
+
     def download() -> str | None:
+        """Return the file's path in the Hub's local cache, or None if the repo has no such file."""
         try:
             return hf_hub_download(repo.repo_id, name, subfolder=repo.path or None, revision=repo.revision)
         except RemoteEntryNotFoundError:
@@ -180,4 +212,4 @@ def _read(repo: HubAddress, name: str) -> str | None:
             raise
 
     path = ask_hub(download, repo)
-    return path and Path(path).read_text("utf-8")
+    return Path(path).read_text("utf-8") if path else None

@@ -21,40 +21,54 @@ FIELD = "input_ids"
 
 
 def tokenized(records: Iterable[Record], settings: TokenSettings) -> Iterator[Record]:
+    """Replace a shard's documents with samples that each hold one row of `settings.length` token ids.
+
+    Each document becomes a Skip, and each row comes with an Added, so that the counts of records add up. The rows take
+    their keys and split from the shard's first document. Other records pass through.
+    """
     tokenizer, end_of_text = load_for_documents(settings)
     separator = [] if settings.separator is False else [end_of_text]
-    length, waiting, rows = settings.length, np.empty(0, np.int64), 0
-    first: Sample | None = None
+    length = settings.length
+    # The ids that do not fill a row yet.
+    waiting = np.empty(0, np.int64)
+    row_count = 0
+    first_document: Sample | None = None
 
     def row(ids: "np.ndarray") -> Iterator[Record]:
-        nonlocal rows
-        assert first is not None
-        rows += 1
-        yield Added(first.key, 1)
-        yield Sample(f"{first.key}-{rows - 1:06d}", first.split, {FIELD: ids})
+        """Yield the next row as a numbered sample, after the Added record that counts it."""
+        nonlocal row_count
+        assert first_document is not None
+        yield Added(first_document.key, 1)
+        yield Sample(f"{first_document.key}-{row_count:06d}", first_document.split, {FIELD: ids})
+        row_count += 1
 
     documents = (_with_text(record, settings.field) for record in records)
     for batch in batched_by_size(documents, lambda document: len(document[1]), MiB, 1024):
         texts = [text for record, text in batch if type(record) is Sample]
         for record, _ in batch:
             if type(record) is Sample:
-                first = first or record
+                if first_document is None:
+                    first_document = record
                 record = Skip(record.key, "a document that became rows of tokens")
             yield record
         encoded = (tokenizer.encode(text, add_special_tokens=False).ids + separator for text in texts)
         waiting = np.concatenate([waiting, np.fromiter(chain.from_iterable(encoded), np.int64)])
-        whole = len(waiting) - len(waiting) % length
-        for ids in waiting[:whole].reshape(-1, length):
+        in_full_rows = len(waiting) - len(waiting) % length
+        for ids in waiting[:in_full_rows].reshape(-1, length):
             yield from row(ids)
-        waiting = waiting[whole:]
-    if first and len(waiting):
+        waiting = waiting[in_full_rows:]
+    if first_document and len(waiting):
         if settings.remainder == "pad":
             yield from row(np.pad(waiting, (0, length - len(waiting)), constant_values=end_of_text))
-        done = "filled up with the separator" if settings.remainder == "pad" else "dropped"
-        yield Notice(first.key, f"a shard's last row of tokens, which was short, {done}")
+        outcome = "filled up with the separator" if settings.remainder == "pad" else "dropped"
+        yield Notice(first_document.key, f"a shard's last row of tokens, which was short, {outcome}")
 
 
 def _with_text(record: Record, field: str) -> tuple[Record, str]:
+    """Return a record with the text to tokenize from its `field`, which is "" for a record that is no sample.
+
+    A sample whose field is not valid text becomes a Reject. A sample without the field raises UsageError.
+    """
     if type(record) is not Sample:
         return record, ""
     if field not in record.fields:
@@ -62,7 +76,8 @@ def _with_text(record: Record, field: str) -> tuple[Record, str]:
             f'The sample {record.key!r} has no field "{field}" (it has: {", ".join(record.fields)}). '
             "Set normalize.tokens.field to the one that holds the text."
         )
-    if not isinstance(text := value_of(record.fields[field]), str):
+    text = value_of(record.fields[field])
+    if not isinstance(text, str):
         return Reject(record.key, f'its "{field}" is not text'), ""
     try:
         text.encode()

@@ -5,6 +5,7 @@ The source travels with the code, so a worker runs each module's top level even 
 
 import ast
 import importlib
+import inspect
 import linecache
 import os
 import sys
@@ -28,7 +29,9 @@ _SCRIPT = "__nra_script__"
 
 
 class ModuleSource(Struct, frozen=True):
-    # None for a package that has no `__init__.py`.
+    """The source of one of the user's modules, and where it was found."""
+
+    # The module's file, or None for a package that has no `__init__.py`.
     path: str | None
     content: bytes
     # The folders of a package's submodules. None for a plain module.
@@ -39,9 +42,13 @@ Sources = Mapping[str, ModuleSource]
 
 
 def sources_of(names: Iterable[str]) -> dict[str, ModuleSource]:
-    """Return the source of these modules, and of all the user's modules that they import. It imports nothing."""
+    """Return the source of these modules, and of all the user's modules that they import, without importing any.
+
+    Libraries' modules are left out.
+    """
     sources: dict[str, ModuleSource] = {}
-    waiting, seen = list(names), set()
+    waiting = list(names)
+    seen = set()
     while waiting:
         name = waiting.pop()
         if name in seen:
@@ -51,16 +58,22 @@ def sources_of(names: Iterable[str]) -> dict[str, ModuleSource]:
         if source is not None:
             sources[name] = source
             package = name.rpartition(".")[0]
-            waiting += [package, *_imported_names(source, name if source.folders else package)]
+            # Relative imports start from the module itself if it is a package, and otherwise from its package.
+            relative_to = name if source.folders else package
+            waiting += [package, *_imported_names(source, relative_to)]
     return dict(sorted(sources.items()))
 
 
 def importable_names(modules: Iterable[ModuleType]) -> list[str]:
-    """Return the names under which a worker can run these modules without starting this build a second time."""
+    """Return the names under which a worker can import these modules without starting this build a second time.
+
+    A module whose top level has led to this call is left out. The main script is included, under another name, if the
+    call lies under `if __name__ == "__main__"`.
+    """
     # The line that each module has reached, for the modules whose top level has led to this call.
     running = {
         frame.f_globals.get("__name__"): line
-        for frame, line in traceback.walk_stack(sys._getframe())
+        for frame, line in traceback.walk_stack(inspect.currentframe())
         if frame.f_code.co_name == "<module>"
     }
     names = []
@@ -73,6 +86,7 @@ def importable_names(modules: Iterable[ModuleType]) -> list[str]:
 
 
 def is_only_a_script(names: Iterable[str]) -> bool:
+    """Return whether these module names include nothing but the user's main script."""
     return set(names) <= {_SCRIPT}
 
 
@@ -85,13 +99,16 @@ def version_of_sources(sources: Sources) -> str:
 
 
 def is_imported_by_the_program(name: str) -> bool:
-    """Whether the user's program holds this module itself, and so may have changed its values."""
+    """Return whether the user's program has imported this module itself, and so may have changed its values."""
     module = sys.modules.get(name)
     if module is None or isinstance(getattr(module, "__loader__", None), _SourceImporter):
         return False
-    spec, file = _find_spec(name), getattr(module, "__file__", None)
+    spec = _find_spec(name)
+    file: str | None = getattr(module, "__file__", None)
+    if not (spec and spec.origin and file):
+        return True
     # A module of the same name in another folder is another module.
-    return not (spec and spec.origin and file) or os.path.realpath(spec.origin) == os.path.realpath(file)
+    return os.path.realpath(spec.origin) == os.path.realpath(file)
 
 
 def install_sources(sources: Sources, run: str | None) -> None:
@@ -103,11 +120,17 @@ def install_sources(sources: Sources, run: str | None) -> None:
         sys.meta_path.insert(0, _importer)
     if run is not None and run != _importer.run:
         _forget(_importer.sources)
-        _importer.sources, _importer.run = {}, run
-    if any(_importer.sources.get(name, source) != source for name, source in sources.items()):
+        _importer.sources = {}
+        _importer.run = run
+    has_changed = any(_importer.sources.get(name, source) != source for name, source in sources.items())
+    if has_changed:
         _forget(_importer.sources.keys() & sources.keys())
-    _forget(name for name in sources if run is not None and name not in _importer.sources)
-    _forget(name for name in sources if name not in _importer.sources and not is_imported_by_the_program(name))
+    new_names = [name for name in sources if name not in _importer.sources]
+    if run is not None:
+        _forget(new_names)
+    else:
+        # Outside a run, the modules that the user's program has imported itself are left alone.
+        _forget(name for name in new_names if not is_imported_by_the_program(name))
     _importer.sources.update(sources)
 
 
@@ -118,11 +141,14 @@ def uninstall_sources() -> None:
 
 
 class _SourceImporter(MetaPathFinder, Loader):
+    """An import hook that loads the user's modules from the source that it was given, and not from their files."""
+
     def __init__(self) -> None:
         self.sources: dict[str, ModuleSource] = {}
         self.run: str | None = None
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
+        """Return a spec for a module whose source this importer holds, or None to leave it to the other finders."""
         source = self.sources.get(name)
         if source is None:
             return None
@@ -133,6 +159,7 @@ class _SourceImporter(MetaPathFinder, Loader):
         return spec
 
     def exec_module(self, module: ModuleType) -> None:
+        """Run a module's top level from its stored source. A package without `__init__.py` has nothing to run."""
         source = self.sources[module.__name__]
         if source.path is not None:
             code = compile(source.content, source.path, "exec", dont_inherit=True)
@@ -146,16 +173,20 @@ _importer = _SourceImporter()
 
 
 def _forget(names: Iterable[str]) -> None:
+    """Remove these modules from `sys.modules` and from their packages, so that the next import runs them anew."""
     for name in list(names):
         module = sys.modules.pop(name, None)
         package, _, attribute = name.rpartition(".")
-        # `from package import module` would still find it as an attribute of its package.
+        # `from package import module` would still find the module as an attribute of its package.
         if module is not None and getattr(sys.modules.get(package), attribute, None) is module:
             delattr(sys.modules[package], attribute)
 
 
 def _read_source(name: str) -> ModuleSource | None:
-    """Return None for a library's module, a compiled module, or a name that is no module."""
+    """Read the source of the user's module of this name.
+
+    Return None for a library's module, a compiled module, or a name that is no module.
+    """
     if name == _SCRIPT:
         script = getattr(sys.modules["__main__"], "__file__", "")
         return ModuleSource(script, Path(script).read_bytes()) if os.path.isfile(script) else None
@@ -163,7 +194,8 @@ def _read_source(name: str) -> ModuleSource | None:
     if spec is None:
         return None
     folders = _folders_of(spec)
-    if is_library_file(name, spec.origin or (folders or [""])[0]):
+    first_folder = folders[0] if folders else ""
+    if is_library_file(name, spec.origin or first_folder):
         return None
     if spec.origin is None:
         return ModuleSource(None, b"", folders)
@@ -173,7 +205,10 @@ def _read_source(name: str) -> ModuleSource | None:
 
 
 def _find_spec(name: str) -> ModuleSpec | None:
-    """Find a module on `sys.path`. Unlike `importlib.util.find_spec`, this does not import the packages above it."""
+    """Find a module on `sys.path`, or return None if it is missing or is of the standard library.
+
+    Unlike `importlib.util.find_spec`, this does not import the packages above it.
+    """
     package, _, last = name.rpartition(".")
     if not last or name.partition(".")[0] in sys.stdlib_module_names:
         return None
@@ -182,8 +217,8 @@ def _find_spec(name: str) -> ModuleSpec | None:
         # An editable install is found by a finder of its own.
         finders: list[Any] = [PathFinder, *(finder for finder in sys.meta_path if finder is not _importer)]
         return next(filter(None, (finder.find_spec(name, None) for finder in finders)), None)
-    above = _find_spec(package)
-    folders = above and _folders_of(above)
+    package_spec = _find_spec(package)
+    folders = _folders_of(package_spec) if package_spec else None
     if not folders:
         return None
     # With the full name, the spec of a namespace package would look for its parent in `sys.modules`.
@@ -195,12 +230,14 @@ def _find_spec(name: str) -> ModuleSpec | None:
 
 
 def _folders_of(spec: ModuleSpec) -> tuple[str, ...] | None:
+    """Return the folders that hold a package's submodules, or None for a plain module."""
     if spec.submodule_search_locations is None:
         return None
     return tuple(spec.submodule_search_locations)
 
 
 def _parse(source: ModuleSource) -> ast.Module:
+    """Return a module's syntax tree, or an empty one if its source does not parse."""
     try:
         return ast.parse(source.content)
     except (SyntaxError, ValueError):
@@ -221,7 +258,10 @@ def _imported_names(source: ModuleSource, package: str) -> Iterator[str]:
 
 
 def _is_guarded(line: int) -> bool:
-    """Whether this line of the script lies under `if __name__ == "__main__"`."""
+    """Return whether this line of the main script lies under `if __name__ == "__main__"`.
+
+    A worker can then import the script without running that line.
+    """
     script = _read_source(_SCRIPT)
     # A module that `python -m` runs within a package may have relative imports, which need its real name.
     if script is None or sys.modules["__main__"].__package__:

@@ -33,19 +33,31 @@ class Seeds:
                 self._by_id[id(generator)] = generator, _draw(generator)
 
     def release_global_generators(self) -> None:
-        """Set the global generators for a module's top level, which may seed them. `add` then draws from them again."""
+        """Seed the global generators and forget them, before a module's top level runs and perhaps seeds them itself.
+
+        Each gets the seed that was drawn from it, or a random one. A later `add` draws from them again, and so picks up
+        the user's seed if there is one.
+        """
         for generator in global_generators().values():
             _, seed = self._by_id.pop(id(generator), (generator, os.urandom(_SEED_BYTES)))
             _seed(generator, seed)
 
     def start_shard(self, name: str) -> None:
+        """Seed every generator from its own seed and the shard's name.
+
+        The shard then gets the same random numbers in any worker.
+        """
         for generator, seed in list(self._by_id.values()):
             _seed(generator, blake3(seed + ascii(name).encode()).digest(_SEED_BYTES))
 
 
 def generators_in(code: Any) -> list[Any]:
-    """Return the generators that the code holds in its attributes, its closure and the globals that it names."""
-    kinds, found = generator_types(), []
+    """Return the random generators that the code holds in its attributes, its closure and the globals that it names.
+
+    The libraries' global generators are left out.
+    """
+    kinds = generator_types()
+    generators = []
     seen = {id(generator) for generator in global_generators().values()}
     waiting = [code]
     while waiting:
@@ -55,14 +67,14 @@ def generators_in(code: Any) -> list[Any]:
             continue
         seen.add(id(value))
         if issubclass(type(value), kinds):
-            found.append(value)
+            generators.append(value)
         else:
             waiting += _parts_of(value)
-    return found
+    return generators
 
 
 def _parts_of(value: Any) -> list[Any]:
-    """Return what an object refers to, but for a library's own globals."""
+    """Return the objects that an object refers to, for the search for generators. Libraries' globals are left out."""
     if type(value) is FunctionType:
         parts = [value.__closure__, value.__defaults__, value.__kwdefaults__, vars(value)]
         if not _is_from_a_library(value):
@@ -78,11 +90,13 @@ def _parts_of(value: Any) -> list[Any]:
 
 
 def _is_from_a_library(definition: Any) -> bool:
+    """Return whether a function or a class is defined by a library, and not by the user."""
     module = sys.modules.get(definition.__module__)
     return module is not None and is_library(module)
 
 
 def _draw(generator: Any) -> bytes:
+    """Draw the bytes of a seed from a random generator of Python, PyTorch or NumPy."""
     if isinstance(generator, random.Random):
         return generator.randbytes(_SEED_BYTES)
     if hasattr(generator, "manual_seed"):
@@ -92,10 +106,11 @@ def _draw(generator: Any) -> bytes:
 
 
 def _seed(generator: Any, seed: bytes) -> None:
+    """Seed a random generator in place: Python's, PyTorch's, a NumPy Generator or, last, a NumPy RandomState."""
     if isinstance(generator, random.Random):
         generator.seed(seed)
     elif generator is global_generators().get("torch"):
-        # This seeds the generators of the GPUs too.
+        # `torch.manual_seed` seeds the generators of the GPUs too.
         sys.modules["torch"].manual_seed(int.from_bytes(seed[:8]))
     elif hasattr(generator, "manual_seed"):
         generator.manual_seed(int.from_bytes(seed[:8]))

@@ -35,6 +35,7 @@ _PARSERS: dict[str, Callable[[bytes], Any]] = {
     "json": values.decode_json,
     "tensor": values.decode_array,
 }
+# How an instance of each of these types, or of a subclass, becomes the plain type.
 _SUBCLASSES: dict[type, Callable[[Any], Any]] = {
     **dict.fromkeys((bytes, bytearray, memoryview), bytes),
     str: str.__str__,
@@ -55,17 +56,22 @@ class FileValue:
 
 
 def as_dict(sample: Sample) -> dict[str, Any]:
-    """As a reader without `decode` would give it."""
+    """Return a sample as a dict of its key and values, as a reader without `decode` would give it."""
     return {KEY_FIELD: sample.key} | {name: value_of(field) for name, field in sample.fields.items()}
 
 
 def value_of(field: Any) -> Any:
+    """Return a field's value as a reader gives it: a file of text, JSON or an array parsed, and others as bytes."""
     if type(field) is not Blob:
         return field
     return _PARSERS[field.kind](field.read()) if field.kind in _PARSERS else field.read()
 
 
 def fields_of(value: Any, key: str) -> dict[Any, Any]:
+    """Return a new dict of the fields of a sample that the user gave as a mapping, a named tuple or a dataclass.
+
+    Raise UsageError for anything else. `key` names the sample in that message.
+    """
     if isinstance(value, Mapping):
         return dict(value)
     if isinstance(value, tuple) and hasattr(value, "_asdict"):
@@ -78,17 +84,25 @@ def fields_of(value: Any, key: str) -> dict[Any, Any]:
 
 
 def key_of(fields: Mapping[Any, Any], default: str) -> str:
-    if (key := fields.get(KEY_FIELD)) is None:
+    """Return the sample's `__key__` field as text, or `default` if it has none. It may be text, a path or an int."""
+    key = fields.get(KEY_FIELD)
+    if key is None:
         return default
-    if isinstance(key, str | PurePath) or (hasattr(key, "__index__") and not isinstance(key, bool)):
-        return str(key) if isinstance(key, str | PurePath) else str(int(key))
+    if isinstance(key, str | PurePath):
+        return str(key)
+    if hasattr(key, "__index__") and not isinstance(key, bool):
+        return str(int(key))
     raise UsageError(f"The sample {default!r} has a {type(key).__name__} as its {KEY_FIELD}. Give it a string.")
 
 
 def make_sample(key: str, split: str | None, fields: Mapping[Any, Any]) -> Sample:
-    """A Blob among the fields is taken as it is. Raises UsageError for a value that cannot be stored."""
-    made: dict[str, Any] = {}
-    ids = {value.id for value in fields.values() if type(value) is Blob}
+    """Return a Sample of the user's fields, with each value converted to a form that can be stored.
+
+    Images, clips, files and large bytes become Blobs, and a Blob among the fields is taken as it is. Raise UsageError
+    for a value that cannot be stored, or if there is no field.
+    """
+    stored_fields: dict[str, Any] = {}
+    file_ids = {value.id for value in fields.values() if type(value) is Blob}
     for name, value in fields.items():
         if name == KEY_FIELD:
             continue
@@ -103,22 +117,30 @@ def make_sample(key: str, split: str | None, fields: Mapping[Any, Any]) -> Sampl
                 "lists, dicts, arrays, tensors, PIL images or the paths of files, or leave the field out."
             ) from None
         if type(stored) is FileValue:
-            file_id = f"{key}.{in_key(name)}.{stored.extension}" if ids else f"{key}.{stored.extension}"
-            ids.add(file_id)
+            # Only a sample's first file goes without its field's name in its id.
+            file_id = f"{key}.{in_key(name)}.{stored.extension}" if file_ids else f"{key}.{stored.extension}"
+            file_ids.add(file_id)
             stored = Blob(stored.kind, file_id, stored.content)
-        made[str(name)] = stored
-    if not made:
+        stored_fields[str(name)] = stored
+    if not stored_fields:
         raise UsageError(f"The sample {key!r} has no fields. Give it one, or leave it out.")
-    return Sample(key, split, made)
+    return Sample(key, split, stored_fields)
 
 
 def is_stored_as_it_is(value: Any) -> bool:
-    if (kind := type(value)) in _PLAIN:
+    """Return whether a value needs no conversion: it is text, a number, a bool, None or a NumPy array of numbers."""
+    kind = type(value)
+    if kind in _PLAIN:
         return True
-    return (np := sys.modules.get("numpy")) is not None and kind is np.ndarray and value.dtype.kind in "biufc"
+    np = sys.modules.get("numpy")
+    return np is not None and kind is np.ndarray and value.dtype.kind in "biufc"
 
 
 def file_at(path: "os.PathLike[str]") -> FileValue:
+    """Return the file at a path as a field's value, with its kind by its extension or else by its content.
+
+    A small file is read into memory, and a large one stays a path.
+    """
     content: bytes | Path = Path(path).absolute()
     with open(path, "rb") as file:
         start = file.read(_IN_MEMORY_BYTES + 1)
@@ -126,11 +148,16 @@ def file_at(path: "os.PathLike[str]") -> FileValue:
         content = start
     extension = split_extension(os.fspath(path))[1]
     kind = (BY_EXTENSION.get(extension) or kind_by_content(start))[0]
-    return FileValue("binary" if kind == "weights" else kind, extension or media_extension(start) or "bin", content)
+    if kind == "weights":
+        kind = "binary"
+    return FileValue(kind, extension or media_extension(start) or "bin", content)
 
 
 def opened_image(content: bytes, *, upright: bool = False) -> Any:
-    """An image that is stored as these bytes, unless its pixels are changed."""
+    """Open an image that remembers these bytes, so that it is stored as them unless its pixels are changed.
+
+    With `upright` it is decoded as a reader's `decode` does it, and otherwise just opened by Pillow.
+    """
     from PIL import Image
 
     from nra_reader.media.decode import decode_image
@@ -142,32 +169,53 @@ def opened_image(content: bytes, *, upright: bool = False) -> Any:
 
 
 def encoded_source(image: Any) -> bytes | None:
-    """The file that the image was opened from, if it still has that file's pixels."""
+    """Return the bytes of the file that a PIL image was opened from, or None if they are unknown or it has changed."""
     content, upright = getattr(image, "nra_source", (None, False))
     with suppress(OSError, ValueError):
-        if content is None and isinstance(file := getattr(image, "fp", None), io.BytesIO):
-            content = file.getvalue()
-        elif content is None and getattr(image, "filename", None):
-            content = Path(os.fsdecode(image.filename)).read_bytes()
-        if content is not None:
-            original = opened_image(content, upright=upright)
-            # An image with a tile has not been loaded, and so cannot have been drawn on.
-            if (original.mode, original.size, 0) == (image.mode, image.size, image.tell()) and (
-                getattr(image, "tile", None) or _pixels(original) == _pixels(image)
-            ):
-                return bytes(content)
+        if content is None:
+            content = _file_of(image)
+        if content is None:
+            return None
+        original = opened_image(content, upright=upright)
+        if image.mode != original.mode or image.size != original.size or image.tell() != 0:
+            return None
+        # An image that still has its tiles has not been loaded, and so cannot have been drawn on.
+        if getattr(image, "tile", None) or _pixels(original) == _pixels(image):
+            return bytes(content)
+    return None
+
+
+def _file_of(image: Any) -> bytes | None:
+    """Return the bytes of the buffer or the file that Pillow opened an image from, or None if it knows of neither."""
+    file = getattr(image, "fp", None)
+    if isinstance(file, io.BytesIO):
+        return file.getvalue()
+    if getattr(image, "filename", None):
+        return Path(os.fsdecode(image.filename)).read_bytes()
     return None
 
 
 def is_image(value: Any) -> bool:
-    return (module := sys.modules.get("PIL.Image")) is not None and isinstance(value, module.Image)
+    """Return whether a value is a PIL image, without importing Pillow."""
+    module = sys.modules.get("PIL.Image")
+    return module is not None and isinstance(value, module.Image)
 
 
 def _stored(value: Any) -> Any:
+    """Convert a field's value for storing: to a FileValue if it gets a file of its own, and otherwise to a plain value.
+
+    Raise ValueError if it cannot be stored.
+    """
     if type(value) is FileValue:
         return value
     if is_media_cell(value):
-        return _stored(value["bytes"] if value["bytes"] is not None else value["path"] and Path(value["path"]))
+        # `datasets` gives an image or a clip that it has not decoded as a dict of its bytes and its path.
+        if value["bytes"] is not None:
+            return _stored(value["bytes"])
+        if value["path"]:
+            return file_at(Path(value["path"]))
+        # A cell with neither is empty, and its path is None or "".
+        return value["path"]
     if isinstance(value, os.PathLike):
         return file_at(value)
     if is_image(value):
@@ -177,15 +225,21 @@ def _stored(value: Any) -> Any:
         return FileValue("audio", "wav", _as_wav(value))
     value = _plain(value, 0)
     if type(value) is bytes:
-        kind = BY_EXTENSION[extension := media_extension(value) or "bin"][0]
+        extension = media_extension(value) or "bin"
+        kind = BY_EXTENSION[extension][0]
         return FileValue(kind, extension, value) if kind in MEDIA_KINDS or len(value) >= OWN_FILE_BYTES else value
     if not values.is_array(value):
+        # A trial encoding raises here, where the message can name the field.
         values.encode_values({"": value})
     return value
 
 
 def _plain(value: Any, depth: int) -> Any:
-    """Within a list or a dict there are no files, so an image or a path becomes its bytes."""
+    """Return a value with everything in it converted to built-in types and NumPy arrays. `depth` is its nesting so far.
+
+    A list or a dict cannot hold a file of its own, so an image or a path in one becomes its bytes. A value of an
+    unknown type is returned as it is.
+    """
     if type(value) in _PLAIN:
         return value
     if depth > MAX_NESTING:
@@ -205,9 +259,11 @@ def _plain(value: Any, depth: int) -> Any:
         return content if isinstance(content, bytes) else content.read_bytes()
     if is_image(value):
         return _encoded(value)
-    if (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):
+    torch = sys.modules.get("torch")
+    if torch and isinstance(value, torch.Tensor):
         return from_torch(value, torch)
-    if (np := sys.modules.get("numpy")) and isinstance(value, np.ndarray | np.generic):
+    np = sys.modules.get("numpy")
+    if np and isinstance(value, np.ndarray | np.generic):
         if value.dtype.hasobject or isinstance(value, np.ma.MaskedArray):
             raise ValueError(f"a value of type {type(value).__name__} with dtype {value.dtype} is not only numbers")
         is_number = isinstance(value, np.generic) and value.dtype.kind in "biuf" and value.dtype.itemsize <= 8
@@ -216,6 +272,10 @@ def _plain(value: Any, depth: int) -> Any:
 
 
 def from_torch(tensor: Any, torch: Any) -> Any:
+    """Return a dense PyTorch tensor as a NumPy array.
+
+    A dtype that NumPy lacks, such as bfloat16, comes from ml_dtypes.
+    """
     if tensor.layout != torch.strided or tensor.is_quantized:
         raise ValueError("a value of type Tensor that is sparse or quantized must be made dense first")
     tensor = tensor.detach().cpu().resolve_conj()
@@ -223,13 +283,16 @@ def from_torch(tensor: Any, torch: Any) -> Any:
         return tensor.numpy()
     import ml_dtypes
 
-    if (dtype := getattr(ml_dtypes, str(tensor.dtype).removeprefix("torch."), None)) is None:
+    dtype = getattr(ml_dtypes, str(tensor.dtype).removeprefix("torch."), None)
+    if dtype is None:
         raise ValueError(f"a value of type Tensor with dtype {tensor.dtype} has no form in NumPy")
     return tensor.contiguous().reshape(-1).view(torch.uint8).numpy().view(dtype).reshape(tuple(tensor.shape))
 
 
 def _encoded(image: "Image.Image") -> bytes:
-    if (content := encoded_source(image)) is not None:
+    """Return a PIL image as a file's bytes: its original file if it is unchanged, or else a lossless PNG or TIFF."""
+    content = encoded_source(image)
+    if content is not None:
         return content
     file = io.BytesIO()
     if image.mode in _PNG_MODES:
@@ -242,11 +305,14 @@ def _encoded(image: "Image.Image") -> bytes:
 
 
 def _pixels(image: "Image.Image") -> tuple[object, ...]:
+    """Return an image's pixels and palette, in a form that can be compared with another's."""
     return image.tobytes(), image.getpalette()
 
 
 def _as_wav(audio: Any) -> bytes:
+    """Return a decoded clip as a WAV file of floats, without the timestamp that would make its bytes vary."""
     import soundfile
 
-    soundfile.write(file := io.BytesIO(), audio, audio.sampling_rate, "FLOAT", format="WAV")
+    file = io.BytesIO()
+    soundfile.write(file, audio, audio.sampling_rate, "FLOAT", format="WAV")
     return without_time(file.getvalue())
