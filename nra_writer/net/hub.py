@@ -19,7 +19,13 @@ T = TypeVar("T")
 
 
 def ask_hub(call: Callable[[], T], about: HubAddress) -> T:
+    """Return `call()`, a call to the Hub's libraries about the repo `about`, with time-outs and retries.
+
+    A failure of the network or a refusal by the Hub becomes one of our errors. Any other error is raised as it is.
+    """
+
     def attempt() -> T:
+        """Make the call once, and translate the first cause of a failure that is known here."""
         limit_silence()
         try:
             return call()
@@ -41,24 +47,25 @@ def ask_hub(call: Callable[[], T], about: HubAddress) -> T:
                     raise SourceError(f"{about} cannot be reached while HF_HUB_OFFLINE is set. Unset it.") from None
             raise
 
-    # A malformed token is refused here by name. The client would quote it in its own error.
+    # This refuses a malformed token without showing it. huggingface_hub would quote the token in its own error.
     find_token(None)
     return fetch_with_retries(attempt, str(about))
 
 
 def causes(error: BaseException | None) -> Iterator[BaseException]:
-    """Both libraries wrap what went wrong in errors of their own."""
+    """Yield an error and then each of its causes, since `huggingface_hub` and `datasets` wrap errors in their own."""
     while error is not None:
         yield error
-        # Below these lie the transport's own errors, which say no more.
+        # The causes of an httpx error are the transport's own errors, which say no more.
         error = None if isinstance(error, httpx2.HTTPError) else error.__cause__
 
 
 def without_secrets(error: BaseException) -> str:
-    """One line, without a URL's query, which may be a signature, and without a token."""
+    """Return an error as one short line, without tokens, or a URL's credentials or query, which may be a signature."""
     if isinstance(error, errors.HfHubHTTPError):
         text = f"{error.response.status_code} {error.server_message or error.response.reason_phrase}"
     else:
         text = str(error) or type(error).__name__
     text = re.sub(r"(https?://)(?:[^\s/@]*@)?([^\s?]*)\S*", r"\1\2", text)
-    return " ".join(re.sub(r"\bhf_[A-Za-z0-9]{8,}|Bearer \S+", "[token]", text).split())[:400].rstrip(".")
+    text = re.sub(r"\bhf_[A-Za-z0-9]{8,}|Bearer \S+", "[token]", text)
+    return " ".join(text.split())[:400].rstrip(".")

@@ -1,4 +1,4 @@
-"""Turns off what dependencies would send home. Most read these settings when they are first imported."""
+"""Turns off the telemetry of dependencies. Most of them read these variables when they are first imported."""
 
 import os
 from collections.abc import Callable, Mapping
@@ -15,7 +15,7 @@ _OFF = {
 
 
 def set_variables(variables: Mapping[str, str]) -> Callable[[], None]:
-    """Returns what puts the environment back."""
+    """Set these environment variables, and return the function that puts them back as they were."""
     before = {name: os.environ[name] for name in variables if name in os.environ}
     os.environ.update(variables)
 
@@ -28,7 +28,7 @@ def set_variables(variables: Mapping[str, str]) -> Callable[[], None]:
 
 
 def turn_off() -> Callable[[], None]:
-    """For a process of our own. In a caller's, use `with off`."""
+    """Turn telemetry off, and return the function that undoes that. In a caller's process, use `with off` instead."""
     return set_variables(_OFF)
 
 

@@ -24,15 +24,17 @@ class _Note(Struct):
 
 
 def write(address: S3Address, id_: str) -> None:
+    """Store a note that the upload with this id to `address` is unfinished."""
     note = _Note(address.key.rpartition("/")[2], id_)
-    bucket.put(_place(address, id_), msgspec.json.encode(note))
+    bucket.put(_note_address(address, id_), msgspec.json.encode(note))
 
 
 def delete(address: S3Address, id_: str) -> None:
+    """Delete the note of the upload with this id to `address`, if it has one."""
     # Most stores need no note, and in a versioned bucket even deleting a missing object leaves a marker.
-    place = _place(address, id_)
-    if bucket.head(place):
-        bucket.delete([place])
+    note_address = _note_address(address, id_)
+    if bucket.head(note_address):
+        bucket.delete([note_address])
 
 
 def under(folder: S3Address) -> Iterator[tuple[S3Address, str]]:
@@ -40,21 +42,23 @@ def under(folder: S3Address) -> Iterator[tuple[S3Address, str]]:
     for key, _ in bucket.list_prefix(folder):
         if not key.rpartition("/")[2].startswith(_NAME_START):
             continue
-        place = folder._replace(key=key)
-        stored = bucket.get(place)
+        note_address = folder._replace(key=key)
+        stored = bucket.get(note_address)
         if stored is None:
             continue
         # An object that only has a name like a note's is someone else's.
         with suppress(msgspec.DecodeError, UnicodeDecodeError):
             note = msgspec.json.decode(stored.content, type=_Note)
-            yield _beside(place, note.name), note.id
+            yield _beside(note_address, note.name), note.id
 
 
-def _place(address: S3Address, id_: str) -> S3Address:
+def _note_address(address: S3Address, id_: str) -> S3Address:
+    """Return where the note of an upload lies: beside the upload's object, and named by a hash of its id."""
     # An id may be too long for a name, or hold a slash.
     return _beside(address, _NAME_START + hashlib.sha256(id_.encode()).hexdigest()[:32])
 
 
 def _beside(address: S3Address, name: str) -> S3Address:
+    """Return the address of the object called `name` in the same folder as `address`."""
     folder, slash, _ = address.key.rpartition("/")
     return address._replace(key=folder + slash + name)

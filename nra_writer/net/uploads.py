@@ -1,8 +1,9 @@
-"""Large objects, which go to a bucket in parts. The store checks each part, and a killed upload is carried on."""
+"""Multipart uploads of large objects to a bucket. The store checks each part, and a killed upload is resumed."""
 
 import hashlib
 import os
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -32,6 +33,8 @@ class Parts(Struct, frozen=True):
 
 
 class Unfinished(NamedTuple):
+    """A multipart upload that has been neither completed nor aborted."""
+
     address: S3Address
     id: str
 
@@ -41,12 +44,16 @@ class UploadEndedError(TransientError):
 
 
 def upload(address: S3Address, file: Path, sha256: str | None = None) -> None:
-    """Whole or not at all. With `sha256`, a file that does not hash to it is refused."""
+    """Upload a file, so that the object appears whole or not at all. A large file goes in parts, and can be resumed.
+
+    With `sha256`, a file that does not hash to it is refused.
+    """
     if file.stat().st_size <= PART_BYTES:
-        found = hashlib.sha256(content := file.read_bytes()).hexdigest()
-        if sha256 not in (None, found):
+        content = file.read_bytes()
+        actual_sha256 = hashlib.sha256(content).hexdigest()
+        if sha256 not in (None, actual_sha256):
             raise _changed(file, address)
-        bucket.put(address, content, sha256=found)
+        bucket.put(address, content, sha256=actual_sha256)
         return
     earlier = _uploads_to(address)
     parts = _send_parts(address, file, sha256, earlier)
@@ -56,38 +63,53 @@ def upload(address: S3Address, file: Path, sha256: str | None = None) -> None:
     try:
         _finish(address, parts)
     except UploadEndedError:
-        # An upload that was carried on may have lost to a write that came after its start. A new one cannot.
+        # A resumed upload may have lost to a write that came after its start. A new upload cannot.
         _finish(address, _send_parts(address, file, parts.sha256, earlier=[]))
 
 
 def send_parts(address: S3Address, file: Path, sha256: str | None = None) -> Parts:
-    """Send a file's parts and leave the upload open. A killed upload of the same file is carried on."""
+    """Send a file's parts and leave the upload open. A killed upload of the same file is resumed."""
     return _send_parts(address, file, sha256, _uploads_to(address))
 
 
 def _send_parts(address: S3Address, file: Path, sha256: str | None, earlier: list[str]) -> Parts:
+    """Send the parts of a file that have not arrived yet, and return the upload, which is still open.
+
+    `earlier` has the ids of unfinished uploads to this address, and one that holds parts of this same file is resumed.
+    If the bytes that were read do not hash to `sha256`, the upload is aborted and StorageError is raised.
+    """
     with file.open("rb") as opened:
         # The hash is stored with the object, and has to be stated before the first part.
         sha256 = sha256 or hashlib.file_digest(opened, "sha256").hexdigest()
-        spans, hasher = _spans(os.fstat(opened.fileno()).st_size, PART_BYTES), hashlib.sha256()
+        spans = _spans(os.fstat(opened.fileno()).st_size, PART_BYTES)
+        hasher = hashlib.sha256()
 
-        def read(number: int) -> bytes:
+        def read_part(number: int) -> bytes:
+            """Return a part's bytes, or nothing for a part of an earlier upload that this file is too short for."""
+            if number not in spans:
+                return b""
             return os.pread(opened.fileno(), len(spans[number]), spans[number].start)
 
-        def numbered() -> Iterator[tuple[int, bytes]]:
+        def read_and_hash_parts() -> Iterator[tuple[int, bytes]]:
             for number in spans:
-                hasher.update(content := read(number))
+                content = read_part(number)
+                hasher.update(content)
                 yield number, content
 
-        def send(part: tuple[int, bytes]) -> str:
-            where = {"Key": address.key, "UploadId": id_, "PartNumber": part[0]}
-            return arrived.get(part[0]) or quoted(
-                request(address, "upload_part", **where, Body=part[1], ContentMD5=bucket.md5_header(part[1]))["ETag"]
-            )
+        def send_part(part: tuple[int, bytes]) -> str:
+            """Upload a part, given its number and its bytes, unless it has arrived already. Return its ETag."""
+            number, content = part
+            if number in arrived:
+                return arrived[number]
+            where = {"Key": address.key, "UploadId": id_, "PartNumber": number}
+            reply = request(address, "upload_part", **where, Body=content, ContentMD5=bucket.md5_header(content))
+            return quoted(reply["ETag"])
 
-        id_, arrived = _resumable(address, earlier, lambda number: read(number) if number in spans else b"")
-        id_ = id_ or begin(address, sha256)
-        etags = _all_parts(address, id_, lambda: list(map_ahead(send, numbered(), _PARTS_AT_ONCE)))
+        id_, arrived = _resumable(address, earlier, read_part)
+        if not id_:
+            id_ = begin(address, sha256)
+        with _aborting_if_refused(address, id_):
+            etags = list(map_ahead(send_part, read_and_hash_parts(), _PARTS_AT_ONCE))
     if hasher.hexdigest() != sha256:
         abort(address, id_)
         raise _changed(file, address)
@@ -115,46 +137,54 @@ def complete(address: S3Address, parts: Parts) -> bool:
 
 
 def has_landed(address: S3Address, parts: Parts) -> bool:
-    return (stored := bucket.head(address)) is not None and stored.sha256 == parts.sha256
+    """Return whether the object at `address` has the content of this upload, by the SHA-256 in its metadata."""
+    stored = bucket.head(address)
+    return stored is not None and stored.sha256 == parts.sha256
 
 
 def is_waiting(address: S3Address, parts: Parts) -> bool:
+    """Return whether this upload is still open, with exactly these parts, so that it can be completed."""
     return _arrived(address, parts.id) == dict(enumerate(parts.etags, 1))
 
 
 def copy(source: S3Address, etag: str, address: S3Address) -> bool:
-    """Within the store. False if `source` is no longer the object of that ETag.
+    """Copy an object within the store, and return True. Return False if `source` no longer has the ETag `etag`.
 
-    It goes in parts, so that the source can be looked at again before the copy appears. S3 has a condition for that,
-    but SeaweedFS fails it for any object that was uploaded in parts.
+    The copy goes in parts, so that the source can be checked again before the copy appears. S3 has a condition for
+    that, but SeaweedFS fails it for any object that was uploaded in parts.
     """
 
     def copy_part(number: int) -> str:
         where = {"Key": address.key, "UploadId": id_, "PartNumber": number}
-        span = {"CopySourceRange": f"bytes={spans[number].start}-{spans[number].stop - 1}"} if len(spans) > 1 else {}
-        origin = {"Bucket": source.bucket, "Key": source.key}
-        return quoted(
-            request(address, "upload_part_copy", **where, **span, CopySource=origin)["CopyPartResult"]["ETag"]
-        )
+        span = spans[number]
+        source_range = {"CopySourceRange": f"bytes={span.start}-{span.stop - 1}"} if len(spans) > 1 else {}
+        copy_source = {"Bucket": source.bucket, "Key": source.key}
+        reply = request(address, "upload_part_copy", **where, **source_range, CopySource=copy_source)
+        return quoted(reply["CopyPartResult"]["ETag"])
 
-    def unchanged() -> bucket.Stored | None:
-        return found if (found := bucket.head(source)) and found.etag == etag else None
+    def source_if_unchanged() -> bucket.Stored | None:
+        current = bucket.head(source)
+        return current if current and current.etag == etag else None
 
-    if (stored := unchanged()) is None:
+    stored = source_if_unchanged()
+    if stored is None:
         return False
-    if (there := bucket.head(address)) and stored.sha256 and there.sha256 == stored.sha256:
+    destination = bucket.head(address)
+    if destination and stored.sha256 and destination.sha256 == stored.sha256:
         return True
-    id_, spans = begin(address, stored.sha256), _spans(stored.size, COPIED_PART_BYTES)
+    id_ = begin(address, stored.sha256)
+    spans = _spans(stored.size, COPIED_PART_BYTES)
     try:
-        etags = _all_parts(address, id_, lambda: bucket.side_by_side(copy_part, spans))
-        if unchanged():
+        with _aborting_if_refused(address, id_):
+            etags = bucket.side_by_side(copy_part, spans)
+        if source_if_unchanged():
             _finish(address, Parts(id_, etags, stored.sha256))
             return True
     except (S3Error, UploadEndedError):
-        # Another who makes the same copy ends ours, and may go on to replace the source.
+        # Another publisher that makes the same copy aborts our upload, and may go on to replace the source.
         if has_landed(address, Parts(id_, [], stored.sha256)) and stored.sha256:
             return True
-        if unchanged():
+        if source_if_unchanged():
             raise
     abort(address, id_)
     return False
@@ -165,25 +195,33 @@ def unfinished(prefix: S3Address) -> list[Unfinished]:
 
     Their parts are paid for, and no listing of objects shows them. For a folder this lists all of its objects too.
     """
-    found = listed(prefix)
+    uploads = listed(prefix)
     if not prefix.key or prefix.key.endswith("/"):
-        found += [Unfinished(address, id_) for address, id_ in upload_notes.under(prefix)]
-    return list(dict.fromkeys(found))
+        uploads += [Unfinished(address, id_) for address, id_ in upload_notes.under(prefix)]
+    return list(dict.fromkeys(uploads))
 
 
 def listed(prefix: S3Address) -> list[Unfinished]:
     """Return the uploads that the store itself lists under a prefix. Some stores list only those to that exact key."""
-    found, marks = [], dict[str, str]()
+    uploads = []
+    page_markers: dict[str, str] = {}
     while True:
-        page = request(prefix, "list_multipart_uploads", Prefix=prefix.key, **marks)
-        found += [Unfinished(prefix._replace(key=one["Key"]), one["UploadId"]) for one in page.get("Uploads", [])]
+        page = request(prefix, "list_multipart_uploads", Prefix=prefix.key, **page_markers)
+        uploads += [
+            Unfinished(prefix._replace(key=entry["Key"]), entry["UploadId"]) for entry in page.get("Uploads", [])
+        ]
         if not page.get("IsTruncated"):
-            return [one for one in found if one.address.key.startswith(prefix.key)]
-        marks = {name: page[f"Next{name}"] for name in ("KeyMarker", "UploadIdMarker") if page.get(f"Next{name}")}
+            return [entry for entry in uploads if entry.address.key.startswith(prefix.key)]
+        page_markers = {
+            name: page[f"Next{name}"] for name in ("KeyMarker", "UploadIdMarker") if page.get(f"Next{name}")
+        }
 
 
 def age(upload: Unfinished) -> float:
-    """Seconds since its first part arrived, since not every store says when it began. With no part it costs nothing."""
+    """Return the seconds since an upload's first part arrived, since not every store says when an upload began.
+
+    An upload with no part costs nothing, and its age is 0, as is that of an upload that has ended.
+    """
     with unless_missing():
         page = request(upload.address, "list_parts", Key=upload.address.key, UploadId=upload.id, MaxParts=1)
         return max((bucket.seconds_since(part["LastModified"], page) for part in page.get("Parts", [])), default=0)
@@ -191,35 +229,47 @@ def age(upload: Unfinished) -> float:
 
 
 def abort(address: S3Address, id_: str) -> None:
+    """Abort an upload, which deletes its parts, and delete its note. An upload that has ended already is no error."""
     with unless_missing():
         request(address, "abort_multipart_upload", Key=address.key, UploadId=id_)
     upload_notes.delete(address, id_)
 
 
 def _uploads_to(address: S3Address) -> list[str]:
-    return [one.id for one in listed(address) if one.address == address]
+    """Return the ids of the unfinished uploads to exactly this key."""
+    return [upload.id for upload in listed(address) if upload.address == address]
 
 
 def _spans(size: int, least: int) -> dict[int, range]:
-    """Each part's bytes, by its number."""
+    """Return the range of bytes of each part of an object of `size` bytes, by part number from 1.
+
+    Parts have `least` bytes, or more if there would be too many. An empty object has one empty part.
+    """
     step = max(least, -(-size // _MAX_PARTS))
-    return {number: range(at, min(at + step, size)) for number, at in enumerate(range(0, size or 1, step), 1)}
+    starts = range(0, max(size, 1), step)
+    return {number: range(start, min(start + step, size)) for number, start in enumerate(starts, 1)}
 
 
 def begin(address: S3Address, sha256: str) -> str:
     """Start an upload that `unfinished` will find, and return its id."""
     metadata = {"sha256": sha256} if sha256 else {}
     id_ = str(request(address, "create_multipart_upload", Key=address.key, Metadata=metadata)["UploadId"])
+    # Some stores list an upload only under its exact key. There a note is the only way to find it from its folder.
     shorter_prefix = address._replace(key=address.key[:-1])
     if Unfinished(address, id_) not in listed(shorter_prefix):
         upload_notes.write(address, id_)
     return id_
 
 
-def _all_parts(address: S3Address, id_: str, send: Callable[[], list[str]]) -> list[str]:
-    """An upload that another try could carry on is left. One that was refused for good is not."""
+@contextmanager
+def _aborting_if_refused(address: S3Address, id_: str) -> Iterator[None]:
+    """Abort the upload if the store refuses a part for good in this block.
+
+    After any other failure the upload stays open, so that another try can resume it. If someone else has ended it,
+    UploadEndedError is raised.
+    """
     try:
-        return send()
+        yield
     except S3Error as error:
         if error.code == "NoSuchUpload":
             raise _ended(address) from None
@@ -228,6 +278,7 @@ def _all_parts(address: S3Address, id_: str, send: Callable[[], list[str]]) -> l
 
 
 def _finish(address: S3Address, parts: Parts) -> None:
+    """Complete an upload, and abort all others to the same key. Raise if the object does not have its bytes then."""
     if not complete(address, parts):
         raise _ended(address)
     for other in _uploads_to(address):
@@ -235,7 +286,11 @@ def _finish(address: S3Address, parts: Parts) -> None:
 
 
 def _resumable(address: S3Address, earlier: list[str], read: Callable[[int], bytes]) -> tuple[str, dict[int, str]]:
-    """An upload of this same file, with the ETags of its parts. An archive's first part holds a hash of the rest."""
+    """Return the id of an upload in `earlier` whose parts match this file, and their ETags by number, or ("", {}).
+
+    `read` returns the file's part of a number. The first part must have arrived, since an archive's first part holds a
+    hash of the rest, and so shows that the upload is of this same file.
+    """
     for id_ in earlier:
         arrived = _arrived(address, id_)
         # Under a KMS key an ETag is no MD5, so there an upload starts again.
@@ -248,15 +303,16 @@ def _resumable(address: S3Address, earlier: list[str], read: Callable[[int], byt
 
 
 def _arrived(address: S3Address, id_: str) -> dict[int, str]:
+    """Return the ETag of each part that an upload has, by part number. An upload that has ended has none."""
     parts: dict[int, str] = {}
-    marks: dict[str, Any] = {}
+    page_markers: dict[str, Any] = {}
     with unless_missing():
         while True:
-            page = request(address, "list_parts", Key=address.key, UploadId=id_, **marks)
+            page = request(address, "list_parts", Key=address.key, UploadId=id_, **page_markers)
             parts |= {part["PartNumber"]: quoted(part["ETag"]) for part in page.get("Parts", [])}
             if not page.get("IsTruncated"):
                 return parts
-            marks = {"PartNumberMarker": page["NextPartNumberMarker"]}
+            page_markers = {"PartNumberMarker": page["NextPartNumberMarker"]}
     return {}
 
 

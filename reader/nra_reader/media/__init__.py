@@ -1,1 +1,1 @@
-"""Decoding images and audio. Loaded only when pixels or samples are asked for."""
+"""Decoding images and audio. These modules are imported only when decoded pixels or sound are asked for."""

@@ -1,4 +1,4 @@
-"""Images and audio as arrays of numbers. Loaded only when a reader asks for `decode=True`."""
+"""Images and audio as arrays of numbers. This module is imported only when a reader asks for `decode=True`."""
 
 import gzip
 import io
@@ -19,18 +19,21 @@ if TYPE_CHECKING:
 
 
 class Audio(np.ndarray[Any, np.dtype[np.float32]]):
-    """float32 from -1 to 1, as (frames,) when mono and (frames, channels) otherwise."""
+    """Decoded sound: float32 from -1 to 1, shaped (frames,) when mono and (frames, channels) otherwise."""
 
     sampling_rate: int
 
     def __array_finalize__(self, origin: Any) -> None:
+        """Give a view or a copy the sampling rate of the array that it was made from."""
         self.sampling_rate = getattr(origin, "sampling_rate", 0)
 
     def __reduce__(self) -> tuple[Any, ...]:
+        """Pickle the sampling rate too, which NumPy's own pickling would lose."""
         return _audio, (np.asarray(self), self.sampling_rate)
 
 
 def decode_image(content: bytes) -> "Image | ImageArray":
+    """Return an image file's pixels, upright. Raise a UsageError if Pillow is not installed."""
     require("PIL", "Decoding an image")
     from nra_reader.media.images import open_upright
 
@@ -38,31 +41,42 @@ def decode_image(content: bytes) -> "Image | ImageArray":
 
 
 def decode_audio(content: bytes) -> Audio:
+    """Return an audio file's sound. Raise ValueError if it has more frames than the limit allows."""
     require("soundfile", "Decoding audio")
     from nra_reader.media.clips import UNKNOWN_FRAMES, Clip
 
     with Clip(io.BytesIO(content)) as clip:
-        most = MAX_MEMBER_BYTES // clip.channels
-        if most < clip.frames < UNKNOWN_FRAMES:
+        max_frames = MAX_MEMBER_BYTES // clip.channels
+        if max_frames < clip.frames < UNKNOWN_FRAMES:
             raise ValueError(f"it claims {clip.frames:,} frames")
         if clip.frames < UNKNOWN_FRAMES:
             return _audio(clip.read(clip.frames, dtype="float32"), clip.samplerate)
-        blocks, frames = [np.empty((0, clip.channels), np.float32)], 0
+        # The file does not state its length, so the limit is checked as it is read.
+        blocks = [np.empty((0, clip.channels), np.float32)]
+        frames = 0
         for block in clip.read_blocks("float32"):
             blocks.append(block)
-            if (frames := frames + len(block)) > most:
-                raise ValueError(f"it has more than {most:,} frames")
-        return _audio(np.concatenate(blocks)[:, slice(None) if clip.channels > 1 else 0], clip.samplerate)
+            frames += len(block)
+            if frames > max_frames:
+                raise ValueError(f"it has more than {max_frames:,} frames")
+        sound = np.concatenate(blocks)
+        if clip.channels == 1:
+            sound = sound[:, 0]
+        return _audio(sound, clip.samplerate)
 
 
 def _audio(samples: NDArray[np.float32], sampling_rate: int) -> Audio:
+    """Return an array of sound as an Audio with this sampling rate, without a copy."""
     audio = samples.view(Audio)
     audio.sampling_rate = sampling_rate
     return audio
 
 
 def decode_gzipped(file_id: str, content: bytes) -> Any:
-    """What a member such as `1.json.gz` holds, as WebDataset decodes it. Any other file stays bytes."""
+    """Unpack a file such as `1.json.gz`, and decode it by its inner extension, as WebDataset does.
+
+    A file that is not gzip, or whose extension is unknown, is returned as it is.
+    """
     decode = _BY_EXTENSION.get(file_id.lower().removesuffix(".gz").rpartition(".")[2])
     if decode is None or not content.startswith(b"\x1f\x8b"):
         return content

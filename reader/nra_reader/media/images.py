@@ -1,4 +1,4 @@
-"""An image's bytes to its pixels."""
+"""Decoding an image file's bytes to its pixels."""
 
 import io
 
@@ -11,7 +11,10 @@ from nra_reader.media.orientation import TURNS, orientation
 
 
 def open_upright(content: bytes) -> Image.Image | ImageArray:
-    """Upright, in the mode that it was stored in. One that no mode of Pillow's can hold is an array."""
+    """Decode an image in the mode that it was stored in, and turn it as its EXIF orientation asks.
+
+    An image that no mode of Pillow's can hold is returned as an ImageArray.
+    """
     with our_limits:
         try:
             image = Image.open(io.BytesIO(content))
@@ -26,9 +29,10 @@ def open_upright(content: bytes) -> Image.Image | ImageArray:
         if is_deep(image, content[:4096]):
             return decode_deep(content, image.format)
         image.load()
-    if (turn := TURNS.get(orientation(image))) is None:
+    turn = TURNS.get(orientation(image))
+    if turn is None:
         return image
     upright = image.transpose(turn)
-    # Or whatever reads the metadata next would turn it again.
+    # The EXIF and XMP metadata are dropped, or the next code that reads them would turn the image again.
     upright.info = {name: value for name, value in image.info.items() if "exif" not in name and "xmp" not in name}
     return upright

@@ -9,5 +9,5 @@ _MASK_WORDS = re.compile(
 
 
 def is_mask_field(name: str) -> bool:
-    """By a whole word of the field's name, as in `mask`, `seg.png` or `semantic_map`, and not `masked_image`."""
+    """Return whether a word of a field's name marks a mask: `mask`, `seg.png` or `semantic_map`, not `masked_image`."""
     return any(map(_MASK_WORDS.fullmatch, re.findall(r"[a-z]+", name.lower())))

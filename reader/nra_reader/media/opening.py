@@ -7,13 +7,16 @@ from PIL import Image, ImageFile, PngImagePlugin
 from nra_reader.limits import MAX_PIXELS, MiB
 from nra_reader.threads import ProcessSetting
 
-# Pillow knows more, but hands some to other programs (EPS), and takes almost any bytes for others (TGA).
+# Pillow knows more formats, but hands some to other programs (EPS), and takes almost any bytes for others (TGA).
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "JPEG2000", "PPM", "QOI", "ICO")
 
 
 def _set_limits() -> Callable[[], None]:
+    """Set Pillow's process-wide limits to ours, and return the function that restores them."""
     before = Image.MAX_IMAGE_PIXELS, ImageFile.LOAD_TRUNCATED_IMAGES, PngImagePlugin.MAX_TEXT_CHUNK
-    Image.MAX_IMAGE_PIXELS, ImageFile.LOAD_TRUNCATED_IMAGES, PngImagePlugin.MAX_TEXT_CHUNK = MAX_PIXELS, False, 64 * MiB
+    Image.MAX_IMAGE_PIXELS = MAX_PIXELS
+    ImageFile.LOAD_TRUNCATED_IMAGES = False
+    PngImagePlugin.MAX_TEXT_CHUNK = 64 * MiB
 
     def restore() -> None:
         Image.MAX_IMAGE_PIXELS, ImageFile.LOAD_TRUNCATED_IMAGES, PngImagePlugin.MAX_TEXT_CHUNK = before
@@ -21,10 +24,11 @@ def _set_limits() -> Callable[[], None]:
     return restore
 
 
-# Training code often changes these for its whole process.
+# Training code often changes Pillow's limits for its whole process, so we set ours while we open an image.
 our_limits = ProcessSetting(_set_limits)
 
 
 def require_size(width: int, height: int) -> None:
+    """Raise ValueError if an image of this size has more pixels than the limit."""
     if width * height > MAX_PIXELS:
         raise ValueError(f"it declares {width:,} by {height:,} pixels, over the limit of {MAX_PIXELS:,}")

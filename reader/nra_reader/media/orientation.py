@@ -4,6 +4,7 @@ import warnings
 
 from PIL import ExifTags, Image
 
+# For each EXIF orientation but 1, the operation that makes the image upright.
 TURNS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -16,7 +17,7 @@ TURNS = {
 
 
 def orientation(image: Image.Image) -> int:
-    """From 1 to 8. Over 4, the image lies on its side."""
+    """Return an image's EXIF orientation, from 1 (upright, or not stated) to 8. Over 4, the image lies on its side."""
     try:
         with warnings.catch_warnings(action="ignore"):
             value = image.getexif().get(ExifTags.Base.Orientation)
@@ -26,8 +27,8 @@ def orientation(image: Image.Image) -> int:
 
 
 def orientation_of(image: Image.Image) -> int:
-    """The same, from the header alone."""
-    # Asking a PNG without it would decode the pixels, in search of a later chunk.
+    """Return an image's EXIF orientation as `orientation` does, but without ever decoding its pixels."""
+    # If a PNG's header has no EXIF, Pillow decodes the pixels in search of a later chunk. `tile` is empty once it has.
     if image.format == "PNG" and image.tile and "exif" not in image.info:  # type: ignore[attr-defined]
         return 1
     return orientation(image)
