@@ -20,11 +20,14 @@ from nra_reader.reading.archive import Archive, stored_entries
 
 RENAMED_FOLDER = "renamed-files"
 _LONGEST_NAME = 255
-# A file is in the place of a folder or the reverse, a folder is a link, or this file system cannot spell the name.
+# These errors mean that an id cannot be a path: a file is in the place of a folder or the reverse, a folder is a link,
+# or this file system cannot spell the name.
 _NOT_A_USABLE_PATH = (errno.ENOTDIR, errno.EISDIR, errno.ELOOP, errno.ENAMETOOLONG, errno.EINVAL, errno.EILSEQ)
 
 
 class Extracted(Struct):
+    """How much `extract_files` wrote."""
+
     samples: int = 0
     files: int = 0
     bytes: int = 0
@@ -33,36 +36,49 @@ class Extracted(Struct):
 
 
 def extract_files(archive: Archive, folder: Path, on_progress: OnProgress = ignore_progress) -> Extracted:
-    """A file that is there already is replaced, once its successor is whole."""
-    result, info = Extracted(len(archive)), archive.info
+    """Write each of an archive's files under `folder`, with its id as its path, and return what was written.
+
+    A file whose id cannot be its path goes to RENAMED_FOLDER. A file that is there already is replaced, once its
+    successor is whole.
+    """
+    result = Extracted(samples=len(archive))
+    info = archive.info
+    # For a split or a view, the total is an estimate from its share of the samples.
     total = info.file_bytes * len(archive) // max(info.samples, 1)
 
     def files() -> Iterator[tuple[str, File, bool]]:
+        """Yield each file's id, its record, and whether that id belongs to another file too, which keeps it."""
         for entry in stored_entries(archive):
             for file in entry.files:
                 file_id = file.id(entry.key)
                 # Only the stock writer lets an id repeat.
-                found = None if info.layout == "indexed" else archive.index.find_file(file_id)
-                yield file_id, file, found is not None and found[1] is not file
+                id_owner = None if info.layout == "indexed" else archive.index.find_file(file_id)
+                yield file_id, file, id_owner is not None and id_owner[1] is not file
 
     def counted(chunks: Iterator[bytes]) -> Iterator[bytes]:
+        """Pass the chunks on, while adding up their bytes and reporting the progress five times a second."""
         started = reported = time.monotonic()
         for chunk in chunks:
             result.bytes += len(chunk)
-            if (now := time.monotonic()) - reported > 0.2:
+            now = time.monotonic()
+            if now - reported > 0.2:
                 reported = now
                 on_progress(Progress("extracting", result.bytes, total, result.bytes / (now - started)))
             yield chunk
 
     to_write, to_read = tee(files())
-    chunks = counted(archive.index.content.stream(extent for _, file, _ in to_read for extent in file.extents))
+    # All files are read as one stream of chunks, one for each extent, and each file takes its own from the front.
+    extents = (extent for _, file, _ in to_read for extent in file.extents)
+    chunks = counted(archive.index.content.stream(extents))
     file_id = ""
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with closing(_Folder(folder)) as output:
             for file_id, file, is_repeat in to_write:
+                # A name with `..` in it is never used as a path, so a repeat is renamed, and its number is unique.
                 name = f"{file_id}/../{result.files}" if is_repeat else file_id
-                if (path := output.write(name, islice(chunks, len(file.extents)))) != file_id:
+                path = output.write(name, islice(chunks, len(file.extents)))
+                if path != file_id:
                     result.renamed[file_id] = path
                 result.files += 1
     except OSError as error:
@@ -72,44 +88,62 @@ def extract_files(archive: Archive, folder: Path, on_progress: OnProgress = igno
 
 
 class _Folder:
-    """Every step down is taken from an open folder and follows no link, so nothing can lead outside."""
+    """A folder that files are written into. No path can lead outside it.
+
+    Each step down is taken from an open descriptor, and follows no link.
+    """
 
     def __init__(self, path: Path) -> None:
         self._top = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
-        self._current: tuple[list[str], int] = [], os.dup(self._top)
+        # The folder of the last file stays open, since the next file most likely goes there too.
+        self._current_steps: list[str] = []
+        self._current_folder = os.dup(self._top)
         self._aside = f".{os.urandom(8).hex()}{PARTIAL_SUFFIX}"
 
     def write(self, file_id: str, chunks: Iterable[bytes]) -> str:
-        """The path that the file got."""
+        """Write a file whole, and return the relative path that it got.
+
+        That is its id if the id is a safe and usable path, and otherwise a name in RENAMED_FOLDER.
+        """
         descriptor = os.open(self._aside, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666, dir_fd=self._top)
         with open(descriptor, "wb") as file:
             file.writelines(chunks)
         steps = file_id.split("/")
-        if "\0" not in file_id and not {"", ".", ".."}.intersection(steps) and steps[0] != RENAMED_FOLDER:
+        is_safe = "\0" not in file_id and not {"", ".", ".."}.intersection(steps)
+        if is_safe and steps[0] != RENAMED_FOLDER:
             try:
                 return self._move_to(steps)
             except OSError as error:
                 if error.errno not in _NOT_A_USABLE_PATH:
                     raise
         # The hash keeps apart the ids that are cut to the same ending.
-        spelt = f"{blake3(file_id.encode()).hexdigest(8)}-{quote(file_id, safe='')[-(_LONGEST_NAME - 17) :]}"
-        return self._move_to([RENAMED_FOLDER, spelt])
+        prefix = f"{blake3(file_id.encode()).hexdigest(8)}-"
+        ending = quote(file_id, safe="")[-(_LONGEST_NAME - len(prefix)) :]
+        return self._move_to([RENAMED_FOLDER, prefix + ending])
 
     def close(self) -> None:
+        """Delete any half-written file, and close the open folders."""
         with suppress(FileNotFoundError):
             os.unlink(self._aside, dir_fd=self._top)
-        os.close(self._current[1])
+        os.close(self._current_folder)
         os.close(self._top)
 
     def _move_to(self, steps: list[str]) -> str:
-        if steps[:-1] != self._current[0]:
-            entered = self._enter(steps[:-1])
-            os.close(self._current[1])
-            self._current = steps[:-1], entered
-        os.rename(self._aside, steps[-1], src_dir_fd=self._top, dst_dir_fd=self._current[1])
+        """Rename the temporary file to the path that has these steps, and return that path."""
+        *folder_steps, name = steps
+        if folder_steps != self._current_steps:
+            folder = self._enter(folder_steps)
+            os.close(self._current_folder)
+            self._current_steps = folder_steps
+            self._current_folder = folder
+        os.rename(self._aside, name, src_dir_fd=self._top, dst_dir_fd=self._current_folder)
         return "/".join(steps)
 
     def _enter(self, names: list[str]) -> int:
+        """Return a new descriptor of the folder that these names lead to from the top. Missing folders are made.
+
+        A link on the way raises OSError.
+        """
         descriptor = os.dup(self._top)
         for name in names:
             with ExitStack() as leaving:

@@ -36,11 +36,12 @@ __all__ = [
 
 __version__ = "1.0.0"
 
-# Loaded on first use, so that `--help` answers at once.
-_HOMES = {"Archive": "reading.archive", "open": "reading.archive", "verify": "verification.verifier"}
+# The module that defines each of these names is imported on first use, so that `--help` answers at once.
+_LAZY_MODULES = {"Archive": "reading.archive", "open": "reading.archive", "verify": "verification.verifier"}
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    """Import and return `Archive`, `open` or `verify` when it is first used."""
+    if name not in _LAZY_MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    return getattr(import_module(f"{__name__}.{_LAZY_MODULES[name]}"), name)

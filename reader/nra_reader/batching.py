@@ -1,4 +1,4 @@
-"""Cutting a stream into batches by size. Shards are cut here too, so the rule never changes."""
+"""Cutting a stream into batches by size. Shards are cut here too, so the rule must never change."""
 
 from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar
@@ -13,14 +13,20 @@ def batched_by_size(
     max_count: int | None = None,
     counts: Callable[[T], bool] | None = None,
 ) -> Iterator[list[T]]:
-    """A batch ends with the item that takes it to `max_size`, or to `max_count` of those that `counts` accepts."""
-    batch, size, count = [], 0, 0
+    """Yield the items in order, in lists. A list ends with the item that takes it to `max_size` or to `max_count`.
+
+    If `counts` is given, only the items that it accepts count towards `max_count`.
+    """
+    batch = []
+    size = count = 0
     for item in items:
         batch.append(item)
         size += size_of(item)
-        count += counts is None or counts(item)
+        if counts is None or counts(item):
+            count += 1
         if size >= max_size or count == max_count:
             yield batch
-            batch, size, count = [], 0, 0
+            batch = []
+            size = count = 0
     if batch:
         yield batch

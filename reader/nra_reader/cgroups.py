@@ -18,6 +18,7 @@ def cpu_limit() -> float | None:
         return None
     limits: list[float] = []
     for membership in memberships:
+        # A line is ID:CONTROLLERS:GROUP. Version 2 of control groups names no controllers.
         controllers, _, group = membership.partition(":")[2].partition(":")
         if not controllers:
             limits += _limits(MOUNT, group, _quota_in_version_2)
@@ -41,8 +42,10 @@ def _limits(top: Path, group: str, read_quota: Callable[[Path], list[str]]) -> I
 
 
 def _quota_in_version_2(folder: Path) -> list[str]:
+    """Return a group's CPU quota and its period, as text."""
     return (folder / "cpu.max").read_text().split()
 
 
 def _quota_in_version_1(folder: Path) -> list[str]:
+    """Return a group's CPU quota and its period, as text."""
     return [(folder / name).read_text() for name in ("cpu.cfs_quota_us", "cpu.cfs_period_us")]

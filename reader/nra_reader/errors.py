@@ -27,7 +27,10 @@ class NraError(Exception):
         readings: Sequence[dict[str, Any]] = (),
     ) -> None:
         super().__init__(message)
-        self.cause, self.advice, self.settings, self.path = cause or message, advice, tuple(settings), path
+        self.cause = cause or message
+        self.advice = advice
+        self.settings = tuple(settings)
+        self.path = path
         self.readings = list(readings)
 
 
@@ -86,7 +89,7 @@ class PublishError(NraError):
 
 
 def explain_os_error(error: OSError) -> NraError:
-    """The operating system's complaint, as a message with a next step."""
+    """Return an NraError that gives the operating system's complaint and a next step."""
     where = f"{error.filename}: " if error.filename else ""
     cause = error.strerror or str(error)
     if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):

@@ -5,7 +5,7 @@ from importlib.util import find_spec
 
 from nra_reader.errors import UsageError
 
-# Each module's own name, and the extra that brings it.
+# For each importable module: the name by which users know it, and the extra that installs it.
 _EXTRAS = {
     "PIL": ("Pillow", "images"),
     "tifffile": ("tifffile", "images"),
@@ -18,6 +18,7 @@ _EXTRAS = {
 
 
 def require(module: str, feature: str) -> None:
+    """Raise a UsageError that says what to install if `module`, which `feature` needs, is missing."""
     if sys.modules.get(module) is None and find_spec(module) is None:
         name, extra = _EXTRAS[module]
         raise UsageError(f"{feature} needs {name}. Install it, or install this package with its {extra} extra.")

@@ -6,7 +6,7 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, Literal
 
 from nra_reader.errors import StorageError
 
@@ -14,16 +14,16 @@ PARTIAL_SUFFIX = ".partial"
 
 
 def user_path(text: str | os.PathLike[str]) -> Path:
-    """With `~` expanded. Unlike `Path.expanduser`, it takes `~draft.nra` for a file's name."""
+    """Return the path with `~` expanded. Unlike `Path.expanduser`, this takes `~draft.nra` for a file's name."""
     return Path(os.path.expanduser(text))
 
 
 @contextmanager
 def written_aside(path: Path, over: Path | None = None, *, private: bool = False) -> Iterator[BinaryIO]:
-    """A file that takes the place of `path` once it is whole and synced, and vanishes on an error.
+    """Yield a temporary file, which is synced and renamed to `path` when the block ends, or deleted on an error.
 
-    With `over`, it is that very file under a second name if it can be, and so is not empty.
-    With `private`, only its owner can read it, from its first byte on.
+    With `over`, the temporary file is a hard link to that file where possible, and so starts with its content. With
+    `private`, only its owner can read it, from its first byte on.
     """
     path.parent.mkdir(parents=True, exist_ok=True)
     # The name is short and unique: `path` may be as long as names get, and a repeated task may run beside this one.
@@ -32,20 +32,25 @@ def written_aside(path: Path, over: Path | None = None, *, private: bool = False
         if private:
             aside.touch(0o600, exist_ok=False)
             make_private(aside)
-        with aside.open("r+b" if over and _link_alone(over, aside) else "w+b") as file:
+        mode: Literal["r+b", "w+b"] = "r+b" if over and _link_if_unshared(over, aside) else "w+b"
+        with aside.open(mode) as file:
             yield file
             file.flush()
             os.fsync(file.fileno())
         move_into_place(aside, path)
     except BaseException as error:
         aside.unlink(missing_ok=True)
+        # The temporary name would mean nothing to the user.
         if isinstance(error, OSError) and error.filename in (None, str(aside)):
             error.filename = str(path)
         raise
 
 
-def _link_alone(path: Path, link: Path) -> bool:
-    """A file that has another name already may be in use under it."""
+def _link_if_unshared(path: Path, link: Path) -> bool:
+    """Make `link` a hard link to `path`, and return whether that was done.
+
+    A file that has a second name already is not linked, since it may be in use under that name.
+    """
     try:
         os.link(path, link)
     except OSError:
@@ -57,6 +62,7 @@ def _link_alone(path: Path, link: Path) -> bool:
 
 
 def write_whole(path: Path, content: bytes, *, private: bool = False) -> None:
+    """Write `content` to `path` atomically. With `private`, only its owner can read the file."""
     with written_aside(path, private=private) as file:
         file.write(content)
 
@@ -68,7 +74,7 @@ def make_private_folder(path: Path) -> None:
 
 
 def make_private(path: Path) -> None:
-    """Give a file the mode 0600, or a folder 0700."""
+    """Give a file the mode 0600, or a folder 0700. Raise if that fails because another user owns it."""
     status = path.stat()
     mode = 0o600
     if stat.S_ISDIR(status.st_mode):
@@ -80,21 +86,23 @@ def make_private(path: Path) -> None:
         path.chmod(mode)
     except OSError:
         # A file system without modes, such as FAT, refuses too. There every file has the same owner.
-        with tempfile.TemporaryFile(dir=path if path.is_dir() else path.parent) as own_file:
-            own_user = os.fstat(own_file.fileno()).st_uid
-        if own_user != status.st_uid:
+        folder = path if path.is_dir() else path.parent
+        with tempfile.TemporaryFile(dir=folder) as probe:
+            our_user = os.fstat(probe.fileno()).st_uid
+        if our_user != status.st_uid:
             raise StorageError(
                 f"{path} belongs to another user, who could read what is kept there. Remove it, or use another place."
             ) from None
 
 
 def move_into_place(source: Path, path: Path) -> None:
-    """Rename within one file system, durably."""
+    """Rename `source` to `path` within one file system, so that the new name survives a power cut."""
     os.replace(source, path)
     sync_folder(path.parent)
 
 
 def sync_folder(path: Path) -> None:
+    """Flush a folder's entries to the disk, which makes a rename or a new link in it durable."""
     folder = os.open(path, os.O_RDONLY)
     try:
         os.fsync(folder)

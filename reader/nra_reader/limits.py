@@ -3,7 +3,7 @@
 MiB = 1 << 20
 GiB = 1 << 30
 
-# These two are the stock client's own.
+# The stock client has these two limits as well.
 MAX_STOCK_MANIFEST_BYTES = 1 * GiB
 MAX_BLOCK_BYTES = 512 * MiB
 
@@ -15,8 +15,9 @@ MAX_PIXELS = 250_000_000
 MAX_MEMBER_BYTES = 2 * GiB
 MAX_NAME_BYTES = 4096
 MAX_FIELDS = 4096
-# The Hub's limit on files in one folder.
+# The Hub allows this many files in one folder.
 MAX_VOLUMES = 10_000
 MAX_CONTAINER_MEMBERS = 20_000_000
-# Of a zip or a tar that is read as a folder. Deflate can reach 1,032, and real data seldom 50.
+# How many times its own size a zip or a tar may unpack to, when it is read as a folder. Deflate can reach 1,032, and
+# real data seldom reaches 50.
 MAX_UNPACKING_RATIO = 250

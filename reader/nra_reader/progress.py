@@ -1,4 +1,4 @@
-"""How long work tells whoever started it how far it is."""
+"""Progress reports, by which long work tells its caller how far it is."""
 
 from collections.abc import Callable
 
@@ -8,6 +8,8 @@ from nra_reader.units import format_duration, format_size
 
 
 class Progress(Struct, frozen=True):
+    """One progress report. `total_bytes` is 0 where the total is not known."""
+
     stage: str
     done_bytes: int
     total_bytes: int
@@ -20,12 +22,15 @@ class Progress(Struct, frozen=True):
         return min(1.0, self.done_bytes / self.total_bytes) if self.total_bytes else 0.0
 
     def __str__(self) -> str:
-        done = f"{self.fraction:.0%}" if self.total_bytes or not self.done_bytes else format_size(self.done_bytes)
+        """Return a line such as `verifying 40%, 1.2 GB/s, 3.0 s left`."""
+        total_is_unknown = self.done_bytes and not self.total_bytes
+        done = format_size(self.done_bytes) if total_is_unknown else f"{self.fraction:.0%}"
         parts = [f"{self.stage} {done}", self.detail]
         if self.rate > 0:
             parts.append(f"{format_size(self.rate)}/s")
             if self.total_bytes > self.done_bytes:
-                parts.append(f"{format_duration((self.total_bytes - self.done_bytes) / self.rate)} left")
+                seconds_left = (self.total_bytes - self.done_bytes) / self.rate
+                parts.append(f"{format_duration(seconds_left)} left")
         return ", ".join(filter(None, parts))
 
 
@@ -33,4 +38,4 @@ OnProgress = Callable[[Progress], None]
 
 
 def ignore_progress(progress: Progress) -> None:
-    """The default listener."""
+    """Do nothing. This is the default for an `on_progress` argument."""

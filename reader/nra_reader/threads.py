@@ -1,4 +1,4 @@
-"""Getting the most from the cores. Threads help because the native libraries let go of the interpreter."""
+"""Running work on several cores. Threads help because the native libraries release the interpreter's lock (GIL)."""
 
 import gc
 import math
@@ -16,7 +16,7 @@ from nra_reader import cgroups
 
 T = TypeVar("T")
 R = TypeVar("R")
-# Past this, the threads only queue for the interpreter.
+# More threads than this only queue for the GIL.
 MAX_THREADS = 8
 
 
@@ -30,31 +30,39 @@ def usable_cores() -> int:
 
 
 def usable_threads() -> int:
+    """Return how many threads are worth starting for work that keeps the CPU busy."""
     return min(usable_cores(), MAX_THREADS)
 
 
 def tune_interpreter() -> None:
-    """Only for a process of our own."""
-    # Our many small records hold no cycles, and looking for some is slow.
+    """Tune the garbage collector and thread switching. Call this only in our own process, never in a caller's."""
+    # Our many small records hold no cycles, and the collector's search for cycles is slow.
     gc.set_threshold(200_000, 20, 20)
-    # A thread that returns from native code would wait 5 ms for one that runs Python.
+    # By default, a thread that returns from native code waits 5 ms for a thread that runs Python.
     sys.setswitchinterval(0.0002)
 
 
 def map_ahead(work: Callable[[T], R], items: Iterable[T], threads: int, ahead: int = 0) -> Iterator[R]:
-    """Like `Executor.map`, but only a few items ahead, so that memory is bounded and an error ends it soon."""
+    """Yield `work(item)` for each item, in order, computed on `threads` threads.
+
+    Unlike `Executor.map`, this starts only about `threads + ahead` items beyond those that were yielded, so that memory
+    is bounded and an error ends the work soon.
+    """
     with ThreadPoolExecutor(threads) as pool:
-        started: deque[Future[R]] = deque()
+        futures: deque[Future[R]] = deque()
         for item in items:
-            started.append(pool.submit(work, item))
-            if len(started) > threads + ahead:
-                yield started.popleft().result()
-        while started:
-            yield started.popleft().result()
+            futures.append(pool.submit(work, item))
+            if len(futures) > threads + ahead:
+                yield futures.popleft().result()
+        while futures:
+            yield futures.popleft().result()
 
 
 def can_fork() -> bool:
-    """Whether this process has one thread. Those of native libraries count, and so does a system that does not say."""
+    """Return whether forking is safe, which it is if this process has only one thread.
+
+    The threads of native libraries count. On a system that does not list threads, the answer is False.
+    """
     try:
         return len(os.listdir("/proc/self/task")) == 1
     except OSError:
@@ -62,7 +70,11 @@ def can_fork() -> bool:
 
 
 def map_forked(work: Callable[[T], R], items: Sequence[T], processes: int) -> Iterator[R]:
-    """Like `map_ahead`, in forked processes where that is safe. What one of them fails to do is done in this one."""
+    """Yield `work(item)` for each item, in order, computed in forked processes, or on threads if forking is unsafe.
+
+    The items are dealt to the children in turn. If a child could not be started, or has ended early, this process does
+    its items, and so raises any error itself.
+    """
     if processes < 2 or not can_fork():
         yield from map_ahead(work, items, processes)
         return
@@ -70,7 +82,8 @@ def map_forked(work: Callable[[T], R], items: Sequence[T], processes: int) -> It
         pipes: list[BinaryIO] = []
         with suppress(OSError):
             for number in range(processes):
-                pipes.append(children.enter_context(_forked(map(work, items[number::processes]), pipes)))
+                lazy_results = map(work, items[number::processes])
+                pipes.append(children.enter_context(_forked(lazy_results, pipes)))
         for number, item in enumerate(items):
             try:
                 result = pickle.load(pipes[number % processes])
@@ -80,14 +93,19 @@ def map_forked(work: Callable[[T], R], items: Sequence[T], processes: int) -> It
 
 
 @contextmanager
-def _forked(results: Iterator[object], others: list[BinaryIO]) -> Iterator[BinaryIO]:
-    """A pipe of pickles. The child ends at its first error, or at its next write once nobody reads."""
-    reading, writing = os.pipe()
-    with open(reading, "rb") as incoming:
-        with open(writing, "wb") as outgoing:
-            if not (child := os.fork()):
+def _forked(results: Iterator[object], other_pipes: list[BinaryIO]) -> Iterator[BinaryIO]:
+    """Fork a child that runs through `results`, and yield the pipe to which it writes each of them as a pickle.
+
+    The child ends at its first error, or at its next write once nobody reads. It closes its copies of `other_pipes`,
+    which would otherwise keep the earlier children from noticing that nobody reads.
+    """
+    read_end, write_end = os.pipe()
+    with open(read_end, "rb") as incoming:
+        with open(write_end, "wb") as outgoing:
+            child = os.fork()
+            if child == 0:
                 try:
-                    for pipe in (incoming, *others):
+                    for pipe in (incoming, *other_pipes):
                         pipe.close()
                     for result in results:
                         pickle.dump(result, outgoing)
@@ -106,19 +124,24 @@ class ProcessSetting:
     """A change to the whole process, in force while any thread is in a `with` block of it, and then undone."""
 
     def __init__(self, apply: Callable[[], Callable[[], object]]) -> None:
-        """`apply` makes the change, and returns what undoes it."""
-        self._apply, self._users, self._lock = apply, 0, threading.Lock()
+        """Take `apply`, a function that makes the change and returns the function that undoes it."""
+        self._apply = apply
+        self._users = 0
+        self._lock = threading.Lock()
+        # A fork while another thread holds the lock would leave it held for ever in the child.
         os.register_at_fork(
             before=self._lock.acquire, after_in_parent=self._lock.release, after_in_child=self._lock.release
         )
 
     def __enter__(self) -> None:
+        """Make the change, unless another `with` block has it in force already."""
         with self._lock:
             if not self._users:
                 self._undo = self._apply()
             self._users += 1
 
     def __exit__(self, *error: object) -> None:
+        """Undo the change if this was the last `with` block that needed it."""
         with self._lock:
             self._users -= 1
             if not self._users:

@@ -11,16 +11,18 @@ _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "": 86400, "w": 7 * 86400}
 
 
 def parse_size(size: int | str) -> int:
-    """Bytes from `8GB`, `1.5 GiB` or a bare number."""
+    """Return the number of bytes in a size such as `8GB`, `1.5 GiB` or a bare number."""
     if match := _SIZE.fullmatch(str(size).strip().lower()):
         number, prefix, binary = match.groups()
-        if (count := int(float(number) * (1024 if binary else 1000) ** _PREFIXES.index(prefix or ""))) > 0:
+        base = 1024 if binary else 1000
+        count = int(float(number) * base ** _PREFIXES.index(prefix or ""))
+        if count > 0:
             return count
     raise UsageError(f"{size!r} is not a size. Write one above zero, such as 500MB, 8GB or 2GiB.")
 
 
 def parse_duration(duration: float | str) -> float:
-    """Seconds from `14d`, `36 hours` or a bare number of days."""
+    """Return the seconds in a duration such as `14d`, `36 hours` or a bare number of days."""
     if match := _DURATION.fullmatch(str(duration).strip().lower()):
         number, unit = match.groups()
         return float(number) * _SECONDS[unit[:1]]
@@ -28,6 +30,7 @@ def parse_duration(duration: float | str) -> float:
 
 
 def format_size(size: float) -> str:
+    """Return a number of bytes as text in decimal units, such as `1.5 MB`."""
     for unit in ("B", "kB", "MB", "GB"):
         if size < 999.95:
             return f"{size:.0f} B" if unit == "B" else f"{size:.1f} {unit}"
@@ -36,6 +39,7 @@ def format_size(size: float) -> str:
 
 
 def format_duration(seconds: float) -> str:
+    """Return a duration as text, in the largest unit of which it has at least two."""
     for unit, length in (("days", 86400), ("h", 3600), ("min", 60)):
         if seconds >= 2 * length:
             return f"{seconds / length:.1f} {unit}"
@@ -43,4 +47,6 @@ def format_duration(seconds: float) -> str:
 
 
 def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+    """Return a count with its noun, such as `1 file` or `1,200 files`."""
+    ending = "" if count == 1 else "s"
+    return f"{count:,} {noun}{ending}"

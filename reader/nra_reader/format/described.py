@@ -8,6 +8,8 @@ DIGEST_BYTES = 16
 
 
 class DescribedFile(Struct, gc=False):
+    """What the index records of one file of a sample."""
+
     # Empty for the file that holds the sample's plain values.
     field: str
     kind: str
@@ -18,6 +20,8 @@ class DescribedFile(Struct, gc=False):
 
 
 class Described(Struct, gc=False):
+    """What the index records of one sample."""
+
     key: str
     split: str | None
     label: int | str | None
@@ -25,11 +29,15 @@ class Described(Struct, gc=False):
 
 
 class VolumeInfo(Struct, frozen=True):
+    """A volume's file name, and its size in bytes."""
+
     name: str
     size: int
 
 
 class Info(Struct, kw_only=True):
+    """A summary of a whole archive: its format, its encryption, its counts and its sizes."""
+
     # "indexed" for ours; "chunked" or "classic" for a stock-written archive.
     layout: str
     format_version: int | None
@@ -54,9 +62,11 @@ class Info(Struct, kw_only=True):
     shared_between_volumes: int
     # How many samples lack each field that some have.
     missing: dict[str, int]
-    # The files' sizes added up, then less duplicates, then as compressed and encrypted.
+    # The sum of the files' sizes.
     file_bytes: int
+    # The same sum without the duplicates.
     unique_bytes: int
+    # What the files take once they are compressed and encrypted.
     block_bytes: int
     index_bytes: int
     manifest_bytes: int

@@ -11,13 +11,14 @@ from nra_reader.format import values
 from nra_reader.format.records import KEY_FIELD, VALUES, Count, Label, Naming
 
 GROUPS = "groups"
-GROUP_KIND, GROUP_EXTENSION = "rows", ".jsonl"
+GROUP_KIND = "rows"
+GROUP_EXTENSION = ".jsonl"
 _CELLS = msgspec.json.Decoder(dict[str, Raw])
-_LONGEST_NUMBER = 17
+_MAX_NUMBER_DIGITS = 17
 
 
 class Series(Struct, array_like=True, frozen=True):
-    """Neighbouring groups of one split."""
+    """Consecutive groups that come from one shard and belong to one split."""
 
     samples: Count
     groups: Count
@@ -30,65 +31,88 @@ class Series(Struct, array_like=True, frozen=True):
     end: Count = 0
 
     def key(self, class_folder: str, number: int) -> str:
-        return f"{self.folder}{class_folder}{'/' if class_folder else ''}{self.stem}-{number:06d}"
+        """Return the computed key of the row with this number, such as `train/cat/data-000042`."""
+        slash = "/" if class_folder else ""
+        return f"{self.folder}{class_folder}{slash}{self.stem}-{number:06d}"
 
 
 class SeriesLayout(Struct, array_like=True):
-    # The rows in each group.
+    """How the rows of a series are divided into groups and numbered, as the index stores it."""
+
+    # How many rows each group has.
     sizes: list[Annotated[int, Meta(ge=1, le=1 << 32)]] = []
-    # For each run of rows with consecutive numbers: how many numbers are passed over before it, and its length.
+    # For each stretch of rows with consecutive numbers: how many numbers are skipped before it, and its length.
     runs: list[tuple[Count, Count]] = []
     # The labels whose folder in a key is not the label itself.
     class_folders: list[tuple[int | str, str]] = []
 
 
 class RowMap:
-    """Between a row's place in its series, its group and its number."""
+    """Converts between a row's position in its series, its group, and the number in its computed key.
+
+    Positions and numbers differ because a rejected or dropped row leaves a gap in the numbers.
+    """
 
     def __init__(self, series: Series, layout: SeriesLayout) -> None:
         self.group_starts = list(accumulate(layout.sizes, initial=0))
-        self._run_starts = list(accumulate((length for _, length in layout.runs), initial=0))
-        passed = accumulate(passed for passed, _ in layout.runs)
-        self._run_numbers = [series.first + gap + start for gap, start in zip(passed, self._run_starts, strict=False)]
+        # The position and the number of each stretch's first row. The positions end with the count of all rows.
+        self._stretch_rows = list(accumulate((length for _, length in layout.runs), initial=0))
+        skipped_so_far = accumulate(skipped for skipped, _ in layout.runs)
+        self._stretch_numbers = [
+            series.first + skipped + row for skipped, row in zip(skipped_so_far, self._stretch_rows, strict=False)
+        ]
         self._class_folders = dict(layout.class_folders)
         self._series = series
 
     def fits(self) -> bool:
+        """Return whether the series and its layout agree on how many groups, rows and numbered rows there are."""
         series = self._series
         numbered = 0 if series.stem is None else series.samples
-        found = len(self.group_starts) - 1, self.group_starts[-1], self._run_starts[-1]
-        return found == (series.groups, series.samples, numbered)
+        counts = len(self.group_starts) - 1, self.group_starts[-1], self._stretch_rows[-1]
+        return counts == (series.groups, series.samples, numbered)
 
     def key(self, row: int, label: Label) -> str:
-        run = bisect_right(self._run_starts, row) - 1
+        """Return the computed key of the row at this position in the series."""
+        stretch = bisect_right(self._stretch_rows, row) - 1
         folder = "" if label is None else self._class_folders.get(label, str(label))
-        return self._series.key(folder, self._run_numbers[run] + row - self._run_starts[run])
+        number = self._stretch_numbers[stretch] + row - self._stretch_rows[stretch]
+        return self._series.key(folder, number)
 
     def row_with(self, number: int) -> int | None:
-        run = bisect_right(self._run_numbers, number) - 1
-        if run < 0:
+        """Return the position of the row whose key has this number, or None if no row has it."""
+        stretch = bisect_right(self._stretch_numbers, number) - 1
+        if stretch < 0:
             return None
-        row = self._run_starts[run] + number - self._run_numbers[run]
-        return row if row < self._run_starts[run + 1] else None
+        row = self._stretch_rows[stretch] + number - self._stretch_numbers[stretch]
+        return row if row < self._stretch_rows[stretch + 1] else None
 
 
 def stem_and_number(key: str) -> tuple[str, int] | None:
-    """Of a key that may be a computed one."""
+    """Return the stem and the number of a key that ends as computed keys do, in `STEM-000042`, or else None."""
     stem, dash, digits = key.rpartition("/")[2].rpartition("-")
-    is_number = dash and digits.isascii() and digits.isdigit() and len(digits) <= _LONGEST_NUMBER
-    return (stem, int(digits)) if is_number and digits == f"{int(digits):06d}" else None
+    is_number = dash and digits.isascii() and digits.isdigit() and len(digits) <= _MAX_NUMBER_DIGITS
+    if is_number and digits == f"{int(digits):06d}":
+        return stem, int(digits)
+    return None
 
 
 def id_stem(key: str, folder: str, naming: Naming) -> str:
-    """What the ids of a sample's files start with."""
+    """Return what the ids of a sample's files start with: its key, under the split's `folder`.
+
+    The folder is added only if the source's own ids do not tell the split, and the key lacks it.
+    """
     return key if naming.split_in_ids else folder + key.removeprefix(folder)
 
 
 def open_line(line: bytes, naming: Naming) -> tuple[str | None, Label, str, bytes | None]:
-    """The key if the line has one, the label, and the field and content of the file that its sample would have
-    if it were not grouped. Raises ValueError."""
+    """Parse one line of a group, and return its sample as it would be stored if it were not grouped.
+
+    The result is the sample's key (None if the line has none), its label, and the field and the content of its one
+    file. That file is a text file if the sample's only value is a string, and otherwise the JSON of its plain values.
+    The content is None if there are no values. Raises ValueError.
+    """
     try:
-        # Its cells stay encoded, since an array takes long to decode and to encode again.
+        # The cells stay encoded where they can, since an array takes long to decode and to encode again.
         cells: dict[str, Any] = _CELLS.decode(line)
         is_encoded = "$map" not in cells
     except msgspec.DecodeError:
@@ -96,21 +120,30 @@ def open_line(line: bytes, naming: Naming) -> tuple[str | None, Label, str, byte
     if not is_encoded:
         cells = values.decode_values(line)
     key = cells.pop(KEY_FIELD, None)
-    if key is not None and type(key := _decoded(key)) is not str:
-        raise ValueError("its key is not text")
-    label, name = None, naming.label_field
-    if name in cells and ((value := _decoded(cells[name])) is None or values.fits_the_index(value)):
-        label = value
-        if naming.label_in_ids and len(cells) > 1:
-            del cells[name]
+    if key is not None:
+        key = _decoded(key)
+        if type(key) is not str:
+            raise ValueError("its key is not text")
+    label = None
+    label_field = naming.label_field
+    if label_field in cells:
+        value = _decoded(cells[label_field])
+        if value is None or values.fits_the_index(value):
+            label = value
+            if naming.label_in_ids and len(cells) > 1:
+                del cells[label_field]
+    if not cells:
+        return key, label, VALUES, None
     if len(cells) == 1:
         ((name, cell),) = cells.items()
-        is_text = not is_encoded or memoryview(cell)[0] == ord('"')
-        if is_text and (text := values.as_text_file(name, _decoded(cell))) is not None:
+        may_be_text = not is_encoded or memoryview(cell)[0] == ord('"')
+        text = values.as_text_file(name, _decoded(cell)) if may_be_text else None
+        if text is not None:
             return key, label, name, text
     encode = msgspec.json.encode if is_encoded else values.encode_values
-    return key, label, VALUES, encode(cells) if cells else None
+    return key, label, VALUES, encode(cells)
 
 
 def _decoded(cell: Any) -> Any:
+    """Return a cell's value, and parse the cell first if it is still raw JSON."""
     return values.decode_json(bytes(cell)) if type(cell) is Raw else cell

@@ -1,4 +1,4 @@
-"""Where keys come from, and what is derived from one."""
+"""Finding, reading and making encryption keys, and deriving other keys from one."""
 
 import os
 import re
@@ -24,7 +24,7 @@ class MissingKeyError(EncryptionKeyError):
 
 
 class Key:
-    """32 secret bytes. Its text form is its fingerprint, so that it cannot reach a log by accident."""
+    """An encryption key of 32 secret bytes. It prints as its fingerprint, so that it cannot reach a log by accident."""
 
     def __init__(self, secret: bytes) -> None:
         if len(secret) != 32:
@@ -33,6 +33,7 @@ class Key:
         self.fingerprint = self.derive("fingerprint")[:8].hex()
 
     def derive(self, purpose: str, length: int = 32) -> bytes:
+        """Return a key of `length` bytes for one purpose. Keys for different purposes are unrelated."""
         return blake3(self.secret, derive_key_context=f"nra-pipeline 1 {purpose}").digest(length)
 
     def __repr__(self) -> str:
@@ -47,42 +48,52 @@ KeyLike = Key | bytes | str | os.PathLike[str]
 
 
 def key_folder() -> Path:
+    """Return the folder of key files: NRA_KEY_DIR, or else `nra-pipeline/keys` in the user's config folder."""
     if folder := os.environ.get("NRA_KEY_DIR"):
         return user_path(folder)
     return Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config") / "nra-pipeline" / "keys"
 
 
 def key_path(name: str | os.PathLike[str]) -> Path:
-    """A bare name is a file in the key folder, unless the current folder has a `.key` file of that name."""
+    """Return the path of the key file that `name` stands for.
+
+    A bare name means NAME.key in the key folder. A name is taken as a path if it is a path object, holds a slash, or
+    holds a dot and names a file in the current folder.
+    """
     text = os.fspath(name)
     if not isinstance(name, str) or os.sep in text or ("." in text and os.path.isfile(text)):
         return user_path(text)
     return key_folder() / f"{text.removesuffix('.key')}.key"
 
 
-def _holds_digits(text: str) -> bool:
-    """Whether a name is really a key, perhaps mistyped. It must then never be repeated in a message."""
+def _looks_like_a_key(text: str) -> bool:
+    """Return whether a key's name is really the key itself, perhaps mistyped. No message may then repeat it."""
     return bool(re.search(r"[0-9a-fA-F]{40}", text)) and not os.path.exists(text)
 
 
 def load_key(given: KeyLike) -> Key:
+    """Return the key that is given as a Key, 32 bytes, 64 hex digits, a name in the key folder or a file's path."""
     if isinstance(given, Key):
         return given
     if isinstance(given, bytes):
         return Key(given)
-    if isinstance(given, str) and _holds_digits(given):
+    if isinstance(given, str) and _looks_like_a_key(given):
         return parse_key(given, "The key that was given")
     if not os.fspath(given).strip():
         raise UsageError("The key's name is empty. Name a key, or leave the option out.")
-    return _read(key_path(given))
+    return _read_key_file(key_path(given))
 
 
 def writing_key(named: KeyLike | None, *, may_create: bool, announce: Callable[[str], object] = print) -> Key:
-    """The named key, else NRA_ENCRYPTION_KEY, else NRA_KEY_FILE, else the default in the key folder."""
+    """Return the key to encrypt with: `named`, else NRA_ENCRYPTION_KEY, else NRA_KEY_FILE, else the default key file.
+
+    If there is none and `may_create` is set, the default key file is made and `announce` is told so.
+    """
     if named is not None:
         return load_key(named)
-    for key in _from_environment():
-        return key
+    environment_key = next(_keys_in_environment(), None)
+    if environment_key is not None:
+        return environment_key
     default = key_path(DEFAULT_NAME)
     if not default.exists():
         if not may_create:
@@ -90,43 +101,49 @@ def writing_key(named: KeyLike | None, *, may_create: bool, announce: Callable[[
                 f"There is no encryption key. Run `nra-pipeline keygen` and back its file up, or set {_VARIABLE} "
                 "or NRA_KEY_FILE. None is made for a served or Hub-bound build: it could be lost with the machine."
             )
-        # Another build may be making it at this moment, and then that one counts.
+        # Another build may be making the default key at this moment. If it wins the race, its key is used.
         with suppress(FileExistsError):
-            made = make_key(default)
+            new_key = make_key(default)
             announce(
-                f"Made the key {default} (fingerprint {made.fingerprint}). Back it up: no other opens the archive."
+                f"Made the key {default} (fingerprint {new_key.fingerprint}). Back it up: no other opens the archive."
             )
-    return _read(default)
+    return _read_key_file(default)
 
 
 def reading_key(fingerprint: str | None, given: KeyLike | None = None, *, address: str = "The archive") -> Key:
-    """The key with this fingerprint: `given`, or else any in the environment or the key folder.
+    """Return the key that has this fingerprint: `given` if there is one, or else any in the environment or key folder.
 
-    Stock-written archives have no fingerprint, and get the key that a build would use.
+    Stock-written archives have no fingerprint, and get the key that a build would use. If no key fits, this raises
+    MissingKeyError where the user named and set no key, and EncryptionKeyError otherwise.
     """
-    offered, kept = [], []
+    named_keys = []
+    folder_keys = []
     complaint = ""
     if given is not None:
-        offered.append(load_key(given))
+        named_keys.append(load_key(given))
     else:
         try:
-            for key in _from_environment():
-                offered.append(key)
+            for key in _keys_in_environment():
+                named_keys.append(key)
         except EncryptionKeyError as error:
+            # With a fingerprint, the right key may still be found in the key folder.
             if fingerprint is None:
                 raise
             complaint = f" {error}"
-        for path in sorted(key_folder().glob("*.key" if fingerprint else f"{DEFAULT_NAME}.key")):
+        pattern = "*.key" if fingerprint else f"{DEFAULT_NAME}.key"
+        for path in sorted(key_folder().glob(pattern)):
             with suppress(EncryptionKeyError):
-                kept.append(_read(path))
-    tried = offered + kept
-    for key in tried:
+                folder_keys.append(_read_key_file(path))
+    candidates = named_keys + folder_keys
+    for key in candidates:
         if fingerprint in (None, key.fingerprint):
             return key
     needed = f"the key with fingerprint {fingerprint}" if fingerprint else "a key"
-    found = f"the wrong key was found ({', '.join(key.fingerprint for key in tried)})" if tried else "no key was found"
-    raise (EncryptionKeyError if offered or complaint else MissingKeyError)(
-        f"{address} needs {needed}, and {found}. Set {_VARIABLE} or NRA_KEY_FILE, "
+    wrong_fingerprints = ", ".join(key.fingerprint for key in candidates)
+    outcome = f"the wrong key was found ({wrong_fingerprints})" if candidates else "no key was found"
+    error_type = EncryptionKeyError if named_keys or complaint else MissingKeyError
+    raise error_type(
+        f"{address} needs {needed}, and {outcome}. Set {_VARIABLE} or NRA_KEY_FILE, "
         f"or put the key's file in {key_folder()}.{complaint}"
     )
 
@@ -149,14 +166,20 @@ def make_key(path: Path) -> Key:
     return key
 
 
-def _from_environment() -> Iterator[Key]:
-    if (text := os.environ.get(_VARIABLE, "")).strip():
+def _keys_in_environment() -> Iterator[Key]:
+    """Yield the key in NRA_ENCRYPTION_KEY and then the key in NRA_KEY_FILE, for each variable that is set."""
+    text = os.environ.get(_VARIABLE, "")
+    if text.strip():
         yield parse_key(text, _VARIABLE)
-    if path := os.environ.get("NRA_KEY_FILE", "").strip():
-        yield parse_key(path, "NRA_KEY_FILE") if _holds_digits(path) else _read(user_path(path))
+    path = os.environ.get("NRA_KEY_FILE", "").strip()
+    if _looks_like_a_key(path):
+        yield parse_key(path, "NRA_KEY_FILE")
+    elif path:
+        yield _read_key_file(user_path(path))
 
 
-def _read(path: Path) -> Key:
+def _read_key_file(path: Path) -> Key:
+    """Return the key in a key file. Raise EncryptionKeyError if the file cannot be read or holds no key."""
     try:
         with path.open("rb") as file:
             content = file.read(_MAX_KEY_FILE_BYTES)
@@ -165,12 +188,18 @@ def _read(path: Path) -> Key:
             f"The key file {path} cannot be read: {error.strerror}. Check its name, or run `nra-pipeline keygen`."
         ) from None
     try:
-        return parse_key(decode_text(content), f"The key file {path}")
+        text = decode_text(content)
     except UnicodeDecodeError:
-        return parse_key("", f"The key file {path}")
+        # A file that is not text is refused below, like any other that holds no key.
+        text = ""
+    return parse_key(text, f"The key file {path}")
 
 
 def parse_key(text: str, where: str) -> Key:
+    """Return the key whose 64 hex digits are in `text`. `where` names the text's origin in the error.
+
+    Comment lines, line breaks, quotes, `0x` and a leading `export NRA_ENCRYPTION_KEY=` are all allowed.
+    """
     lines = [line for line in map(str.strip, text.splitlines()) if line and not line.startswith("#")]
     digits = re.sub(rf"^(export\s+)?{_VARIABLE}\s*=\s*", "", "".join(lines)).strip("\"'").removeprefix("0x")
     if not _HEX_KEY.fullmatch(digits):

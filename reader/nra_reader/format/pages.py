@@ -19,6 +19,7 @@ OFFSET = struct.Struct("<Q")
 
 
 def seal_page(content: Any, crypto: Crypto, identity: bytes, table: str, number: int) -> bytes:
+    """Return `content` as page `number` of `table`: encoded, compressed, and sealed so that it opens only there."""
     encoded = msgspec.msgpack.encode(content)
     if len(encoded) > MAX_INDEX_PAGE_BYTES:
         raise BuildError(f"One page of the index is past {MAX_INDEX_PAGE_BYTES // MiB} MiB. Split the largest files.")
@@ -26,6 +27,7 @@ def seal_page(content: Any, crypto: Crypto, identity: bytes, table: str, number:
 
 
 def open_page(sealed: bytes, crypto: Crypto, identity: bytes, table: str, number: int) -> bytes:
+    """Return the MessagePack of a page that was sealed to this identity, table and number. Raises FailedCheck."""
     frame = crypto.open_page(sealed, _place(identity, table, number))
     try:
         size = zstandard.frame_content_size(frame)
@@ -37,6 +39,7 @@ def open_page(sealed: bytes, crypto: Crypto, identity: bytes, table: str, number
 
 
 def decode_page(page: bytes | memoryview, decoder: msgspec.msgpack.Decoder[T]) -> T:
+    """Decode a page's MessagePack. Raise FailedCheck if it is malformed, or is not of the decoder's type."""
     try:
         return decoder.decode(page)
     except (msgspec.MsgspecError, ValueError, OverflowError, TypeError, RecursionError) as error:
@@ -44,7 +47,11 @@ def decode_page(page: bytes | memoryview, decoder: msgspec.msgpack.Decoder[T]) -
 
 
 def write_table(sealed_pages: Iterable[bytes], append: Callable[[bytes], int]) -> Table:
-    """`append` adds bytes to the file and gives the offset that they got."""
+    """Write a table's pages and then the directory of their offsets, and return where that directory lies.
+
+    `append` adds bytes to the file and returns the offset that they got. The directory ends with its own offset, which
+    is where the last page ends.
+    """
     offsets = [append(page) for page in sealed_pages]
     if not offsets:
         return Table()
@@ -54,4 +61,5 @@ def write_table(sealed_pages: Iterable[bytes], append: Callable[[bytes], int]) -
 
 
 def _place(identity: bytes, table: str, number: int) -> bytes:
+    """Return the bytes that a page is sealed to: its file's identity, its number and its table's name."""
     return identity + OFFSET.pack(number) + table.encode()

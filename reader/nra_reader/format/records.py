@@ -1,4 +1,4 @@
-"""The records of our index, as they are stored. Arrays keep the many small ones short."""
+"""The records of our index, as they are stored. The many small records are arrays, since maps are longer."""
 
 from typing import Annotated, Any
 
@@ -11,7 +11,7 @@ ENTRIES_PER_PAGE = 64
 VALUES = ""
 KEY_FIELD = "__key__"
 
-# Upper bounds keep every sum of these within what a file system or a length can take.
+# The upper bounds keep every sum of such numbers within what a file system or a length can take.
 Count = Annotated[int, Meta(ge=0, le=1 << 56)]
 BlockBytes = Annotated[int, Meta(ge=0, le=MAX_BLOCK_BYTES)]
 StoredBytes = Annotated[int, Meta(ge=1, le=MAX_BLOCK_BYTES + 4 * MiB)]
@@ -22,17 +22,20 @@ Facts = dict[str, Any] | None
 
 
 class Extent(Struct, array_like=True, gc=False, frozen=True):
-    """One chunk of a file: a block, and a stretch of its content."""
+    """Where one chunk of a file lies: in which stored block, and at which bytes of that block's content."""
 
     volume: VolumeNumber
     offset: Count
     stored_size: StoredBytes
+    # The nonce of an encrypted block, or the CRC of a plain one.
     check: bytes | int
     start: BlockBytes
     size: BlockBytes
 
 
 class File(Struct, array_like=True, gc=False):
+    """One file of a sample, which holds a field's value. Its bytes are its extents' bytes, joined."""
+
     field: str
     kind: str
     # The whole id, or what follows the sample's key in it.
@@ -41,6 +44,7 @@ class File(Struct, array_like=True, gc=False):
     extents: list[Extent]
 
     def id(self, key: str) -> str:
+        """Return the file's whole id, given its sample's key."""
         return key + self.name if self.follows_key else self.name
 
     @property
@@ -49,25 +53,31 @@ class File(Struct, array_like=True, gc=False):
 
 
 class Entry(Struct, array_like=True, gc=False):
+    """One sample in the index."""
+
     key: str
     label: Label
     files: list[File]
 
 
 class Rejected(Struct, array_like=True, gc=False):
+    """A sample that the build left out, with the shard that it came from and the reason."""
+
     key: str
     shard: str
     reason: str
 
 
 class Table(Struct, array_like=True, frozen=True):
-    """Pages, found through a directory of `pages + 1` offsets."""
+    """Where a table of the index lies. At the offset `directory` are `pages + 1` offsets, which delimit its pages."""
 
     directory: Count = 0
     pages: Count = 0
 
 
 class Totals(Struct):
+    """The counts and the sizes of some samples. `Info` says what each means."""
+
     samples: Count = 0
     files: Count = 0
     rejected: Count = 0
@@ -81,27 +91,34 @@ class Totals(Struct):
 
 
 class Contents(Struct):
-    """What a run of samples adds up to."""
+    """The totals, the splits and the fields of consecutive samples, such as a volume's or a whole archive's."""
 
     totals: Totals = field(default_factory=Totals)
-    # The splits in sample order, each with its length. A split may have several runs.
+    # The split and the length of each stretch of samples, in order. A split may have several stretches.
     runs: list[tuple[str | None, Count]] = field(default_factory=list)
     # Each field's type, and how many samples have a value for it.
     fields: dict[str, tuple[str, Count]] = field(default_factory=dict)
 
     def add_run(self, split: str | None, length: int) -> None:
+        """Append `length` samples of a split. They extend the last stretch if that has the same split."""
         if self.runs and self.runs[-1][0] == split:
             length += self.runs.pop()[1]
         if length:
             self.runs.append((split, length))
 
     def add_field(self, name: str, kind: str, count: int) -> None:
-        known, earlier = self.fields.get(name, (kind, 0))
-        kinds = {known, kind} - {"null"}
-        merged = "mixed" if len(kinds) > 1 else kinds.pop() if kinds else "null"
-        self.fields[name] = merged, earlier + count
+        """Count `count` more samples that have this field. Two different types, other than null, merge to "mixed"."""
+        earlier_kind, earlier_count = self.fields.get(name, (kind, 0))
+        if earlier_kind in (kind, "null"):
+            merged_kind = kind
+        elif kind == "null":
+            merged_kind = earlier_kind
+        else:
+            merged_kind = "mixed"
+        self.fields[name] = merged_kind, earlier_count + count
 
     def add(self, other: "Contents") -> None:
+        """Add the contents of the samples that follow these."""
         for name in Totals.__struct_fields__:
             setattr(self.totals, name, getattr(self.totals, name) + getattr(other.totals, name))
         for split, length in other.runs:
@@ -111,6 +128,7 @@ class Contents(Struct):
 
     @property
     def splits(self) -> dict[str, int]:
+        """The number of samples in each split. Samples with no split are left out."""
         counts: dict[str, int] = {}
         for split, length in self.runs:
             if split is not None:
@@ -119,12 +137,16 @@ class Contents(Struct):
 
     @property
     def missing(self) -> dict[str, int]:
+        """The number of samples that lack each field, for the fields that any sample lacks."""
         samples = self.totals.samples
         return {name: samples - count for name, (_, count) in self.fields.items() if count < samples}
 
 
 class Naming(Struct, frozen=True):
-    """What a source's file ids tell. The stock client has nothing else to find a split or a label by."""
+    """The label's field, and whether a source's file ids tell each sample's label and split.
+
+    The stock client has nothing but the ids to find a split or a label by.
+    """
 
     label_field: str | None
     label_in_ids: bool
@@ -140,7 +162,7 @@ class Descriptor(Struct):
     # What the source said of its fields beyond their values' types, such as label names.
     features: dict[str, dict[str, Any]] = field(default_factory=dict)
     number: VolumeNumber = 0
-    # The stock manifest has no seal of its own.
+    # The stock manifest's hash is kept here, since that manifest has no seal of its own.
     manifest_hash: bytes = b""
     # In a root, the sums over its volumes.
     volume_bytes: Count = 0
@@ -148,7 +170,7 @@ class Descriptor(Struct):
 
 
 class Volume(Struct, array_like=True):
-    """All that a reader needs of a volume, so that it need not open each."""
+    """A root's record of one volume. It has all that a reader needs, so that the reader need not open each volume."""
 
     digest: bytes
     size: Count
@@ -157,5 +179,5 @@ class Volume(Struct, array_like=True):
     manifest_offset: Count
     manifest_hash: bytes
     tables: dict[str, Table]
-    # What extents call it. In version 1 that is its position.
+    # The number by which extents name this volume. It is None in version 1, where they use the volume's position.
     number: VolumeNumber | None = None

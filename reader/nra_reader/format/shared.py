@@ -1,4 +1,7 @@
-"""The root's table of blocks that volumes share. Through it a volume stays as it is when another's blocks move."""
+"""The root's table of the blocks that volumes share.
+
+A volume refers to another's blocks through this table, so that it stays unchanged when those blocks move.
+"""
 
 from collections.abc import Mapping
 
@@ -6,7 +9,7 @@ from blake3 import blake3
 
 from nra_reader.format.records import Extent
 
-# In the place of a volume's number. The extent's offset is then a key of the table.
+# An extent of a shared block has this as its volume's number. Its offset is then a key of the table.
 SHARED = (1 << 32) - 1
 _KEYS_PER_BUCKET = 256
 
@@ -15,15 +18,20 @@ Places = dict[int, tuple[int, int]]
 
 
 def as_shared(digest: bytes, extents: list[Extent]) -> list[Extent]:
-    """The extents of the file with this digest, with nothing of where its blocks lie."""
+    """Return a file's extents with a key of the shared table in the place of each block's volume and offset.
+
+    The keys come from the file's `digest`, and do not depend on where its blocks lie.
+    """
     shared = []
-    for number, one in enumerate(extents):
-        key = blake3(ascii((digest[:16], number, one.stored_size, one.check)).encode()).digest(7)
-        shared.append(Extent(SHARED, int.from_bytes(key), one.stored_size, one.check, one.start, one.size))
+    for number, extent in enumerate(extents):
+        key_bytes = blake3(ascii((digest[:16], number, extent.stored_size, extent.check)).encode()).digest(7)
+        table_key = int.from_bytes(key_bytes)
+        shared.append(Extent(SHARED, table_key, extent.stored_size, extent.check, extent.start, extent.size))
     return shared
 
 
 def buckets_of(places: Mapping[int, tuple[int, int]]) -> list[Places]:
+    """Return the pages of the shared table. A key lies in the page `key % number of pages`."""
     buckets: list[Places] = [{} for _ in range(0, len(places), _KEYS_PER_BUCKET)]
     for key in sorted(places):
         buckets[key % len(buckets)][key] = places[key]

@@ -10,7 +10,7 @@ import json
 import math
 from decimal import Decimal
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import msgspec
 
@@ -25,21 +25,27 @@ _TIMES = {"$datetime": datetime.datetime, "$date": datetime.date, "$time": datet
 
 
 def type_name(value: Any) -> str:
-    return _TYPE_NAMES.get(type(value)) or ("tensor" if is_array(value) else type(value).__name__.lower())
+    """Return the name under which the index records a value's type, such as `int`, `text` or `tensor`."""
+    name = _TYPE_NAMES.get(type(value))
+    if name:
+        return name
+    return "tensor" if is_array(value) else type(value).__name__.lower()
 
 
 def is_array(value: Any) -> bool:
+    """Return whether a value is a NumPy array, without importing NumPy."""
     return type(value).__name__ == "ndarray"
 
 
 def fits_the_index(label: Any) -> bool:
+    """Return whether a label can be kept in an index entry: a 64-bit integer, or a short printable string."""
     if type(label) is int:
         return -(1 << 63) <= label < 1 << 63
     return type(label) is str and len(label) < 256 and label.isprintable()
 
 
 def as_text_file(name: str, value: Any) -> bytes | None:
-    """The content of a text file that gives this field back unchanged, if there is one."""
+    """Return a field's value as the content of a text file, or None if a reader would not get it back unchanged."""
     # A reader would take a leading U+FEFF for a byte order mark, and an early NUL for a sign of UTF-16.
     if type(value) is str and name and value[:1] != "\ufeff" and "\0" not in value[:2]:
         try:
@@ -50,15 +56,17 @@ def as_text_file(name: str, value: Any) -> bytes | None:
 
 
 def encode_values(values: dict[str, Any]) -> bytes:
-    """Raises ValueError for a value that cannot be stored."""
+    """Return a sample's plain values as one JSON object. Raise ValueError for a value that cannot be stored."""
     tagged = _tag(values, 0)
     try:
         return msgspec.json.encode(tagged)
     except UnicodeEncodeError:
+        # msgspec refuses a lone surrogate, and Python's encoder escapes it.
         return json.dumps(tagged, separators=(",", ":")).encode()
 
 
 def decode_values(content: bytes) -> dict[str, Any]:
+    """Return the plain values that `encode_values` stored. The slower parser runs only if there may be a `$` tag."""
     values = json.loads(content, object_hook=_untag) if b'"$' in content else decode_json(content)
     if not isinstance(values, dict):
         raise ValueError("it holds no JSON object")
@@ -66,6 +74,7 @@ def decode_values(content: bytes) -> dict[str, Any]:
 
 
 def decode_json(content: bytes | str) -> Any:
+    """Parse JSON with msgspec, which is fast, and with Python's parser if msgspec refuses it."""
     try:
         return msgspec.json.decode(content)
     except (msgspec.DecodeError, UnicodeError):
@@ -74,12 +83,14 @@ def decode_json(content: bytes | str) -> Any:
 
 
 def encode_array(array: "NDArray[Any]") -> bytes:
+    """Return an array as the bytes of a .npy file, in row-major order and without pickle."""
     import numpy as np
 
+    # Arrays of NumPy's own numbers, the usual case, take a faster way with a cached header.
     if array.dtype.kind in "biufc" and array.dtype.isbuiltin == 1:
         return _array_header(array.dtype.str, array.shape) + array.tobytes()
     if array.dtype.type.__module__ == "ml_dtypes":
-        # A .npy file has no name for bfloat16 and its kin, so the name goes in that of a record's one field.
+        # A .npy file has no name for types such as bfloat16, so the one field of a record type carries that name.
         array = array.view([(f"{_ML_DTYPES}{array.dtype.name}", f"<u{array.itemsize}")])
     file = io.BytesIO()
     np.lib.format.write_array(file, np.asarray(array, order="C"), allow_pickle=False)
@@ -88,14 +99,16 @@ def encode_array(array: "NDArray[Any]") -> bytes:
 
 @lru_cache(256)
 def _array_header(dtype: str, shape: tuple[int, ...]) -> bytes:
-    """Making one takes ten times as long as copying a vector."""
+    """Return the .npy header for a type and shape. Making one takes ten times as long as copying a vector."""
     import numpy as np
 
-    np.lib.format.write_array_header_1_0(file := io.BytesIO(), {"descr": dtype, "fortran_order": False, "shape": shape})
+    file = io.BytesIO()
+    np.lib.format.write_array_header_1_0(file, {"descr": dtype, "fortran_order": False, "shape": shape})
     return file.getvalue()
 
 
 def decode_array(content: bytes) -> "NDArray[Any]":
+    """Return the array in a .npy file, as a copy that can be written to. No pickle is ever loaded."""
     import numpy as np
 
     file = io.BytesIO(content)
@@ -103,15 +116,21 @@ def decode_array(content: bytes) -> "NDArray[Any]":
     read_header = np.lib.format.read_array_header_1_0 if version == (1, 0) else np.lib.format.read_array_header_2_0
     shape, by_column, dtype = read_header(file)
     if dtype.names and len(dtype.names) == 1 and dtype.names[0].startswith(_ML_DTYPES):
+        # This is how `encode_array` stores types such as bfloat16.
         import ml_dtypes
 
         dtype = np.dtype(getattr(ml_dtypes, dtype.names[0].removeprefix(_ML_DTYPES)))
     # Unlike `np.load`, this never takes more memory than the file's length, whatever shape it claims.
     array = np.frombuffer(content, dtype, math.prod(shape), file.tell())
-    return array.reshape(shape, order="F" if by_column else "C").copy()
+    order: Literal["F", "C"] = "F" if by_column else "C"
+    return array.reshape(shape, order=order).copy()
 
 
 def _tag(value: Any, depth: int) -> Any:
+    """Return a value in a form that JSON can hold. Each part that JSON has no type for becomes `{"$TYPE": ...}`.
+
+    `depth` is how deeply the value is nested. Raises ValueError for a value that cannot be stored.
+    """
     if value is None or type(value) in (str, bool, int):
         return value
     if depth > MAX_NESTING:
@@ -121,6 +140,7 @@ def _tag(value: Any, depth: int) -> Any:
     if isinstance(value, dict):
         if all(type(name) is str and name[:1] != "$" for name in value):
             return {name: _tag(item, depth + 1) for name, item in value.items()}
+        # JSON's keys must be strings, and a key that starts with `$` could be taken for a tag.
         return {"$map": [[_tag(name, depth + 1), _tag(item, depth + 1)] for name, item in value.items()]}
     if isinstance(value, list | tuple):
         items = [_tag(item, depth + 1) for item in value]
@@ -144,6 +164,7 @@ def _tag(value: Any, depth: int) -> Any:
 
 
 def _untag(mapping: dict[str, Any]) -> Any:
+    """Return the value that a JSON object such as `{"$bytes": ...}` stands for. Any other object is left as it is."""
     if len(mapping) != 1:
         return mapping
     ((tag, body),) = mapping.items()
@@ -167,7 +188,9 @@ def _untag(mapping: dict[str, Any]) -> Any:
         case "$array":
             import numpy as np
 
-            dtype, shape, numbers = np.dtype(body[0]), body[1], body[2]
+            dtype = np.dtype(body[0])
+            shape = body[1]
+            numbers = body[2]
             if dtype.kind not in "biuf":
                 raise ValueError(f"an array of {dtype} is not made of numbers")
             return np.array(numbers, dtype).reshape(shape)

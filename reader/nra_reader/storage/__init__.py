@@ -22,20 +22,25 @@ def open_storage(
     cache_size: int | str = "10GB",
     pin_by: Identify | None = None,
 ) -> Storage:
-    """`token` is for the Hub alone. A file on disk is never cached.
+    """Return the Storage for an archive's path, or for its http(s)://, s3:// or hf:// address.
 
-    With `pin_by` it outlasts the publishing of newer versions. A check of what lies at an address leaves that out.
+    `token` is used for the Hub alone. With `cache_dir`, remote bytes are cached there; a file on disk never is.
+
+    With `pin_by`, which gives an archive's identity, the storage goes on reading the version that it opened after a
+    newer one is published. A caller that checks what lies at the address leaves `pin_by` out.
     """
     text = os.fspath(address)
     if not is_remote(text.strip()):
-        if re.match(r"[a-z][a-z0-9+.-]+://|(https?|hf|s3):/", text, re.IGNORECASE) and not os.path.exists(text):
-            # The second form is what pathlib makes of a URL.
+        # This matches an unknown scheme, and the single slash that pathlib leaves of a URL's two.
+        looks_like_url = re.match(r"[a-z][a-z0-9+.-]+://|(https?|hf|s3):/", text, re.IGNORECASE)
+        if looks_like_url and not os.path.exists(text):
             shown = public_address(re.sub(r":/+", "://", text, count=1))
             raise UsageError(f"{shown}: name a file, or give an http://, https://, s3:// or hf:// address as a string.")
-        local = LocalStorage(path := user_path(text))
+        path = user_path(text)
+        local = LocalStorage(path)
         return PinnedStorage(local, os.path.realpath(path), open_storage, pin_by) if pin_by else local
 
-    # Imported here, so that reading a file on disk does not wait for aiohttp.
+    # These modules are imported here, so that reading a file on disk does not wait for aiohttp.
     from nra_reader.storage.cache.storage import CachedStorage
     from nra_reader.storage.http.remote import RemoteStorage
     from nra_reader.storage.http.storage import HttpStorage
@@ -48,8 +53,8 @@ def open_storage(
     if is_s3(text):
         storage = S3Storage(parse_s3_address(text))
     else:
-        on_hub = parse_hub_address(text) if is_hub(text) else address_of_link(text)
-        storage = HubStorage(on_hub, token) if on_hub else HttpStorage(text)
+        hub_address = parse_hub_address(text) if is_hub(text) else address_of_link(text)
+        storage = HubStorage(hub_address, token) if hub_address else HttpStorage(text)
     # The Hub is read at one commit, which never changes.
     if pin_by and not isinstance(storage, HubStorage):
         storage = PinnedStorage(storage, text, open_storage, pin_by)

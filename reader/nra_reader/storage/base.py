@@ -13,42 +13,42 @@ _KEPT_PREFIX = re.compile(r"(?<![^/])kept-[0-9a-f]{32}\.(?=[^/]+\Z)")
 
 
 class Storage(Protocol):
-    """An archive's root file and the volumes beside it. Safe in threads, after fork, and when pickled."""
+    """The bytes of an archive's root file and its volumes. It is safe in threads, after fork, and when pickled."""
 
-    # For messages: it holds no credentials and no URL query.
+    # The address for messages, which holds no credentials and no URL query.
     address: str
     remote: bool
 
     def head(self, size: int) -> tuple[bytes, int]:
-        """Up to `size` bytes from the start of the root file, and that file's length. This is the first call."""
+        """Return up to `size` bytes from the start of the root file, and that file's length. Call this first."""
 
     def read(self, ranges: Sequence[Range]) -> Sequence[bytes | memoryview]:
-        """Exactly the bytes of each range, in order, or an error. Ranges come in any order, and none is empty."""
+        """Return exactly the bytes of each range, in order, or raise. Ranges come in any order, and none is empty."""
 
     def size(self, name: str) -> int:
-        """The length of one file."""
+        """Return the length of the root file or of a volume."""
 
     def prepare(self, names: Sequence[str]) -> None:
-        """Do now whatever each file needs once, so that copies in other processes inherit it."""
+        """Do each file's one-time work now, such as signing its URL, so that copies in other processes inherit it."""
 
     def forget(self, ranges: Sequence[Range]) -> bool:
-        """These bytes failed their check: drop any kept copy. True if reading them again could give others."""
+        """Drop any cached copy of ranges that failed their check. Return whether a new read could give other bytes."""
 
     def close(self) -> None: ...
 
 
 def kept_name(root: str, identity: str) -> str:
-    """The name in PREVIOUS of one version's root file."""
+    """Return the name under which PREVIOUS keeps the version with this identity of the root file named `root`."""
     return f"kept-{identity}.{root}"
 
 
 def root_name(path: str) -> str:
-    """The path with the name that a kept root file had while it was current."""
+    """Return the path with the name that a kept root file had while it was current. Other paths are unchanged."""
     return _KEPT_PREFIX.sub("", path)
 
 
 def volume_folder(root: str) -> str:
-    """The folder beside a root file that holds its volumes: `food.enc.nra` has `food.enc.volumes`.
+    """Return the folder beside a root file that holds its volumes: `food.enc.nra` has `food.enc.volumes`.
 
     The kept versions of an archive share one such folder, so that a volume is stored once for all of them.
     """

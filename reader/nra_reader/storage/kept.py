@@ -1,4 +1,4 @@
-"""Reading on in the version that was opened, from the copy that a target keeps when it publishes a newer one."""
+"""Going on reading the version that was opened, from the copy that a target keeps when it publishes a newer one."""
 
 import posixpath
 from collections.abc import Callable, Sequence
@@ -10,12 +10,12 @@ from nra_reader.storage.addresses import is_remote, is_s3
 from nra_reader.storage.base import PREVIOUS, Range, Storage, kept_name, root_name
 
 T = TypeVar("T")
-# It gives an archive's identity from the start of its root file and that file's length, or "" if it has none.
+# A function that returns an archive's identity, or "" if it has none, from its root file's start and length.
 Identify = Callable[[bytes, int], str]
 
 
 def kept_address(address: str, identity: str) -> str:
-    """Where a target keeps the version of this identity, once another has taken its place at `address`."""
+    """Return where a target keeps the version with this identity, once another has taken its place at `address`."""
     if is_remote(address) and not is_s3(address):
         url = urlsplit(address)
         return url._replace(path=_kept_path(url.path, identity)).geturl()
@@ -23,6 +23,7 @@ def kept_address(address: str, identity: str) -> str:
 
 
 def _kept_path(path: str, identity: str) -> str:
+    """Return the path in PREVIOUS of one version of the root file at `path`, which may be a kept version itself."""
     folder, name = posixpath.split(path)
     if posixpath.basename(folder) != PREVIOUS:
         folder = posixpath.join(folder, PREVIOUS)
@@ -30,34 +31,38 @@ def _kept_path(path: str, identity: str) -> str:
 
 
 class PinnedStorage:
-    """Gives the bytes of one version. When they are gone from their address, it moves to their kept copy."""
+    """A Storage that gives the bytes of one version. If they leave their address, it moves to their kept copy."""
 
     def __init__(self, storage: Storage, location: str, opener: Callable[[str], Storage], identify: Identify) -> None:
-        """`location` is the root file's whole address, with any credentials, and `opener` opens others like it."""
-        self.address, self.remote = storage.address, storage.remote
-        self._storage, self._location = storage, location
-        self._opener, self._identify = opener, identify
+        """Wrap `storage`, whose whole address with any credentials is `location`. `opener` opens other addresses."""
+        self.address = storage.address
+        self.remote = storage.remote
+        self._storage = storage
+        self._location = location
+        self._opener = opener
+        self._identify = identify
         self._start = b""
         self._identity = ""
-        # Names this version for a cache, once `head` has been read.
+        # The cache key of this version of the archive. It is empty until `head` has been read.
         self.version = ""
 
     def head(self, size: int) -> tuple[bytes, int]:
-        start, length = self._ask(lambda storage: storage.head(size))
+        """Return the start of the pinned root file and its length. The first call decides which version is pinned."""
+        start, length = self._with_fallback(lambda storage: storage.head(size))
         if not self._start:
             self._start = start
             self._identity = self._identify(start, length)
             self.version = getattr(self._storage, "version", "")
-        elif start != self._start and self._move_from(self._storage):
+        elif start != self._start and self._move_to_kept_copy(self._storage):
             # A copy of this object in another process has found the newer version.
             return self._storage.head(size)
         return start, length
 
     def read(self, ranges: Sequence[Range]) -> Sequence[bytes | memoryview]:
-        return self._ask(lambda storage: storage.read(ranges))
+        return self._with_fallback(lambda storage: storage.read(ranges))
 
     def size(self, name: str) -> int:
-        return self._ask(lambda storage: storage.size(name))
+        return self._with_fallback(lambda storage: storage.size(name))
 
     def prepare(self, names: Sequence[str]) -> None:
         self._storage.prepare(names)
@@ -69,37 +74,44 @@ class PinnedStorage:
         self._storage.close()
 
     def address_of(self, identity: str) -> str | None:
-        """The address of another version of this archive, if its target still keeps it."""
-        kept = self._kept(identity)
+        """Return the address of another version of this archive, or None if its target does not keep that version."""
+        kept = self._open_kept(identity)
         if kept is None:
             return None
         kept.close()
         return kept.address
 
-    def _ask(self, ask: Callable[[Storage], T]) -> T:
+    def _with_fallback(self, operation: Callable[[Storage], T]) -> T:
+        """Return `operation(storage)`. If that fails and this version has a kept copy, do it again on that copy."""
         storage = self._storage
         try:
-            return ask(storage)
+            return operation(storage)
         except (StorageError, ArchiveError):
-            if not self._move_from(storage):
+            if not self._move_to_kept_copy(storage):
                 raise
-        return ask(self._storage)
+        return operation(self._storage)
 
-    def _move_from(self, failed: Storage) -> bool:
-        """Whether there is another place to ask. Another thread may have moved there already."""
+    def _move_to_kept_copy(self, failed: Storage) -> bool:
+        """Switch from the storage that failed to this version's kept copy, and return whether there is such a copy.
+
+        Another thread may have switched already, which counts as success.
+        """
         if self._storage is not failed:
             return True
-        kept = self._kept(self._identity) if self._identity else None
+        kept = self._open_kept(self._identity) if self._identity else None
         if kept is None or kept.address == failed.address or kept.head(len(self._start))[0] != self._start:
             return False
         self._storage = kept
         return True
 
-    def _kept(self, identity: str) -> Storage | None:
-        """A purge writes a kept version again under the same name, so the name alone proves nothing."""
+    def _open_kept(self, identity: str) -> Storage | None:
+        """Open the kept version with this identity, or return None if it is missing or has another identity.
+
+        A purge writes a kept version again under the same name, so the name alone proves nothing.
+        """
         kept = self._opener(kept_address(self._location, identity))
         try:
-            found = self._identify(*kept.head(len(self._start)))
+            kept_identity = self._identify(*kept.head(len(self._start)))
         except (StorageError, ArchiveError):
             return None
-        return kept if found == identity else None
+        return kept if kept_identity == identity else None

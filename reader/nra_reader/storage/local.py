@@ -12,24 +12,26 @@ from typing import Any
 from nra_reader.errors import DamagedArchiveError, StorageError
 from nra_reader.storage.base import ROOT, Range, volume_folder
 
-# Every archive's, since the limit on open files is the process's.
+# The descriptors that all archives keep open are counted together, since the limit on open files is the process's.
 _kept_open: set[int] = set()
-# Enough for the header, which holds the archive's digest.
+# This many bytes cover the header, which holds the archive's digest.
 _START_BYTES = 256
 _opening = threading.Lock()
 os.register_at_fork(before=_opening.acquire, after_in_parent=_opening.release, after_in_child=_opening.release)
 
 
 class LocalStorage:
+    """An archive on disk. Its files stay open, as far as the process's limit on open files allows."""
+
     remote = False
 
     def __init__(self, path: Path) -> None:
         self.address = str(path)
         self._path = path.absolute()
-        self._open: dict[str, int] = {}
+        self._descriptors: dict[str, int] = {}
         self._volumes: Path | None = None
         self._start = b""
-        weakref.finalize(self, _close_all, self._open)
+        weakref.finalize(self, _close_all, self._descriptors)
 
     def head(self, size: int) -> tuple[bytes, int]:
         with self._opened(ROOT) as descriptor:
@@ -39,16 +41,19 @@ class LocalStorage:
                 raise StorageError(f"{self.address} is a folder. Name an .nra file.") from None
 
     def read(self, ranges: Sequence[Range]) -> list[bytes]:
+        """Return the bytes of each range. Raise DamagedArchiveError if a file ends before a range does."""
         pieces = []
         for name, offset, size in ranges:
-            if (descriptor := self._open.get(name)) is not None:
+            descriptor = self._descriptors.get(name)
+            if descriptor is not None:
                 piece = os.pread(descriptor, size, offset)
             else:
                 with self._opened(name) as descriptor:
                     piece = os.pread(descriptor, size, offset)
             if len(piece) != size:
+                path = self._path_of(name)
                 raise DamagedArchiveError(
-                    f"{self._locate(name)} is cut short: it ends before byte {offset + size:,}. Copy or build it again."
+                    f"{path} is cut short: it ends before byte {offset + size:,}. Copy or build it again."
                 )
             pieces.append(piece)
         return pieces
@@ -61,33 +66,35 @@ class LocalStorage:
             os.close(descriptor)
 
     def prepare(self, names: Sequence[str]) -> None:
-        """Files on disk need nothing."""
+        """Do nothing, since files on disk need no preparation."""
 
     def forget(self, ranges: Sequence[Range]) -> bool:
+        """Return False, since a file on disk would give the same bytes again."""
         return False
 
     def close(self) -> None:
-        _close_all(self._open)
+        _close_all(self._descriptors)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return LocalStorage, (self._path,)
 
     @contextmanager
     def _opened(self, name: str) -> Iterator[int]:
-        """The file stays open if the process can spare the descriptor. If not, it is opened for each read."""
+        """Yield a file's descriptor. The file stays open afterwards if the process can spare the descriptor."""
         with _opening:
-            if name not in self._open and len(_kept_open) < _most_kept_open(name):
-                self._open[name] = self._open_unchanged(name)
-                _kept_open.add(self._open[name])
-            kept = self._open.get(name)
-        descriptor = self._open_unchanged(name) if kept is None else kept
+            if name not in self._descriptors and len(_kept_open) < _most_kept_open(name):
+                self._descriptors[name] = self._open_unchanged(name)
+                _kept_open.add(self._descriptors[name])
+            kept_descriptor = self._descriptors.get(name)
+        descriptor = self._open_unchanged(name) if kept_descriptor is None else kept_descriptor
         try:
             yield descriptor
         finally:
-            if kept is None:
+            if kept_descriptor is None:
                 os.close(descriptor)
 
     def _open_unchanged(self, name: str) -> int:
+        """Open a file and return its descriptor. Raise if it is the root file, and starts otherwise than at first."""
         descriptor = self._open_file(name)
         # Volumes are named by their hash, so only the root file can turn into another archive.
         if name == ROOT and os.path.isfile(descriptor):
@@ -99,16 +106,19 @@ class LocalStorage:
         return descriptor
 
     def _open_file(self, name: str) -> int:
-        path = self._locate(name)
+        """Open the root file or a volume, and return its descriptor. Raise a StorageError with advice if that fails."""
+        path = self._path_of(name)
         try:
             return os.open(path, os.O_RDONLY)
         except OSError as error:
             advice = "Check the path." if name == ROOT else "Keep the folder of volumes beside its root file."
-            if name == ROOT and os.path.exists(encrypted := str(path).removesuffix(".nra") + ".enc.nra"):
+            encrypted = str(path).removesuffix(".nra") + ".enc.nra"
+            if name == ROOT and os.path.exists(encrypted):
                 advice = f"The encrypted archive of that name is {os.path.basename(encrypted)}."
             raise StorageError(f"{path}: {error.strerror}. {advice}") from None
 
-    def _locate(self, name: str) -> Path:
+    def _path_of(self, name: str) -> Path:
+        """Return the path of the root file or of a volume."""
         if name == ROOT:
             return self._path
         if self._volumes is None:
@@ -119,13 +129,18 @@ class LocalStorage:
 
 
 def _most_kept_open(name: str) -> int:
-    """A quarter of the limit. Volumes leave some of it to root files, which then outlast being replaced."""
+    """Return how many descriptors the process may have kept open, for this file to be kept open too.
+
+    That is a quarter of the limit on open files, and at most 512. Volumes leave some of those to root files, since a
+    root file that stays open can still be read after it is replaced.
+    """
     limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
     most = min(limit // 4, 512) if limit > 0 else 512
     return most if name == ROOT else most * 3 // 4
 
 
 def _close_all(descriptors: dict[str, int]) -> None:
+    """Close and forget the files that one storage keeps open."""
     while descriptors:
         descriptor = descriptors.popitem()[1]
         _kept_open.discard(descriptor)

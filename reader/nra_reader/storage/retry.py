@@ -17,84 +17,110 @@ T = TypeVar("T")
 
 FIRST_WAIT = 0.25
 LONGEST_WAIT = 20.0
-# The Hub's window is five minutes. A server that asks for far more is as good as down.
+# The Hub's rate limit resets after five minutes. A server that asks for far more is as good as down.
 MAX_RETRY_AFTER = 900.0
 # A server that has never answered is more likely misspelt than restarting.
 RETRIES_BEFORE_CONTACT = 2
 
-# The user's own seeded generator must not move because a server stumbled.
+# The jitter has its own generator, so that a retry does not advance one that the user has seeded.
 jitter = random.SystemRandom().uniform
 
 
 class UnavailableError(StorageError, TransientError):
-    """A server kept failing in a way that may pass."""
+    """A server kept failing until the retries ran out, though the failure may be temporary."""
 
 
 class RetryableError(Exception):
-    """One failed try. `cause` finishes the sentence "the server ..."."""
+    """One try failed, and another may succeed. `cause` finishes the sentence "the server ...".
+
+    `retry_after` is the seconds that the server asked us to wait. `unreachable` means that no HTTP server answered.
+    """
 
     def __init__(self, cause: str, *, status: int = 0, retry_after: float = 0, unreachable: bool = False) -> None:
-        self.cause, self.status, self.retry_after, self.unreachable = cause, status, retry_after, unreachable
+        self.cause = cause
+        self.status = status
+        self.retry_after = retry_after
+        self.unreachable = unreachable
 
 
 def raise_if_retryable(status: int, headers: Mapping[str, str]) -> None:
+    """Raise RetryableError, with any wait that the server asks for, if this HTTP status is a temporary failure."""
     if is_retryable(status):
         cause = "limits the rate of requests (429)" if status == 429 else f"answers {status}"
         raise RetryableError(cause, status=status, retry_after=retry_after(status, headers))
 
 
 def is_retryable(status: int) -> bool:
+    """Return whether an HTTP status is a temporary failure: a time-out, a rate limit, or most server errors."""
     return status in (408, 425, 429) or (status >= 500 and status not in (501, 505))
 
 
 def retry_after(status: int, headers: Mapping[str, str]) -> float:
-    """The seconds that a server asks for, or 0."""
+    """Return the seconds that a server asks us to wait, in its RateLimit or Retry-After header, or else 0."""
     # The Hub sends RateLimit with every answer; only a 429 makes it an order.
     policies = headers.get("RateLimit", "").split(",") if status == 429 else []
-    spent = [policy for policy in policies if re.search(r"\br\s*=\s*0\b", policy)]
-    if waits := re.findall(r"\bt\s*=\s*(\d+)", ",".join(spent or policies)):
+    # In each policy, `r` is the number of requests that remain, and `t` the seconds until it resets.
+    exhausted = [policy for policy in policies if re.search(r"\br\s*=\s*0\b", policy)]
+    waits = re.findall(r"\bt\s*=\s*(\d+)", ",".join(exhausted or policies))
+    if waits:
         return max(map(float, waits))
     after = headers.get("Retry-After", "").strip()
     if re.fullmatch(r"\d+(\.\d+)?", after):
         return float(after)
     with suppress(ValueError, OverflowError):
-        # By the server's own clock, which need not agree with ours.
+        # A date is measured against the server's own clock, which need not agree with ours.
         now = parsedate_to_datetime(headers["Date"]).timestamp() if "Date" in headers else time.time()
         return max(0, parsedate_to_datetime(after).timestamp() - now)
     return 0
 
 
 class RetryPolicy:
-    """Counts the failures of one request. A try that gets further than any before it starts the count again."""
+    """Counts the failures of one request, and decides whether to try again and how long to wait.
+
+    `contacted` says that the server has answered before. `progress` returns how far the work has come, such as a
+    download's bytes: a try that gets further than any before it starts the count again.
+    """
 
     def __init__(
         self, where: str, retries: int, *, contacted: bool = False, progress: Callable[[], int] = lambda: 0
     ) -> None:
-        self.where, self._retries, self._contacted = where, retries, contacted
-        self._progress, self._furthest, self._tries = progress, progress(), 0
+        self.where = where
+        self._retries = retries
+        self._contacted = contacted
+        self._progress = progress
+        self._furthest = progress()
+        self._tries = 0
 
     def wait_after(self, failure: RetryableError) -> float:
-        """The seconds until the next try. Raises when there is to be none."""
-        if (reached := self._progress()) > self._furthest:
-            self._furthest, self._tries = reached, 0
+        """Count a failure, and return the seconds to wait before the next try. Raise UnavailableError to give up.
+
+        The wait is what the server asked for, plus a backoff with jitter that doubles with each try.
+        """
+        reached = self._progress()
+        if reached > self._furthest:
+            self._furthest = reached
+            self._tries = 0
         self._tries += 1
         self._contacted = self._contacted or not failure.unreachable
-        said = f"{self.where}: the server {failure.cause}"
+        complaint = f"{self.where}: the server {failure.cause}"
         if failure.retry_after > MAX_RETRY_AFTER:
             raise UnavailableError(
-                f"{said} and asks for a wait of {format_duration(failure.retry_after)}. Try again after that."
+                f"{complaint} and asks for a wait of {format_duration(failure.retry_after)}. Try again after that."
             ) from None
         if not self._contacted and self._tries > min(self._retries, RETRIES_BEFORE_CONTACT):
-            raise UnavailableError(f"{said}. Check the address, the network and the proxy settings.") from None
+            raise UnavailableError(f"{complaint}. Check the address, the network and the proxy settings.") from None
         if self._tries > self._retries:
             raise UnavailableError(
-                f"{said}; gave up after {counted(self._tries, 'attempt')}. "
+                f"{complaint}; gave up after {counted(self._tries, 'attempt')}. "
                 "Try again later, or raise NRA_RETRIES to sit out longer outages."
             ) from None
-        return failure.retry_after + min(LONGEST_WAIT, FIRST_WAIT * 2 ** min(self._tries - 1, 30)) * jitter(0.5, 1)
+        doublings = min(self._tries - 1, 30)
+        backoff: float = min(LONGEST_WAIT, FIRST_WAIT * 2**doublings)
+        return failure.retry_after + backoff * jitter(0.5, 1)
 
 
 def with_retries(attempt: Callable[[], T], policy: RetryPolicy) -> T:
+    """Return `attempt()`, and call it again after each RetryableError, until `policy` gives up and raises."""
     while True:
         try:
             return attempt()
@@ -103,6 +129,7 @@ def with_retries(attempt: Callable[[], T], policy: RetryPolicy) -> T:
 
 
 async def with_async_retries(attempt: Callable[[], Awaitable[T]], policy: RetryPolicy) -> T:
+    """Return `await attempt()`, and call it again after each RetryableError, until `policy` gives up and raises."""
     while True:
         try:
             return await attempt()

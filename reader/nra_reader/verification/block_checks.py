@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from blake3 import blake3
-from msgspec import Struct
+from msgspec import Struct, structs
 from zlib_ng.zlib_ng import crc32
 
 from nra_reader.batching import batched_by_size
@@ -18,7 +18,7 @@ from nra_reader.reading.opening import read_head
 from nra_reader.storage import ROOT, Storage, open_storage
 from nra_reader.threads import map_ahead, map_forked
 
-# It stays in the processor's cache for all the passes over it.
+# A piece of this size stays in the processor's cache for all the passes over it.
 _PIECE_BYTES = 512 * 1024
 _BLOCKS_WORTH_PROCESSES = 4000
 
@@ -26,7 +26,7 @@ _BLOCKS_WORTH_PROCESSES = 4000
 class Block(Struct, gc=False):
     """What the index and the stock manifest say of one block."""
 
-    # Its chunk that reaches furthest.
+    # The extent of the chunk that reaches furthest into the block's content.
     extent: Extent
     crc: int | None
     # Each chunk's start, size and hash in hex.
@@ -34,91 +34,115 @@ class Block(Struct, gc=False):
 
 
 class Blocks(dict[int, Block]):
-    """Of one file, by offset."""
+    """What is expected of each block of one file, by the block's offset."""
 
     def expect(self, extent: Extent, chunk_hash: str | None, crc: int | None = None) -> None:
-        """Raises FailedCheck if this contradicts what is known."""
+        """Record that a chunk lies at `extent`, with its hash and its block's CRC where those are known.
+
+        Raises FailedCheck if the block's size or CRC contradicts what was recorded before.
+        """
         block = self.get(extent.offset)
         if block is None:
             block = self[extent.offset] = Block(extent, crc, [])
         elif extent.stored_size != block.extent.stored_size or (crc is not None and block.crc not in (None, crc)):
             raise FailedCheck(f"the block at byte {extent.offset:,} is described in two ways")
         elif extent.start + extent.size > block.extent.start + block.extent.size:
-            known = block.extent
-            block.extent = Extent(known.volume, known.offset, known.stored_size, known.check, extent.start, extent.size)
+            block.extent = structs.replace(block.extent, start=extent.start, size=extent.size)
         if crc is not None:
             block.crc = crc
-        if chunk_hash and (chunk := (extent.start, extent.size, chunk_hash)) not in block.chunks[-2:]:
+        chunk = (extent.start, extent.size, chunk_hash or "")
+        # The index and the stock manifest both name a chunk. Skipping a recent repeat saves hashing it twice.
+        if chunk_hash and chunk not in block.chunks[-2:]:
             block.chunks.append(chunk)
 
 
 class Checker:
-    """With no `content` to open blocks with, as when the key is missing, only their CRCs are checked."""
+    """Reads the blocks of one file and checks them. Each failure is recorded in `failures`, and not raised.
+
+    With no `content` to open blocks with, as when the key is missing, only their CRCs are checked. `on_bytes` is told
+    the size of each part of the file that has been checked.
+    """
 
     def __init__(
         self, storage: Storage, file: str, content: Content | None, threads: int, on_bytes: Callable[[int], object]
     ) -> None:
         # Why each bad block is bad, by offset.
         self.failures: dict[int, str] = {}
-        self._storage, self._file, self._content, self._threads = storage, file, content, threads
+        self._storage = storage
+        self._file = file
+        self._content = content
+        self._threads = threads
         self._on_bytes = on_bytes
 
     def check_all(self, head: Head, blocks: Blocks) -> bool:
-        """Read the file once. True if its digest holds."""
+        """Check every block while reading the file once, and return whether the file matches its digest."""
         offsets = sorted(blocks)
+        piece_bytes = SEGMENT_BYTES if self._storage.remote else _PIECE_BYTES
 
-        step = SEGMENT_BYTES if self._storage.remote else _PIECE_BYTES
+        def check_segment(segment: tuple[int, int]) -> tuple[bytes, int, dict[int, str]]:
+            """Check the blocks that start in a segment. Return the segment's hash, its size and those blocks' failures.
 
-        def check(segment: tuple[int, int]) -> tuple[bytes, int, dict[int, str]]:
-            start, size = segment
-            hasher, stop = blake3(), start + size
-            while start < stop:
-                some = offsets[bisect_left(offsets, start) : bisect_left(offsets, end := min(start + step, stop))]
-                inside = [blocks[at] for at in some]
-                reach = max([end, *(block.extent.offset + block.extent.stored_size for block in inside)])
-                content = memoryview(self._storage.read([(self._file, start, min(reach, head.size) - start)])[0])
-                # On to the end of the last block, unless another starts before that.
-                following = bisect_left(offsets, end)
-                end = min(reach, stop, *offsets[following : following + 1])
-                hasher.update(content[: end - start])
-                for block in inside:
+            The failures are returned since this may run in a forked process.
+            """
+            segment_start, size = segment
+            segment_end = segment_start + size
+            hasher = blake3()
+            start = segment_start
+            while start < segment_end:
+                piece_end = min(start + piece_bytes, segment_end)
+                next_block = bisect_left(offsets, piece_end)
+                piece_blocks = [blocks[offset] for offset in offsets[bisect_left(offsets, start) : next_block]]
+                # A block that starts in this piece is read whole, even if it ends after the piece.
+                block_ends = (block.extent.offset + block.extent.stored_size for block in piece_blocks)
+                read_end = max([piece_end, *block_ends])
+                content = memoryview(self._storage.read([(self._file, start, min(read_end, head.size) - start)])[0])
+                # All that was read of this segment is hashed, but the next piece must not skip the start of a block.
+                hashed_end = min(read_end, segment_end)
+                if next_block < len(offsets):
+                    hashed_end = min(hashed_end, offsets[next_block])
+                hasher.update(content[: hashed_end - start])
+                for block in piece_blocks:
                     self._check(block, content[block.extent.offset - start :][: block.extent.stored_size])
-                start = end
-            own = offsets[bisect_left(offsets, segment[0]) : bisect_left(offsets, stop)]
-            return hasher.digest(), size, {at: self.failures[at] for at in own if at in self.failures}
+                start = hashed_end
+            segment_offsets = offsets[bisect_left(offsets, segment_start) : bisect_left(offsets, segment_end)]
+            failures = {offset: self.failures[offset] for offset in segment_offsets if offset in self.failures}
+            return hasher.digest(), size, failures
 
-        # Threads spend much of their time handing over the interpreter when blocks are small.
-        forks = not self._storage.remote and len(blocks) >= _BLOCKS_WORTH_PROCESSES
+        # When blocks are small, threads spend much of their time handing over the GIL, and processes are faster.
+        use_processes = not self._storage.remote and len(blocks) >= _BLOCKS_WORTH_PROCESSES
+        parallel_map = map_forked if use_processes else map_ahead
         hashes = []
-        for segment_hash, size, failures in (map_forked if forks else map_ahead)(check, head.segments(), self._threads):
+        for segment_hash, size, failures in parallel_map(check_segment, head.segments(), self._threads):
             hashes.append(segment_hash)
             self.failures |= failures
             self._on_bytes(size)
         return head.digest_with(hashes) == head.digest
 
     def check_some(self, blocks: Iterable[Block]) -> None:
-        def check(group: list[Block]) -> int:
-            places = [(self._file, block.extent.offset, block.extent.stored_size) for block in group]
-            for block, stored in zip(group, self._storage.read(places), strict=True):
-                self._check(block, memoryview(stored))
-            return sum(size for *_, size in places)
+        """Read and check only these blocks, in batches on several threads. The file's digest is not checked."""
 
-        groups = batched_by_size(blocks, lambda block: block.extent.stored_size, SEGMENT_BYTES)
-        for size in map_ahead(check, groups, self._threads):
+        def check_batch(batch: list[Block]) -> int:
+            """Check some blocks, and return how many bytes were read."""
+            ranges = [(self._file, block.extent.offset, block.extent.stored_size) for block in batch]
+            for block, stored in zip(batch, self._storage.read(ranges), strict=True):
+                self._check(block, memoryview(stored))
+            return sum(size for *_, size in ranges)
+
+        batches = batched_by_size(blocks, lambda block: block.extent.stored_size, SEGMENT_BYTES)
+        for size in map_ahead(check_batch, batches, self._threads):
             self._on_bytes(size)
 
     def _check(self, block: Block, stored: memoryview) -> None:
+        """Check one block's CRC and, if it can be opened, the hash of each chunk. Record any failure."""
         extent = block.extent
         try:
-            # A plain block's own check is this same CRC.
-            if (
-                block.crc is not None
-                and (block.crc != extent.check or not self._content)
-                and crc32(stored) != block.crc
-            ):
+            # Unsealing a plain block checks this same CRC, which then need not be computed twice.
+            unseal_checks_crc = self._content and block.crc == extent.check
+            if block.crc is not None and not unseal_checks_crc and crc32(stored) != block.crc:
                 raise FailedCheck("fails its CRC")
             if self._content:
-                content, chunk_hash = memoryview(self._content.unseal(stored, extent)), self._content.crypto.chunk_hash
+                content = memoryview(self._content.unseal(stored, extent))
+                chunk_hash = self._content.crypto.chunk_hash
                 for start, size, expected in block.chunks:
                     if chunk_hash(content[start : start + size]).hex() != expected:
                         raise FailedCheck("holds a chunk whose BLAKE3 is not the one recorded")
@@ -127,7 +151,7 @@ class Checker:
 
 
 def has_digest(path: Path, digest: bytes, threads: int) -> bool:
-    """Whether a file is whole, and its digest starts so."""
+    """Return whether a file is a volume or root of ours whose digest starts with `digest`, and matches its bytes."""
     storage = open_storage(path)
     try:
         head, _ = read_head(storage)

@@ -32,21 +32,25 @@ from nra_reader.reading.paged_index import PagedIndex
 from nra_reader.storage import ROOT, Storage, open_storage
 from nra_reader.threads import usable_threads
 from nra_reader.verification import group_checks, index_checks
-from nra_reader.verification.block_checks import Blocks, Checker
+from nra_reader.verification.block_checks import Block, Blocks, Checker
 
 Level = Literal["structure", "sample", "full"]
-_BLOCKS_SAMPLED, _BLOCKS_SAMPLED_A_VOLUME = 128, 4
+# The level `sample` shares this many blocks among the volumes, but takes a few from each, up to a size.
+_BLOCKS_SAMPLED = 128
+_BLOCKS_SAMPLED_A_VOLUME = 4
 _BYTES_SAMPLED_A_VOLUME = 16_000_000
 _PROBLEMS_LISTED = 100
 
 
 class Verification(Struct):
+    """What `verify` found: the problems, the samples that they affect, and what could not be checked."""
+
     address: str
     level: str
     ok: bool = True
     problems: list[str] = field(default_factory=list)
-    # Their keys. Where the index cannot be read, these are ids from the stock manifest, as they are
-    # for groups of rows.
+    # The keys of the damaged samples. For groups of rows, and where the index cannot be read, these are file ids from
+    # the stock manifest.
     damaged_samples: list[str] = field(default_factory=list)
     unchecked: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
@@ -73,7 +77,10 @@ def verify(
     allow_unauthenticated: bool = False,
     on_progress: OnProgress = ignore_progress,
 ) -> Verification:
-    """`structure` reads the headers, index and manifest; `sample` some blocks too; `full` every byte."""
+    """Check an archive, and return what was found. Damage is reported in the result, and not raised.
+
+    The level `structure` reads the headers, index and manifest; `sample` some blocks too; `full` every byte.
+    """
     if level not in ("structure", "sample", "full"):
         raise UsageError(f"{level!r} is no level of verification. Choose structure, sample or full.")
     with closing(open_storage(address, token=token)) as storage:
@@ -81,26 +88,35 @@ def verify(
 
 
 def verify_one_file(path: Path, key: KeyLike | None, threads: int) -> Verification:
-    """A volume without the volumes before it, or a root without its volumes, as a build has them."""
+    """Verify one file in full, as a build has it: a volume without those before it, or a root without its volumes."""
     with closing(open_storage(path)) as storage:
-        return _Verifier(storage, "full", key, threads, ignore_progress).run(False, follow_volumes=False)
+        return _Verifier(storage, "full", key, threads, ignore_progress).run(
+            allow_unauthenticated=False, follow_volumes=False
+        )
 
 
 class _Verifier:
+    """The state of one verification. It records each problem and goes on, so that all damage is reported."""
+
     def __init__(
         self, storage: Storage, level: Level, key: KeyLike | None, threads: int, on_progress: OnProgress
     ) -> None:
-        self._storage, self._level, self._key, self._on_progress = storage, level, key, on_progress
+        self._storage = storage
+        self._level = level
+        self._key = key
+        self._on_progress = on_progress
         self._threads = max(threads, 4) if storage.remote else threads
         self._result = Verification(storage.address, level)
         self._crypto: Crypto | None = None
         self._root: PagedIndex | None = None
-        self._touched: dict[str, None] = {}
-        self._volumes = self._total_bytes = 0
+        # This dict is an ordered set.
+        self._damaged_samples: dict[str, None] = {}
+        self._volume_count = self._total_bytes = 0
         self._started = time.monotonic()
 
     def run(self, allow_unauthenticated: bool, follow_volumes: bool = True) -> Verification:
-        with self._noting(ROOT):
+        """Make every check of the level, and return the result. `follow_volumes` checks a root's volumes too."""
+        with self._recording_damage(ROOT):
             head, self._total_bytes = read_head(self._storage)
             if isinstance(head, StockHead):
                 self._check_stock(head, allow_unauthenticated)
@@ -110,126 +126,174 @@ class _Verifier:
         if self._level != "full":
             rest = "most blocks" if self._level == "sample" else "the blocks"
             result.unchecked.append(f"At the level `{self._level}`, {rest} and the digest are not checked.")
-        if (more := len(result.problems) - _PROBLEMS_LISTED) > 0:
-            result.problems[_PROBLEMS_LISTED:] = [f"and {more:,} more"]
-        result.ok, result.damaged_samples = not result.problems, list(self._touched)
+        unlisted = len(result.problems) - _PROBLEMS_LISTED
+        if unlisted > 0:
+            result.problems[_PROBLEMS_LISTED:] = [f"and {unlisted:,} more"]
+        result.ok = not result.problems
+        result.damaged_samples = list(self._damaged_samples)
         return result
 
     def _check_ours(self, head: Head, follow_volumes: bool) -> None:
+        """Check an archive that we wrote: its root file, and with `follow_volumes` each volume that the root lists."""
         with self._unless_the_key_is_missing():
             self._crypto = crypto_for(head, self._key, self._storage.address)
+        # A root lists its volumes twice: in clear, as a digest and a size each, and in its index.
         links = []
         if head.volumes and follow_volumes:
             (listing,) = self._storage.read([(ROOT, HEAD_BYTES, head.volumes * VOLUME_LINK.size)])
             links = list(VOLUME_LINK.iter_unpack(listing))
-            self._volumes, self._total_bytes = len(links), head.size + sum(size for _, size in links)
+            self._volume_count = len(links)
+            self._total_bytes = head.size + sum(size for _, size in links)
         root = self._check_file(ROOT, head)
         volumes: list[Volume] = []
         if root and head.volumes:
-            with self._noting(ROOT):
+            with self._recording_damage(ROOT):
                 volumes = [member.volume for member in root.members]
                 self._root = root
-                named = sum(len(positions) for _, positions in root.buckets())
-                computes_keys = head.grouped and not any(
-                    volume.tables.get("names", Table()).pages for volume in volumes
-                )
-                if named < root.contents.totals.samples and not computes_keys:
-                    raise FailedCheck("its table of keys lacks samples")
-                if links and [(volume.digest, volume.size) for volume in volumes] != links:
-                    links = [(volume.digest, volume.size) for volume in volumes]
+                _require_every_sample_named(root, volumes)
+                indexed_links = [(volume.digest, volume.size) for volume in volumes]
+                if links and links != indexed_links:
+                    # The index is sealed and the clear list is not, so the index says which volumes to check.
+                    links = indexed_links
                     raise FailedCheck("its two lists of volumes differ")
-        for number, (digest, size) in enumerate(links):
-            name = volume_name(digest)
-            with self._noting(name):
-                start = bytes(self._storage.read([(name, 0, HEAD_BYTES)])[0])
-                own = parse_head(start, self._storage.size(name), self._storage.address)
-                if not isinstance(own, Head) or (own.digest, own.size) != (digest, size):
-                    raise FailedCheck("it is not the file that the root names")
-                index = self._check_file(name, own)
-                if index and volumes and index.itself.volume != volumes[number]:
-                    raise FailedCheck("its index is not what the root says")
-        if head.grouped and self._touched:
+        for position, (digest, size) in enumerate(links):
+            record = volumes[position] if volumes else None
+            self._check_volume(digest, size, record)
+        if head.grouped and self._damaged_samples:
             self._result.warnings.append("Each damaged sample named here is a group, and all of its rows are lost.")
 
+    def _check_volume(self, digest: bytes, size: int, record: Volume | None) -> None:
+        """Check the volume that the root lists with this digest and size.
+
+        `record` is what the root's index says of the volume, or None if that index could not be read.
+        """
+        name = volume_name(digest)
+        with self._recording_damage(name):
+            start = bytes(self._storage.read([(name, 0, HEAD_BYTES)])[0])
+            head = parse_head(start, self._storage.size(name), self._storage.address)
+            if not isinstance(head, Head) or (head.digest, head.size) != (digest, size):
+                raise FailedCheck("it is not the file that the root names")
+            index = self._check_file(name, head)
+            if index and record and index.itself.volume != record:
+                raise FailedCheck("its index is not what the root says")
+
     def _check_file(self, file: str, head: Head) -> PagedIndex | None:
+        """Check one volume or root: its index, its stock manifest and its blocks. Return the index if it opens.
+
+        Without the key, or if the index is damaged, the blocks are checked against the stock manifest alone.
+        """
         index = manifest = None
-        blocks, borrowed, is_indexed = Blocks(), [], False
+        blocks = Blocks()
+        borrowed = []
+        index_is_sound = False
         if self._crypto:
-            with self._noting(file):
+            with self._recording_damage(file):
                 index = our_index(self._storage, head, self._crypto, file)
                 manifest = index.manifest(index.itself)
+                # Reading the rejected samples through checks their pages.
                 deque(index.own_rejects(), maxlen=0)
-                borrowed, is_indexed = index_checks.compare(index, manifest, blocks), True
+                borrowed = index_checks.compare(index, manifest, blocks)
+                index_is_sound = True
         if manifest is None:
-            with self._noting(file):
-                listed = read_manifest(self._storage, file, head.manifest_offset, head.size - head.manifest_offset)
-                if not isinstance(listed, Chunked):
+            with self._recording_damage(file):
+                parsed = read_manifest(self._storage, file, head.manifest_offset, head.size - head.manifest_offset)
+                if not isinstance(parsed, Chunked):
                     raise FailedCheck("its stock manifest has the wrong layout")
-                manifest = listed
-        if manifest and not is_indexed:
+                manifest = parsed
+        if manifest and not index_is_sound:
             blocks = Blocks()
-            with self._noting(file):
+            with self._recording_damage(file):
                 index_checks.expect_listed_chunks(manifest, blocks)
         content = Content(self._storage, self._crypto, {}) if self._crypto else None
         failures = self._check_blocks(file, head, blocks, content)
-        if index and is_indexed:
-            for entry in index_checks.entries_of(index) if failures else ():
-                extents = (extent for one in entry.files for extent in one.extents)
-                if any(extent.offset in failures and extent.volume == index.descriptor.number for extent in extents):
-                    self._touched[entry.files[0].id(entry.key) if head.grouped else entry.key] = None
+        if index and index_is_sound:
+            if failures:
+                self._record_damaged_entries(index, failures)
             self._check_borrowed(borrowed)
-            if isinstance(index, GroupedIndex) and self._level == "full" and not (failures or head.volumes):
-                with self._noting(file):
+            if isinstance(index, GroupedIndex) and self._level == "full" and not failures and not head.volumes:
+                with self._recording_damage(file):
                     group_checks.check_rows(index)
         elif manifest:
-            bad = {chunk.hash for chunk in manifest.chunk_table if chunk.offset in failures}
-            self._touched.update((one.id, None) for one in manifest.files if not bad.isdisjoint(one.chunks))
+            self._record_damaged_stock_files(manifest, failures)
         return index
 
+    def _record_damaged_entries(self, index: PagedIndex, failures: dict[int, str]) -> None:
+        """Record each sample of a volume that has bytes in one of its failed blocks, which are given by offset.
+
+        A group of rows is recorded by its file's id.
+        """
+        for entry in index_checks.entries_of(index):
+            extents = (extent for file in entry.files for extent in file.extents)
+            if any(extent.offset in failures and extent.volume == index.descriptor.number for extent in extents):
+                name = entry.files[0].id(entry.key) if index.head.grouped else entry.key
+                self._damaged_samples[name] = None
+
+    def _record_damaged_stock_files(self, manifest: Chunked, failures: dict[int, str]) -> None:
+        """Record the id of each file in a stock manifest that has a chunk in one of the failed blocks."""
+        damaged_chunks = {chunk.hash for chunk in manifest.chunk_table if chunk.offset in failures}
+        for file in manifest.files:
+            if not damaged_chunks.isdisjoint(file.chunks):
+                self._damaged_samples[file.id] = None
+
     def _check_blocks(self, file: str, head: Head | None, blocks: Blocks, content: Content | None) -> dict[int, str]:
-        checker = Checker(self._storage, file, content, self._threads, self._advance)
+        """Check as many of a file's blocks as the level asks for, and return why each bad one failed, by offset.
+
+        At the level `full` the file's digest is checked too. A stock-written archive has no `head`, and no digest.
+        """
+        checker = Checker(self._storage, file, content, self._threads, self._report_progress)
         end = head.index_offset if head else self._total_bytes
         chosen = [block for _, block in sorted(blocks.items()) if block.extent.offset + block.extent.stored_size <= end]
         digest_holds = True
         if self._level == "structure":
             chosen = []
         elif self._level == "sample":
-            # Drawn anew each time, so that repeated audits cover more and more.
-            count = max(_BLOCKS_SAMPLED // max(self._volumes, 1), _BLOCKS_SAMPLED_A_VOLUME)
-            chosen = random.sample(chosen, min(count, len(chosen)))
-            while len(chosen) > 4 and sum(block.extent.stored_size for block in chosen) > _BYTES_SAMPLED_A_VOLUME:
-                chosen.pop()
+            chosen = self._draw_blocks(chosen)
         if head and self._level == "full":
             digest_holds = checker.check_all(head, blocks)
         else:
             checker.check_some(chosen)
         self._result.blocks_checked += len(chosen)
         for offset, cause in sorted(checker.failures.items()):
-            self._note(file, f"the block at byte {offset:,} {cause}")
+            self._record_problem(file, f"the block at byte {offset:,} {cause}")
         if not digest_holds:
-            self._note(file, "its bytes do not match its digest")
+            self._record_problem(file, "its bytes do not match its digest")
         return checker.failures
 
+    def _draw_blocks(self, blocks: list[Block]) -> list[Block]:
+        """Return a random few of one file's blocks. The draw has no seed, so that repeated audits cover more."""
+        count = max(_BLOCKS_SAMPLED // max(self._volume_count, 1), _BLOCKS_SAMPLED_A_VOLUME)
+        drawn = random.sample(blocks, min(count, len(blocks)))
+        size = sum(block.extent.stored_size for block in drawn)
+        while len(drawn) > _BLOCKS_SAMPLED_A_VOLUME and size > _BYTES_SAMPLED_A_VOLUME:
+            size -= drawn.pop().extent.stored_size
+        return drawn
+
     def _check_borrowed(self, borrowed: list[index_checks.Borrowed]) -> None:
+        """Check that the files which a volume shares with earlier volumes match their digests.
+
+        This needs the root's index to find their blocks, and is done only at the level `full`.
+        """
         if borrowed and not self._root:
             self._result.unchecked.append("Files that earlier volumes hold are checked only from the root file.")
         if not self._root or self._level != "full":
             return
-        content, sound = self._root.content, set()
-        for key, extents, digest in borrowed:
+        content = self._root.content
+        sound_files = set()
+        for sample_key, extents, digest in borrowed:
             try:
-                if (digest, *extents) not in sound:
+                if (digest, *extents) not in sound_files:
                     chunks = content.read(extents) if len(extents) == 1 else content.stream(extents)
                     if content.crypto.file_digest(list(map(content.crypto.chunk_hash, chunks))) != digest:
                         raise FailedCheck
-                    sound.add((digest, *extents))
+                    sound_files.add((digest, *extents))
             except TransientError:
                 raise
             except (FailedCheck, DamagedArchiveError, StorageError):
-                self._touched[key] = None
-                self._note(ROOT, f"sample {key!r} shares a file that its volume does not hold whole")
+                self._damaged_samples[sample_key] = None
+                self._record_problem(ROOT, f"sample {sample_key!r} shares a file that its volume does not hold whole")
 
     def _check_stock(self, head: StockHead, allow_unauthenticated: bool) -> None:
+        """Check a stock-written archive's blocks against its stock manifest, which is all that it records of them."""
         index = open_stock(self._storage, head, self._total_bytes)
         if is_encrypted(index):
             with self._unless_the_key_is_missing():
@@ -244,13 +308,17 @@ class _Verifier:
         else:
             for extent in index.blocks.values():
                 blocks.expect(extent, None)
-        failures = self._check_blocks(ROOT, None, blocks, None if self._result.key_missing else index.content)
-        for entry in index.scan(0, index.contents.totals.samples) if failures else ():
+        content = None if self._result.key_missing else index.content
+        failures = self._check_blocks(ROOT, None, blocks, content)
+        if not failures:
+            return
+        for entry in index.scan(0, index.contents.totals.samples):
             if any(extent.offset in failures for extent in entry.files[0].extents):
-                self._touched[entry.key] = None
+                self._damaged_samples[entry.key] = None
 
     @contextmanager
     def _unless_the_key_is_missing(self) -> Iterator[None]:
+        """Catch a missing key in this block, and record which checks cannot be made without it."""
         try:
             yield
         except MissingKeyError as error:
@@ -260,20 +328,41 @@ class _Verifier:
             )
 
     @contextmanager
-    def _noting(self, file: str) -> Iterator[None]:
-        """Damage ends one check, and not the others. A server that cannot be reached is no damage."""
+    def _recording_damage(self, file: str) -> Iterator[None]:
+        """Catch damage in this block and record it as a problem of `file`, so that the other checks go on.
+
+        A temporary failure, or a root file that cannot be read at all, is no damage, and is raised.
+        """
         try:
             yield
         except (FailedCheck, DamagedArchiveError, StorageError) as error:
             if isinstance(error, TransientError) or (isinstance(error, StorageError) and file == ROOT):
                 raise
-            self._note(file, (error.cause if isinstance(error, NraError) else str(error)).removesuffix("."))
+            cause = error.cause if isinstance(error, NraError) else str(error)
+            self._record_problem(file, cause.removesuffix("."))
 
-    def _note(self, file: str, cause: str) -> None:
-        self._result.problems.append(cause if file in cause else f"in volume {file}, {cause}")
+    def _record_problem(self, file: str, cause: str) -> None:
+        """Add a problem to the result, and name its volume unless it is in the root file or names the volume itself."""
+        if file != ROOT and file not in cause:
+            cause = f"in volume {file}, {cause}"
+        self._result.problems.append(cause)
 
-    def _advance(self, size: int) -> None:
+    def _report_progress(self, size: int) -> None:
+        """Count `size` more bytes as checked, and report the progress. Only the level `full` knows its total."""
         self._result.bytes_checked += size
         done = self._result.bytes_checked
         total = self._total_bytes if self._level == "full" else 0
-        self._on_progress(Progress("verifying", done, total, done / max(time.monotonic() - self._started, 1e-3)))
+        seconds = max(time.monotonic() - self._started, 1e-3)
+        self._on_progress(Progress("verifying", done, total, done / seconds))
+
+
+def _require_every_sample_named(root: PagedIndex, volumes: list[Volume]) -> None:
+    """Raise FailedCheck if a root's table of names has fewer entries than the archive has samples.
+
+    Grouped rows whose keys are computed need no such table.
+    """
+    name_count = sum(len(positions) for _, positions in root.buckets())
+    volumes_have_names = any(volume.tables.get("names", Table()).pages for volume in volumes)
+    computes_keys = root.head.grouped and not volumes_have_names
+    if name_count < root.contents.totals.samples and not computes_keys:
+        raise FailedCheck("its table of keys lacks samples")

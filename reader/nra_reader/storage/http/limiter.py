@@ -1,6 +1,6 @@
 """A bounded number of requests in flight, served in the order asked, so that the batch needed first arrives first.
 
-A request that waits its turn is only an index here. With a task for each, the garbage collector took a quarter of
+A request that waits its turn is only an index here. With a task for each, the garbage collector takes a quarter of
 the time at 1 Gbit/s.
 """
 
@@ -14,8 +14,11 @@ R = TypeVar("R")
 
 
 class _Call:
+    """The state of one call of `RequestLimiter.map`: its items, its results so far, and the workers that are on it."""
+
     def __init__(self, work: Callable[[Any], Awaitable[Any]], items: Sequence[Any]) -> None:
-        self.work, self.items = work, items
+        self.work = work
+        self.items = items
         self.results: list[Any] = [None] * len(items)
         self.started = self.finished = 0
         self.workers: set[asyncio.Task[Any]] = set()
@@ -23,13 +26,15 @@ class _Call:
 
 
 class RequestLimiter:
+    """Runs the items of all its callers on at most `limit` worker tasks, the earliest call's items first."""
+
     def __init__(self, limit: int) -> None:
         self._limit = limit
         self._calls: deque[_Call] = deque()
         self._running: set[asyncio.Task[None]] = set()
 
     async def map(self, work: Callable[[T], Awaitable[R]], items: Sequence[T]) -> list[R]:
-        """Every result in order. The first failure cancels the rest."""
+        """Return `await work(item)` for each item, in order. The first failure is raised, and cancels the rest."""
         if not items:
             return []
         call = _Call(work, items)
@@ -43,17 +48,23 @@ class RequestLimiter:
         return call.results
 
     def _start_workers(self, wanted: int) -> None:
+        """Start up to `wanted` more worker tasks, as far as the limit allows."""
         for _ in range(min(wanted, self._limit - len(self._running))):
             worker = asyncio.create_task(self._serve())
             self._running.add(worker)
             worker.add_done_callback(self._worker_ended)
 
     def _worker_ended(self, worker: asyncio.Task[None]) -> None:
+        """Forget a worker that has ended, and replace it if calls still wait, as they may after it was cancelled."""
         self._running.remove(worker)
         if self._calls:
             self._start_workers(1)
 
     async def _serve(self) -> None:
+        """Be one worker: run the next item of the oldest call, again and again, until no call is left.
+
+        A call's `outcome` is set by its last result, or by its first failure.
+        """
         worker = asyncio.current_task()
         assert worker is not None
         while self._calls:
@@ -70,7 +81,8 @@ class RequestLimiter:
                 if not call.outcome.done():
                     call.outcome.set_exception(error)
             except asyncio.CancelledError:
-                call.outcome.cancel()  # Whatever cancelled it, the caller must not wait for ever.
+                # Whatever cancelled this worker, the caller must not wait for ever for its item.
+                call.outcome.cancel()
                 raise
             finally:
                 call.workers.remove(worker)

@@ -14,14 +14,17 @@ from nra_reader.storage.retry import RetryPolicy, with_async_retries
 
 
 class RemoteStorage(ABC):
-    """Holds plain values only, so that it pickles and forks. They change on the network's thread alone."""
+    """The base of each Storage that reads over HTTP. It merges ranges, retries, and notices a replaced file.
+
+    It holds plain values only, so that it pickles and forks. Those values change on the network's thread alone.
+    """
 
     remote = True
     _origin: str
 
     def __init__(self, address: str, timeout: float) -> None:
         self.address = address
-        # Names this state of the archive, once `head` has been read.
+        # The cache key of this version of the archive. It is empty until `head` has been read.
         self.version = ""
         self._client = Client(timeout)
         self._retries = settings.retries()
@@ -29,44 +32,50 @@ class RemoteStorage(ABC):
 
     @abstractmethod
     async def _ask(self, name: str, offset: int, size: int) -> Response:
-        """One try at a range. The answer has a `file_size`; anything else raises."""
+        """Try once to fetch a range of a file. Return an answer that has a `file_size`, or raise."""
 
     @abstractmethod
     def _pin(self, response: Response) -> str:
-        """Hold on to the root file that gave this first answer, and return what tells it from others."""
+        """Remember which version of the root file gave this first answer, and return text that identifies it."""
 
     def head(self, size: int) -> tuple[bytes, int]:
+        """Return the start of the root file and its length. The first call pins the version, and sets `version`."""
         response = self._network().run(self._fetch(ROOT, 0, size))
         if not self.version:
-            marks = f"{self._pin(response)}\n{response.file_size}\n".encode(errors="replace")
-            self.version = hashlib.sha256(marks + response.body).hexdigest()[:32]
+            version_facts = f"{self._pin(response)}\n{response.file_size}\n".encode(errors="replace")
+            self.version = hashlib.sha256(version_facts + response.body).hexdigest()[:32]
         return bytes(response.body), self._sizes[ROOT]
 
     def read(self, ranges: Sequence[Range]) -> Sequence[bytes | memoryview]:
+        """Return the bytes of each range. Neighbours are merged into one request, and the requests run concurrently."""
         if not ranges:
             return []
         requests = plan_requests(ranges)
         return cut_apart(ranges, requests, self._network().map(self._origin, self._read, requests))
 
     def size(self, name: str) -> int:
+        """Return a file's length, which the first answer about that file has told."""
         if name not in self._sizes:
-            # Not HEAD: a signed URL is good for one method.
+            # This is a GET of one byte, and no HEAD, since a signed URL is good for one method only.
             self._network().run(self._fetch(name, 0, 1))
         return self._sizes[name]
 
     def prepare(self, names: Sequence[str]) -> None:  # noqa: B027
-        """Nothing, unless files must be looked up first."""
+        """Do nothing. A subclass whose files must be looked up or signed first does that here."""
 
     def forget(self, ranges: Sequence[Range]) -> bool:
+        """Return True: nothing is cached here, but a server may send other bytes on a second try."""
         return True
 
     def close(self) -> None:
         drop_idle_connections()
 
     def _network(self) -> Network:
+        """Return the process's Network. A subclass can do work here that would block the network's thread."""
         return network()
 
     async def _read(self, request: Range) -> bytes | memoryview:
+        """Return exactly the bytes of one range. Raise DamagedArchiveError if the file ends before the range does."""
         name, offset, size = request
         body = (await self._fetch(name, offset, size)).body
         if len(body) != size:
@@ -76,13 +85,16 @@ class RemoteStorage(ABC):
         return body
 
     async def _fetch(self, name: str, offset: int, size: int) -> Response:
+        """Fetch a range, with retries, and remember its file's size. Raise if that size shows a replaced file."""
         policy = RetryPolicy(self._where(name), self._retries, contacted=bool(self._sizes))
         response = await with_async_retries(lambda: self._ask(name, offset, size), policy)
         assert response.file_size is not None
-        # A refused range may only say where the file does not reach.
-        exact = response.status != 416 or offset == 0
-        known = self._sizes.setdefault(name, response.file_size) if exact else self._sizes.get(name, offset)
-        if known != response.file_size if exact else known > offset:
+        if response.status == 416 and offset > 0:
+            # A refused range may not state the size, and shows only that the file ends at or before `offset`.
+            was_replaced = self._sizes.get(name, offset) > offset
+        else:
+            was_replaced = self._sizes.setdefault(name, response.file_size) != response.file_size
+        if was_replaced:
             raise self._replaced(name)
         return response
 
@@ -93,10 +105,14 @@ class RemoteStorage(ABC):
         )
 
     def _where(self, name: str) -> str:
+        """Return the address of the root file or of a volume, for messages."""
         return self.address if name == ROOT else f"{volume_folder(self.address)}/{name}"
 
     def _checked(self, name: str) -> str:
-        """A volume's name comes from the archive, and must not lead a request, with its credentials, elsewhere."""
+        """Return a volume's name, or raise if it would lead outside the folder of volumes.
+
+        The name comes from the archive, and must not lead a request, with its credentials, elsewhere.
+        """
         if name in (".", "..") or "/" in name or "\\" in name:
             raise DamagedArchiveError(f"{self.address} names a volume outside its folder: {name!r}. Build it again.")
         return name

@@ -1,4 +1,4 @@
-"""What the environment says about reaching servers: patience, proxies and certificates."""
+"""The environment's settings for reaching servers: retries, time-outs, connections, proxies and certificates."""
 
 import math
 import os
@@ -16,23 +16,31 @@ _CERTIFICATE_VARIABLES = ("SSL_CERT_FILE", "SSL_CERT_DIR", "REQUESTS_CA_BUNDLE",
 
 
 def retries() -> int:
+    """Return how many times a failed request is tried again."""
     return int(_number(("NRA_RETRIES",), default=8, least=0))
 
 
 def timeout(*fallbacks: str) -> float:
-    """Seconds of silence after which a request counts as stalled."""
+    """Return the seconds of silence after which a request has stalled: NRA_TIMEOUT, or a variable in `fallbacks`."""
     return _number(("NRA_TIMEOUT", *fallbacks), default=15, least=0.01)
 
 
 def connections() -> int:
-    """Requests in flight to one server from one process. 1 Gbit/s at 30 ms holds about 90 photos; the rest is slack."""
+    """Return how many requests one process may have in flight to one server.
+
+    1 Gbit/s at 30 ms holds about 90 photos, and the rest of the default of 192 is slack. The default takes at most a
+    quarter of the limit on open files.
+    """
     open_files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-    return int(_number(("NRA_CONNECTIONS",), default=min(192, open_files // 4) if open_files > 0 else 192, least=1))
+    default = min(192, open_files // 4) if open_files > 0 else 192
+    return int(_number(("NRA_CONNECTIONS",), default=default, least=1))
 
 
 def _number(names: tuple[str, ...], *, default: float, least: float) -> float:
+    """Return the number in the first of these variables that is set, or `default`. Raise if it is below `least`."""
     for name in names:
-        if text := os.environ.get(name, "").strip():
+        text = os.environ.get(name, "").strip()
+        if text:
             with suppress(ValueError):
                 if least <= float(text) < math.inf:
                     return float(text)
@@ -41,13 +49,19 @@ def _number(names: tuple[str, ...], *, default: float, least: float) -> float:
 
 
 def proxy_for(url: URL) -> URL | None:
-    """aiohttp can look this up itself, but does so on a thread for every request."""
+    """Return the proxy that the environment names for a URL, or None. Raise UsageError if it is no HTTP proxy.
+
+    aiohttp can look the proxy up itself, but does so on a thread for every request.
+    """
     proxies = getproxies()
     scheme = url.scheme if url.scheme in proxies else "all"
     if scheme not in proxies or proxy_bypass(f"{url.raw_host}:{url.port}"):
         return None
+    address = proxies[scheme]
+    if "://" not in address:
+        address = f"http://{address}"
     with suppress(ValueError):
-        proxy = URL(proxies[scheme] if "://" in proxies[scheme] else f"http://{proxies[scheme]}")
+        proxy = URL(address)
         if proxy.scheme in ("http", "https") and proxy.host:
             return proxy
     raise UsageError(
@@ -57,15 +71,26 @@ def proxy_for(url: URL) -> URL | None:
 
 
 def trusted_certificates(*more_variables: str) -> ssl.SSLContext:
-    variables = (*_CERTIFICATE_VARIABLES, *more_variables)
-    named = {os.path.expanduser(path): name for name in variables if (path := os.environ.get(name))}
-    return _context(tuple(named.items()))
+    """Return a TLS context that trusts the certificates which the environment names, or else the system's.
+
+    `more_variables` are read as well as the usual ones, such as SSL_CERT_FILE.
+    """
+    variable_by_path = {}
+    for variable in (*_CERTIFICATE_VARIABLES, *more_variables):
+        path = os.environ.get(variable)
+        if path:
+            variable_by_path[os.path.expanduser(path)] = variable
+    return _context(tuple(variable_by_path.items()))
 
 
 @cache
-def _context(named: tuple[tuple[str, str], ...]) -> ssl.SSLContext:
+def _context(paths_and_variables: tuple[tuple[str, str], ...]) -> ssl.SSLContext:
+    """Return a TLS context that trusts these files and folders, or the system's certificates if none is given.
+
+    Each path comes with the variable that named it, for the error message.
+    """
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-    for path, variable in named:
+    for path, variable in paths_and_variables:
         try:
             if variable == "SSL_CERT_DIR" or os.path.isdir(path):
                 context.load_verify_locations(capath=path)
@@ -75,7 +100,7 @@ def _context(named: tuple[tuple[str, str], ...]) -> ssl.SSLContext:
             raise UsageError(
                 f"{variable} names {path}, which gives no certificates ({error.strerror}). Name a PEM file."
             ) from None
-    if not named:
+    if not paths_and_variables:
         context.load_default_certs()
         if not context.get_ca_certs():
             # Some builds of Python, such as python.org's for macOS, do not see the system's store.

@@ -9,8 +9,9 @@ HubErrorKind = Literal["revision", "file", "gated", "access", "other"]
 
 
 def hub_error(address: HubAddress, status: int, headers: Mapping[str, str]) -> tuple[HubErrorKind, str]:
-    """Its kind, and its cause in words."""
-    repo, code = f"the {address.repo_type} repo {address.repo_id}", headers.get("X-Error-Code")
+    """Return the kind of a refusal by the Hub, and its cause in words."""
+    repo = f"the {address.repo_type} repo {address.repo_id}"
+    code = headers.get("X-Error-Code")
     if code == "RevisionNotFound":
         return "revision", f'{repo} has no branch, tag or commit "{address.revision or "main"}"'
     if code == "EntryNotFound":
@@ -19,5 +20,6 @@ def hub_error(address: HubAddress, status: int, headers: Mapping[str, str]) -> t
         return "gated", f"{repo} is gated ({status})"
     if status in (401, 403, 404) and code != "EgressLimitReached":
         return "access", f"{repo} is private, gated or does not exist ({status})"
-    said = headers.get("X-Error-Message", "")[:300]
-    return "other", f"the Hub answers {status}{f' ({said!r})' if said else ''} for {repo}"
+    message = headers.get("X-Error-Message", "")[:300]
+    detail = f" ({message!r})" if message else ""
+    return "other", f"the Hub answers {status}{detail} for {repo}"

@@ -25,37 +25,43 @@ _AMAZON_ENDPOINT = re.compile(r"https://s3([.-][a-z0-9-]+){0,2}\.amazonaws\.com"
 
 
 class SignedUrl(NamedTuple):
+    """A presigned URL, whether it was made without credentials, and when, on the monotonic clock."""
+
     url: str
     anonymous: bool
     made_at: float
 
 
 class _Connection(NamedTuple):
+    """A botocore client, whether it has no credentials, and when it was made, on the monotonic clock."""
+
     client: Any
     anonymous: bool
     made_at: float
 
 
-# By region and AWS_* variables. A forked child starts with none, since they hold sockets and locks.
+# The clients, by `_connection_key`. A forked child starts with none, since clients hold sockets and locks.
 _connections: dict[object, _Connection] = {}
-# Where a store has said that a bucket is, by endpoint and bucket.
+# The region that a store has named for a bucket, by endpoint and bucket.
 _regions: dict[tuple[str | None, str], str] = {}
 _lock = threading.Lock()
 _in_our_call = ContextVar("in_our_call", default=False)
 
 
 def sign(address: S3Address) -> SignedUrl:
-    """For a GET of any range. It may block while credentials are fetched."""
+    """Return a presigned URL for a GET of any range of an object. This may block while credentials are fetched."""
     with _explained(address):
-        connection, where = _connection(address), {"Bucket": address.bucket, "Key": address.key}
-        url = connection.client.generate_presigned_url("get_object", where, SIGNED_SECONDS)
+        connection = _connection(address)
+        parameters = {"Bucket": address.bucket, "Key": address.key}
+        url = connection.client.generate_presigned_url("get_object", parameters, SIGNED_SECONDS)
     return SignedUrl(url, connection.anonymous, time.monotonic())
 
 
 def renew(address: S3Address, refusal: Refusal, made_at: float) -> bool:
-    """Whether a request that was signed at `made_at` and refused could pass if it were signed anew.
+    """Prepare to sign a refused request anew, and return whether that could make it succeed.
 
-    A refusal that needs only a wait raises RetryableError.
+    The region that the refusal names is remembered. The client is dropped, so that credentials are read again, unless
+    it is newer than `made_at`, when the request was signed. A refusal that needs only a wait raises RetryableError.
     """
     refusal.raise_if_passing()
     if not refusal.may_be_stale:
@@ -63,31 +69,39 @@ def renew(address: S3Address, refusal: Refusal, made_at: float) -> bool:
     with _lock:
         if refusal.region:
             _regions[_endpoint(), address.bucket] = refusal.region
-        # Keys in a file are read once a session, and a login may have replaced them since.
-        if (known := _connections.get(which := _which(address))) and known.made_at <= made_at:
-            del _connections[which]
+        # botocore reads a credentials file once for each client, and a login may have changed the file since.
+        connection_key = _connection_key(address)
+        connection = _connections.get(connection_key)
+        if connection and connection.made_at <= made_at:
+            del _connections[connection_key]
     return True
 
 
 def call(address: S3Address, operation: str, **parameters: Any) -> Any:
-    """One try at an operation of botocore's client. A failure that may pass raises RetryableError."""
+    """Call an operation of botocore's client on the address's bucket, and return the reply, with any Body read.
+
+    A refusal that new credentials or another region could cure is tried once more. A temporary failure raises
+    RetryableError, and a final refusal raises S3Error.
+    """
     require("botocore", str(address))
     from botocore.exceptions import ClientError
 
     renewed = False
     while True:
         with _explained(address):
-            connection, started = _connection(address), time.monotonic()
+            connection = _connection(address)
+            started = time.monotonic()
             try:
                 reply = getattr(connection.client, operation)(Bucket=address.bucket, **parameters)
                 if "Body" in reply:
                     reply["Body"] = reply["Body"].read()
                 return reply
             except ClientError as error:
-                meta, said = error.response.get("ResponseMetadata", {}), error.response.get("Error", {})
-        headers = {name.title(): value for name, value in meta.get("HTTPHeaders", {}).items()}
-        code, region, message = (said.get(name) or "" for name in ("Code", "Region", "Message"))
-        refusal = Refusal.of(meta.get("HTTPStatusCode", 0), headers, code, region, message)
+                metadata = error.response.get("ResponseMetadata", {})
+                error_fields = error.response.get("Error", {})
+        headers = {name.title(): value for name, value in metadata.get("HTTPHeaders", {}).items()}
+        code, region, message = (error_fields.get(name) or "" for name in ("Code", "Region", "Message"))
+        refusal = Refusal.of(metadata.get("HTTPStatusCode", 0), headers, code, region, message)
         if refusal.code != "NotImplemented":
             raise_if_retryable(refusal.status, headers)
         refusal.raise_if_passing()
@@ -97,32 +111,43 @@ def call(address: S3Address, operation: str, **parameters: Any) -> Any:
 
 
 def _endpoint() -> str | None:
+    """Return the URL of the store that the environment names, or None for botocore's default."""
     return os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL")
 
 
-def _which(address: S3Address) -> tuple[str | None, frozenset[tuple[str, str]]]:
-    # Unlike the AWS command, botocore reads only AWS_DEFAULT_REGION.
+def _connection_key(address: S3Address) -> tuple[str | None, frozenset[tuple[str, str]]]:
+    """Return what a client for this bucket is cached by: the bucket's region, and every AWS_* variable."""
+    # Unlike the AWS command, botocore reads only AWS_DEFAULT_REGION, so AWS_REGION is read here.
     region = _regions.get((_endpoint(), address.bucket)) or os.environ.get("AWS_REGION") or None
     return region, frozenset((name, os.environ[name]) for name in os.environ if name.startswith("AWS_"))
 
 
 def _connection(address: S3Address) -> _Connection:
+    """Return the client for this bucket and the present environment, which is made on first use."""
     with _lock:
-        if (which := _which(address)) not in _connections:
-            _connections[which] = _connect(address, which[0])
-        return _connections[which]
+        connection_key = _connection_key(address)
+        if connection_key not in _connections:
+            region, _ = connection_key
+            _connections[connection_key] = _connect(address, region)
+        return _connections[connection_key]
 
 
 def _connect(address: S3Address, region: str | None) -> _Connection:
+    """Make a botocore client for a region. It signs nothing if there are no credentials, or AWS_NO_SIGN_REQUEST is set.
+
+    botocore's own retries are turned off, since the callers retry by our rules.
+    """
     from botocore import UNSIGNED
     from botocore.config import Config
     from botocore.session import Session
 
-    session, started = Session(), time.monotonic()
+    session = Session()
+    started = time.monotonic()
     unsigned = os.environ.get("AWS_NO_SIGN_REQUEST", "").strip().lower() in ("1", "true", "yes", "on")
     anonymous = unsigned or session.get_credentials() is None
+    signature_version = UNSIGNED if anonymous else "s3v4"
     config = Config(
-        signature_version=UNSIGNED if anonymous else "s3v4",
+        signature_version=signature_version,
         retries={"total_max_attempts": 1},
         connect_timeout=settings.timeout(),
         # Joining or copying the parts of a large object is silent for a while.
@@ -149,7 +174,7 @@ def _connect(address: S3Address, region: str | None) -> _Connection:
 
 
 def _presigns_for_the_global_host(client: Any) -> bool:
-    """Whether the client would presign for BUCKET.s3.amazonaws.com, whatever its region.
+    """Return whether the client would presign for BUCKET.s3.amazonaws.com, whatever its region.
 
     botocore does so for Amazon S3 unless an addressing style is chosen. That host does not serve the newer regions,
     nor a new bucket. Other stores keep botocore's default style, since few have a host name for each bucket.
@@ -160,6 +185,7 @@ def _presigns_for_the_global_host(client: Any) -> bool:
 
 def _accept_charges(request: Any, **event: Any) -> None:
     """Tell a requester-pays bucket that we pay. A signed URL says so in its query, since it is sent with no headers."""
+    # botocore does not document this flag, and has no other way to tell, so test_private_calls.py watches it.
     if request.context.get("is_presign_request"):
         separator = "&" if "?" in request.url else "?"
         request.url += f"{separator}x-amz-request-payer=requester"
@@ -169,10 +195,13 @@ def _accept_charges(request: Any, **event: Any) -> None:
 
 @contextmanager
 def _explained(address: S3Address) -> Iterator[None]:
-    """botocore's own messages may quote a URL, or what a credential process printed."""
+    """Turn botocore's errors in this block into ours, and keep its secrets out of the log meanwhile.
+
+    botocore's own messages are not passed on where they may quote a URL, or what a credential process printed.
+    """
     from botocore import exceptions, parsers
 
-    inside = _in_our_call.set(True)
+    context_token = _in_our_call.set(True)
     try:
         yield
     except exceptions.SSLError:
@@ -193,23 +222,26 @@ def _explained(address: S3Address) -> Iterator[None]:
             f"{address}: these AWS settings, such as a profile from `aws login`, need botocore's crt extra. "
             'Install "botocore[crt]", or this package with its s3 extra.'
         ) from None
-    # A RuntimeError is how it says that renewed credentials have expired too.
+    # A RuntimeError is how botocore says that renewed credentials have expired too.
     except (exceptions.BotoCoreError, exceptions.ClientError, RuntimeError) as error:
         raise StorageError(
             f"{address}: no AWS credentials could be had ({type(error).__name__}). "
             "`aws sts get-caller-identity` shows why. Log in again, or set AWS_NO_SIGN_REQUEST=true if it is public."
         ) from None
     finally:
-        _in_our_call.reset(inside)
+        _in_our_call.reset(context_token)
 
 
 def _after_fork_in_child() -> None:
+    """Make a forked child start without the parent's clients, and with a lock that nobody holds."""
     global _connections, _lock
-    _connections, _lock = {}, threading.Lock()
+    _connections = {}
+    _lock = threading.Lock()
 
 
 os.register_at_fork(after_in_child=_after_fork_in_child)
 
-# These log signatures, tokens and keys. Whatever else in the process uses botocore is left as it was.
+# These loggers write signatures, tokens and keys, so they are silenced during our calls. Other users of botocore in
+# the process keep their logs.
 for _name in ("auth", "credentials", "endpoint", "hooks", "parsers", "utils"):
     logging.getLogger(f"botocore.{_name}").addFilter(lambda record: not _in_our_call.get())

@@ -13,7 +13,7 @@ from nra_reader.storage.retry import RetryableError
 from nra_reader.units import format_duration
 
 REQUESTER_PAYS_VARIABLE = "AWS_REQUEST_PAYER"
-# S3 allows 15 minutes, and other stores less.
+# A clock that is this far off may be why a signature is refused. S3 allows 15 minutes, and other stores less.
 _SKEW_SECONDS = 240
 _BAD_KEYS = ("InvalidAccessKeyId", "SignatureDoesNotMatch", "InvalidToken")
 _EXPIRED = ("ExpiredToken", "TokenRefreshRequired")
@@ -24,8 +24,8 @@ _WRONG_REGION = (
 )
 # Cloudflare R2 answers this to the name of an AWS region, and takes "auto" for every bucket.
 _UNKNOWN_REGION = "InvalidRegionName"
-# S3 sends these with a status that is otherwise final.
-_PASSING = (
+# These codes mean a temporary failure, though S3 sends them with a status that is otherwise final.
+_TEMPORARY = (
     "BadDigest",
     "ConditionalRequestConflict",
     "IncompleteBody",
@@ -47,9 +47,11 @@ _PERMISSIONS = {
 
 
 class Refusal(NamedTuple):
+    """What can safely be kept of a store's error response."""
+
     status: int
     code: str
-    # Where the store says that the bucket is, if it does.
+    # The region in which the store says that the bucket is, or "".
     region: str
     # How many seconds this machine's clock is ahead of the store's.
     skew: float
@@ -58,6 +60,11 @@ class Refusal(NamedTuple):
 
     @classmethod
     def of(cls, status: int, headers: Mapping[str, str], code: str, region: str, message: str) -> "Refusal":
+        """Return the Refusal for the parts of an error response.
+
+        The code and the region may be shown to the user, so each is dropped unless it has the expected form. The
+        message is only searched for a mention of KMS.
+        """
         skew = 0.0
         with suppress(KeyError, ValueError, OverflowError):
             skew = time.time() - parsedate_to_datetime(headers["Date"]).timestamp()
@@ -74,12 +81,13 @@ class Refusal(NamedTuple):
 
     @classmethod
     def of_xml(cls, status: int, headers: Mapping[str, str], body: bytes) -> "Refusal":
-        found = dict(re.findall(r"<(Code|Region|Message)>([^<]*)<", body.decode(errors="replace")))
-        return cls.of(status, headers, found.get("Code", ""), found.get("Region", ""), found.get("Message", ""))
+        """Return the Refusal for an error response whose body is S3's XML, which may be cut short or missing."""
+        fields = dict(re.findall(r"<(Code|Region|Message)>([^<]*)<", body.decode(errors="replace")))
+        return cls.of(status, headers, fields.get("Code", ""), fields.get("Region", ""), fields.get("Message", ""))
 
     def raise_if_passing(self) -> None:
         """Raise RetryableError if the same request could succeed after a wait, whatever the status says."""
-        if self.code in _PASSING:
+        if self.code in _TEMPORARY:
             raise RetryableError(f"answers {self.code}", status=self.status)
 
     @property
@@ -96,14 +104,18 @@ class S3Error(StorageError):
 
     @classmethod
     def of(cls, address: S3Address, operation: str, refusal: Refusal, *, anonymous: bool) -> "S3Error":
+        """Return the error that explains why an operation was refused. `anonymous` means no credentials were sent."""
         cause, advice = _explain(address, operation, refusal, anonymous)
-        cause += f" ({refusal.status} {refusal.code}".rstrip() + ")"
+        status_and_code = f"{refusal.status} {refusal.code}".rstrip()
+        cause += f" ({status_and_code})"
         error = cls(f"{address}: {cause}. {advice}", cause=cause, advice=advice)
-        error.status, error.code = refusal.status, refusal.code
+        error.status = refusal.status
+        error.code = refusal.code
         return error
 
 
 def _explain(address: S3Address, operation: str, refusal: Refusal, anonymous: bool) -> tuple[str, str]:
+    """Return the likeliest cause of a refusal, and the advice that goes with it."""
     status, code, region, skew, about_kms = refusal
     if code == "NoSuchBucket":
         return f"there is no bucket {address.bucket}", "Check its name and AWS_ENDPOINT_URL, or create it."
@@ -118,7 +130,8 @@ def _explain(address: S3Address, operation: str, refusal: Refusal, anonymous: bo
     if code == "InvalidObjectState":
         return "the object is in cold storage", "Restore it first, or leave it out."
     if code == "RequestTimeTooSkewed" or (refusal.may_be_stale and not anonymous and abs(skew) > _SKEW_SECONDS):
-        how = f"{format_duration(abs(skew))} {'ahead of' if skew > 0 else 'behind'}" if abs(skew) > 2 else "far from"
+        direction = "ahead of" if skew > 0 else "behind"
+        how = f"{format_duration(abs(skew))} {direction}" if abs(skew) > 2 else "far from"
         return f"this machine's clock is {how} the store's", "Set the clock: a signature holds the time."
     if code in _EXPIRED:
         return "the credentials have expired", "Log in again, or use a profile or a role, which renew themselves."
