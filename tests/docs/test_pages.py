@@ -1,4 +1,7 @@
-"""The snippets of the README and of three pages. The other pages are run beside their code."""
+"""The snippets of the README and of four reference pages, and every page's links.
+
+The other reference pages are run beside the tests of their code.
+"""
 
 import os
 import re

@@ -1,0 +1,201 @@
+"""Runs each script of docs/recipes.md in this process, on a few generated samples.
+
+To add a recipe, give it a heading with one `python` block, and a row in the page's first table. Then add a test here
+that is named after the heading, writes the data into the current folder, calls `run_recipe`, and checks the result.
+"""
+
+import json
+import math
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+import soundfile
+from PIL import Image
+
+import nra_writer
+from tests.support.docs import PROJECT, blocks
+
+torch = pytest.importorskip("torch")
+
+SCRIPTS = {block.heading: block.text for block in blocks("recipes.md") if block.language == "python"}
+DIGITS = ["zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine"]
+
+
+def words_of(heading):
+    return re.sub(r"[^\w ]", "", heading.lower()).split()
+
+
+def test_every_recipe_has_a_test_and_a_row_in_the_table():
+    page = (PROJECT / "docs/recipes.md").read_text()
+    assert re.findall(r"^\| \[(.*?)\]", page, re.MULTILINE) == list(SCRIPTS)
+    for heading in SCRIPTS:
+        assert "test_" + "_".join(words_of(heading)) in globals(), heading
+
+
+@pytest.fixture
+def run_recipe(tmp_path, monkeypatch, capsys):
+    """Enter an empty folder, and give a function that runs a recipe there.
+
+    The function returns the script's global variables, with the losses that it printed under `losses`.
+    """
+    monkeypatch.chdir(tmp_path)
+
+    def run(heading):
+        variables = {"__name__": "__main__"}
+        with torch.random.fork_rng():
+            torch.manual_seed(0)
+            exec(compile(SCRIPTS[heading], heading, "exec"), variables)
+        losses = [float(loss) for loss in re.findall(r"^loss (.*)", capsys.readouterr().out, re.MULTILINE)]
+        assert losses
+        assert all(0 < loss < math.inf for loss in losses)
+        return variables | {"losses": losses}
+
+    return run
+
+
+def save_picture(path, size, channel):
+    """Save noise that is tinted red, green or blue, and that differs for each path."""
+    pixels = np.random.default_rng(list(path.encode())).integers(0, 128, (size[1], size[0], 3), np.uint8)
+    pixels[:, :, channel] += 100
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    Image.fromarray(pixels).save(path)
+
+
+def save_model(dtype=torch.float32):
+    """Save a tiny GPT-2 in `model/`, with a chat template and a tokenizer that has a token for each digit's word."""
+    transformers = pytest.importorskip("transformers")
+    import tokenizers
+
+    vocabulary = {word: number for number, word in enumerate(["unknown", "end", "user", "assistant", *DIGITS])}
+    by_word = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, unk_token="unknown"))
+    by_word.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=by_word, eos_token="end")
+    tokenizer.chat_template = (
+        "{% for message in messages %}{{ message.role }} {{ message.content }} end {% endfor %}"
+        "{% if add_generation_prompt %}assistant {% endif %}"
+    )
+    tokenizer.save_pretrained("model")
+    config = transformers.GPT2Config(
+        vocab_size=len(vocabulary), n_positions=128, n_embd=16, n_layer=1, n_head=1, bos_token_id=1, eos_token_id=1
+    )
+    model = transformers.GPT2LMHeadModel(config).to(dtype)
+    model.save_pretrained("model")
+    return model
+
+
+def test_classification(run_recipe):
+    for split, count in (("train", 48), ("val", 4)):
+        for channel, colour in enumerate(["red", "green", "blue"]):
+            for number in range(count):
+                save_picture(f"photos/{split}/{colour}/{colour}-{number}.jpg", (80, 60), channel)
+
+    result = run_recipe("Classification")
+
+    assert result["class_names"] == ["blue", "green", "red"]
+    assert result["batch"]["image"].shape == (12, 3, 64, 64)
+    assert len(result["losses"]) == 9
+    assert result["correct"] == 12
+
+
+def test_detection(run_recipe):
+    person = {"category_id": 1, "bbox": [8, 4, 16, 8], "iscrowd": 0}
+    dog = {"category_id": 18, "bbox": [32, 16, 32, 16], "iscrowd": 0}
+    objects_by_image = [[], [person], [person, dog], [dog, person | {"iscrowd": 1}]]
+    Path("coco/annotations").mkdir(parents=True)
+    for split in ("train2017", "val2017"):
+        document = {
+            "images": [],
+            "annotations": [],
+            "categories": [{"id": 1, "name": "person"}, {"id": 18, "name": "dog"}],
+        }
+        for number, objects in enumerate(objects_by_image):
+            name = f"{split}-{number}.jpg"
+            save_picture(f"coco/{split}/{name}", (64, 32), 0)
+            document["images"].append({"id": number, "file_name": name, "width": 64, "height": 32})
+            for entry in objects:
+                document["annotations"].append(entry | {"id": len(document["annotations"]), "image_id": number})
+        Path(f"coco/annotations/instances_{split}.json").write_text(json.dumps(document))
+
+    result = run_recipe("Detection")
+
+    batch = result["batch"]
+    assert batch["image"].shape == (4, 3, 128, 128)
+    boxes_by_names = {}
+    for boxes, classes in zip(batch["boxes"], batch["classes"], strict=True):
+        names = tuple(result["class_names"][number] for number in classes)
+        boxes_by_names[names] = boxes.tolist()
+    assert boxes_by_names == {
+        (): [],
+        ("person",): [[16, 16, 48, 48]],
+        ("person", "dog"): [[16, 16, 48, 48], [64, 64, 128, 128]],
+        ("dog",): [[64, 64, 128, 128]],
+    }
+
+
+def test_speech(run_recipe):
+    Path("speech/clips").mkdir(parents=True)
+    lines = ["file_name,transcription"]
+    lengths_at_16_khz = {}
+    for number, word in enumerate(DIGITS[:8]):
+        rate, channels = [(8000, 1), (44100, 2)][number % 2]
+        tenths_of_a_second = 3 + number
+        sound = np.random.default_rng(number).uniform(-0.5, 0.5, (rate * tenths_of_a_second // 10, channels))
+        soundfile.write(f"speech/clips/{number}.wav", sound, rate)
+        lines.append(f"clips/{number}.wav,say {word}")
+        lengths_at_16_khz[f"say {word}"] = 1600 * tenths_of_a_second
+    Path("speech/metadata.csv").write_text("\n".join(lines))
+
+    result = run_recipe("Speech")
+
+    batch = result["batch"]
+    assert batch["audio"].shape == (8, 16_000)
+    texts = ["".join(result["alphabet"][number - 1] for number in row if number) for row in batch["letters"]]
+    assert dict(zip(texts, batch["audio_lengths"].tolist(), strict=True)) == lengths_at_16_khz
+
+
+def test_chat_data(run_recipe):
+    save_model()
+    conversations = [["one", "two"], ["one two", "three four"], ["one", "two", "three", "five"], ["nine", "six"]]
+    with open("chats.jsonl", "w") as file:
+        for turns in conversations:
+            messages = [{"role": ["user", "assistant"][place % 2], "content": text} for place, text in enumerate(turns)]
+            print(json.dumps({"messages": messages}), file=file)
+
+    result = run_recipe("Chat data")
+
+    batch = result["batch"]
+    replies = [result["tokenizer"].decode(labels[labels != -100]) for labels in batch["labels"]]
+    assert sorted(replies) == ["five end", "six end", "three four end", "two end"]
+    assert sorted(batch["attention_mask"].sum(1).tolist()) == [6, 6, 8, 12]
+
+
+def test_tokens(run_recipe):
+    save_model()
+    Path("corpus").mkdir()
+    stream = []
+    for number, word in enumerate(DIGITS):
+        words = [word] * (50 + 30 * number)
+        Path(f"corpus/{number}.txt").write_text(" ".join(words))
+        stream += [*words, "end"]
+
+    result = run_recipe("Tokens")
+
+    rows = np.stack(result["data"].column("input_ids"))
+    assert rows.shape == (len(stream) // 128, 128)
+    assert result["tokenizer"].convert_ids_to_tokens(rows.ravel().tolist()) == stream[: rows.size]
+    assert len(result["losses"]) == 2
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_a_models_weights(run_recipe, dtype):
+    original = save_model(dtype).state_dict()
+    nra_writer.write([{"input_ids": np.arange(128) % 14}], "tokens.nra", workers=1)
+
+    result = run_recipe("A model's weights")
+
+    # One step of AdamW moves each weight by about its learning rate. Freshly drawn weights would be far off.
+    trained = result["model"].cpu().state_dict()
+    torch.testing.assert_close(trained, original, rtol=0.01, atol=2e-4)
+    assert any(not torch.equal(trained[name], original[name]) for name in original)
