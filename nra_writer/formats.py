@@ -3,6 +3,7 @@
 import re
 from typing import Any, TypeGuard
 
+from nra_reader.text import is_text, marked_encoding
 from nra_writer.sample import Kind
 
 
@@ -10,7 +11,7 @@ def _each(extensions: str, kind: Kind, field: str) -> dict[str, tuple[Kind, str]
     return dict.fromkeys(extensions.split(), (kind, field))
 
 
-# The kind of each extension, and the field that holds such a file when it is a sample by itself.
+# By extension: a file's kind, and the field that holds the file when it is a sample by itself.
 BY_EXTENSION: dict[str, tuple[Kind, str]] = {
     **_each("jpg jpeg jpe jfif mpo png apng webp gif bmp tif tiff avif jp2 pbm pgm ppm pnm qoi", "image", "image"),
     **_each("wav wave flac mp3 ogg oga opus aif aiff aifc au caf w64 rf64", "audio", "audio"),
@@ -28,14 +29,17 @@ _FIELDS = {extension: field for extension, (_, field) in BY_EXTENSION.items()}
 MEDIA_FIELDS = ("image", "audio", "video")
 COMPRESSIONS = ("gz", "bz2", "xz", "zst")
 TABLE_EXTENSIONS = ("parquet", "pq", "arrow", "feather", "jsonl", "ndjson", "csv", "tsv", "psv")
-# What people keep beside their data.
+# The extensions of the notes, scripts and settings that people keep beside their data.
 SIDE_EXTENSIONS = frozenset("json yaml yml toml cfg ini md rst html pdf bib names py ipynb r sh sql crc log".split())  # noqa: SIM905
 _DOCUMENTATION = re.compile(
     r"(readme|licen[cs]e|copying|notice|citation|changelog|authors|_success|sha256sums|md5sums)(\.[\w.]+)?"
     r"|dataset_infos?\.json|dataset_dict\.json|state\.json|\..*"
 )
 
-_MARKS: tuple[tuple[bytes, int, bytes, str], ...] = (
+# How much of a file's start is read to guess its kind.
+SNIFFED_BYTES = 4096
+# Magic numbers: a file's first bytes, an offset, the bytes at that offset, and the extension that they mean.
+_MAGIC_NUMBERS: tuple[tuple[bytes, int, bytes, str], ...] = (
     (b"\xff\xd8\xff", 0, b"", "jpg"),
     (b"\x89PNG\r\n\x1a\n", 0, b"", "png"),
     (b"RIFF", 8, b"WEBP", "webp"),
@@ -56,7 +60,7 @@ _MARKS: tuple[tuple[bytes, int, bytes, str], ...] = (
 
 
 def split_extension(name: str) -> tuple[str, str]:
-    """A path without its last extension, and that extension in lower case. A leading dot starts none."""
+    """Return a path without its last extension, and that extension in lower case. A leading dot starts no extension."""
     stem, _, extension = name.rpartition(".")
     if not stem or not extension or stem[-1] == "/" or "/" in extension:
         return name, ""
@@ -64,68 +68,74 @@ def split_extension(name: str) -> tuple[str, str]:
 
 
 def inner_extension(name: str) -> str:
-    """`jsonl` for both `a.jsonl` and `a.jsonl.gz`."""
+    """Return a file's extension under any compression: `jsonl` for `a.jsonl.gz`, and `tar` for `a.tgz`."""
     stem, extension = split_extension(name)
-    return (
-        "tar"
-        if extension in ("tgz", "tbz2", "txz")
-        else split_extension(stem)[1]
-        if extension in COMPRESSIONS
-        else extension
-    )
+    if extension in ("tgz", "tbz2", "txz"):
+        return "tar"
+    if extension in COMPRESSIONS:
+        return split_extension(stem)[1]
+    return extension
 
 
 def field_of(name: str) -> str:
-    """The field that a file of this name goes in by itself, or "" if only its content can tell."""
-    # As `split_extension` has it, without the call: a listing asks this of every file, several times.
+    """Return the field that a file of this name goes in by itself, or "" if only its content can tell."""
+    # This repeats `split_extension` to save the call, since a listing asks for every file's field several times.
     stem, _, extension = name.rpartition(".")
     return _FIELDS.get(extension.lower(), "") if stem and stem[-1] != "/" else ""
 
 
 def is_documentation(name: str) -> bool:
-    """Whether a file describes the data beside it."""
+    """Tell whether a file describes the data beside it, as a README or a licence does. Every hidden file counts."""
     base = name.rpartition("/")[2].lower()
     is_data = inner_extension(base) in TABLE_EXTENSIONS or field_of(base) in MEDIA_FIELDS
     return bool(_DOCUMENTATION.fullmatch(base)) and (base[0] == "." or not is_data)
 
 
 def media_extension(start: bytes) -> str | None:
-    """The usual extension of an image or a clip that begins like this."""
-    for mark, offset, second, extension in _MARKS:
-        if start.startswith(mark) and start.startswith(second, offset):
+    """Return the usual extension of an image or an audio clip that starts with these bytes, or None."""
+    for first_bytes, offset, later_bytes, extension in _MAGIC_NUMBERS:
+        if start.startswith(first_bytes) and start.startswith(later_bytes, offset):
             return extension
     return None
 
 
 def kind_by_content(start: bytes) -> tuple[Kind, str]:
-    """For a file whose extension says nothing."""
-    if extension := media_extension(start):
+    """Guess the kind and the field of a file from its first bytes, where its extension does not tell them."""
+    extension = media_extension(start)
+    if extension:
         return BY_EXTENSION[extension]
-    sample = start[:4096]
-    # The last character may be cut in two.
-    if (
-        sample
-        and b"\0" not in sample
-        and len(sample.decode(errors="ignore").encode()) >= len(sample) - 3 * (len(start) >= 4096)
-    ):
+    head = start[:SNIFFED_BYTES]
+    # With no name to say that the file is text, only UTF-8 without a NUL is considered: arrays of small numbers are
+    # valid UTF-8 too, and almost any bytes are valid UTF-16.
+    if not head or b"\0" in head:
+        return "binary", "file"
+    # In a longer file, the head may end within a character, and a stray byte or two are forgiven.
+    allowed_faults = 3 if len(head) == SNIFFED_BYTES else 0
+    if head.isascii() or (marked_encoding(head) in (None, "utf-8") and is_text([head], allowed_faults=allowed_faults)):
         return "text", "text"
     return "binary", "file"
 
 
 def in_key(text: str) -> str:
-    """A label or a column's name as one harmless part of a path."""
+    """Return a label or a column's name in a form that is safe as one part of a path.
+
+    Slashes, `%`, control characters and a name of nothing but dots are percent-escaped. The result is cut to 200 bytes.
+    """
     escaped = re.sub(r"[/\\%\x00-\x1f\x7f]|^\.+$", lambda mark: f"%{ord(mark[0][0]):02X}" * len(mark[0]), text)
     return escaped.encode(errors="backslashreplace")[:200].decode(errors="ignore")
 
 
 def without_time(wav: bytes) -> bytes:
-    """libsndfile stamps a float WAV with the time of day, and a build must give the same bytes each time."""
+    """Return a WAV file with the timestamp of its PEAK chunk zeroed.
+
+    libsndfile stamps a float WAV with the time of day, and a build must give the same bytes each time.
+    """
     peak = wav.find(b"PEAK", 0, 128)
     return wav if peak < 0 else wav[: peak + 12] + bytes(4) + wav[peak + 16 :]
 
 
 def is_media_cell(value: Any) -> TypeGuard[dict[str, Any]]:
-    """As `datasets` stores a file: its bytes, its path, or both."""
+    """Tell whether a value is a file as `datasets` stores it: a dict of its bytes and its path, either of them None."""
     return (
         type(value) is dict
         and value.keys() == {"bytes", "path"}

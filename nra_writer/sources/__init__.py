@@ -22,7 +22,7 @@ from nra_writer.sources.files import SourceFiles, drop_local_copies
 from nra_writer.sources.kinds import KINDS_OF_FILES, list_by, module_of
 from nra_writer.usercode.code import UserCode
 
-# What a source of the user's own is made of.
+# The classes that a user needs to write a source of their own.
 __all__ = ["Blob", "Download", "Listing", "Notice", "Reject", "Sample", "Shard", "Skip"]
 _CLASSES_SHOWN = 10
 
@@ -41,14 +41,16 @@ def list_source(
     reading: int | None = None,
     earlier_reading: bytes = b"",
 ) -> Listing:
-    """`commit` pins a source on the Hub. `exclude` are this build's own files and folders, which are passed over.
+    """List a source's shards, by the user's own `code` if there is any, and otherwise by detecting how to read it.
 
+    `commit` pins a source on the Hub. `exclude` are this build's own files and folders, which are passed over.
     A source that is too much for `room` is cut into volumes. Class folders keep the numbers of `known_classes`.
-    `reading` is the number of one that a refusal has offered, and `earlier_reading` an earlier `Listing.reading`.
+    `reading` picks, by its number, one of the readings that an error about an ambiguous source has offered.
+    `earlier_reading` is the `Listing.reading` of the last build, which the new reading must agree with.
     """
     if code:
         found = locate(settings, commit, exclude) if settings.paths else SourceFiles([], str(settings.kind))
-        return _chosen(custom.list_shards(code, found, settings), settings)
+        return _narrowed(custom.list_shards(code, found, settings), settings)
     return decided_and_listed(
         settings,
         commit=commit,
@@ -61,6 +63,8 @@ def list_source(
 
 
 class Decided(NamedTuple):
+    """The reading that was chosen for a source, the files that it takes, and their listing."""
+
     candidate: "Candidate"
     found: SourceFiles
     listing: Listing
@@ -76,6 +80,7 @@ def decided_and_listed(
     reading: int | None = None,
     earlier_reading: bytes = b"",
 ) -> Decided:
+    """Detect how to read a source, and list it that way. The arguments are those of `list_source`."""
     from nra_writer.sources import choice, recorded
     from nra_writer.sources.detection.propose import propose
 
@@ -92,7 +97,8 @@ def decided_and_listed(
     finally:
         drop_local_copies()
     listing.reading = record
-    listing.read_as = choice.described(candidate, proposals.containers, _chosen(listing, settings))
+    listing = _narrowed(listing, settings)
+    listing.read_as = choice.described(candidate, proposals.containers, listing)
     if room and candidate.settings.kind in ("table", "text", "arrays", "webdataset"):
         listing.shards = with_volume_starts(listing.shards, room)
     return Decided(candidate, found, listing)
@@ -100,14 +106,17 @@ def decided_and_listed(
 
 def notes_of(listing: Listing, remarks: Iterable[Reject | Skip | Notice] = ()) -> list[str]:
     """Return the summary's lines that are for the user alone: the classes, one sample, and the private files."""
-    names = listing.features.get(listing.label_field or "", {}).get("names", [])
-    lines = [f"Classes: {some_of(list(map(str, names)), _CLASSES_SHOWN)}."] if names else []
+    class_names = listing.features.get(listing.label_field or "", {}).get("names", [])
+    lines = []
+    if class_names:
+        lines.append(f"Classes: {some_of(list(map(str, class_names)), _CLASSES_SHOWN)}.")
     if listing.example:
         lines.append(f"One sample: {listing.example}.")
     return lines + source_notes([*listing.remarks, *remarks])
 
 
-def _chosen(listing: Listing, settings: SourceSettings) -> Listing:
+def _narrowed(listing: Listing, settings: SourceSettings) -> Listing:
+    """Narrow the listing, in place, to the splits and fields that the settings ask for. Raise if no shard is left."""
     if settings.splits:
         _keep_splits(listing, settings.splits)
     if not listing.shards:
@@ -119,7 +128,10 @@ def _chosen(listing: Listing, settings: SourceSettings) -> Listing:
 def read_shard(
     shard: Shard, settings: SourceSettings, local: Mapping[str, Path], code: UserCode | None = None
 ) -> Iterator[Record]:
-    """`local` maps the address of each of the shard's downloads to its file."""
+    """Return a shard's records, with their fields chosen and renamed as the settings ask.
+
+    `local` maps the address of each of the shard's downloads to its file. `code` is a source of the user's own.
+    """
     settings = replace(settings, **shard.decided) if shard.decided else settings
     read = partial(custom.read, code) if code else module_of(shard.kind).read
     records: Iterator[Record] = read(shard, settings, local)
@@ -129,20 +141,27 @@ def read_shard(
 
 
 def read_batches(shard: Shard, settings: SourceSettings, local: Mapping[str, Path]) -> Iterator[Record | Rows]:
-    """Of a table or of text: the same records, with runs of plain samples as columns."""
+    """Return the records of a shard of a table or of text, as `read_shard` does.
+
+    Consecutive plain samples come as one `Rows` of columns, which is quicker to store.
+    """
     settings = replace(settings, **shard.decided) if shard.decided else settings
     records: Iterator[Record | Rows] = module_of(shard.kind).read(shard, settings, local, in_batches=True)
     return fields.chosen(records, shard, settings) if settings.fields or settings.rename else records
 
 
 def files_unchanged(shard: Shard, settings: SourceSettings) -> AbstractContextManager[None]:
-    """Surround all the work on a shard's records, since a large file is read only when its sample is stored."""
+    """Return a context manager that raises at its end if a local file of the shard has changed since the listing.
+
+    Put it round all the work on the shard's records, since a large file is read only when its sample is stored.
+    """
     if settings.is_users or shard.kind not in KINDS_OF_FILES:
         return nullcontext()
     return checked_afterwards(partial(module_of(shard.kind).listed_files, shard))
 
 
 def _salvaged(records: Iterator[Record], shard: Shard) -> Iterator[Record]:
+    """Yield a shard's records up to any damage, and then one reject that stands for the rest of the shard."""
     try:
         yield from records
     except DamagedShardError as error:
@@ -150,8 +169,10 @@ def _salvaged(records: Iterator[Record], shard: Shard) -> Iterator[Record]:
 
 
 def _keep_splits(listing: Listing, wanted: list[str]) -> None:
+    """Drop the shards of splits that are not wanted, and count each as skipped. Raise if a wanted split is absent."""
     present = dict.fromkeys(shard.split for shard in listing.shards if shard.split)
-    if missing := [split for split in wanted if split not in present]:
+    missing = [split for split in wanted if split not in present]
+    if missing:
         raise UsageError(
             f'{listing.origin} has no split "{missing[0]}" (it has: {", ".join(present) or "none"}). '
             "Change source.splits.",
@@ -166,13 +187,15 @@ def _keep_splits(listing: Listing, wanted: list[str]) -> None:
 
 
 def _explain_empty(listing: Listing, settings: SourceSettings) -> str:
+    """Return the error message for a source that has no shards, with an example of why its files were left out."""
     reasons = []
     for remark in listing.remarks:
         if isinstance(remark, Reject):
             reasons.append(f"{remark.key}: {remark.reason}")
         elif isinstance(remark, Skip):
-            # An error reaches Prefect, so it names no private file.
-            reasons.append(remark.rule if remark.rule in PRIVATE_RULES else f"{remark.key}: {remark.rule}")
+            # An error's text is stored by Prefect, so it must not name a private file.
+            is_private = remark.rule in PRIVATE_RULES
+            reasons.append(remark.rule if is_private else f"{remark.key}: {remark.rule}")
     why = f" Its {len(reasons):,} entries were all left out, such as {reasons[0]}." if reasons else ""
     where = ", ".join(map(public_address, settings.paths[:3])) or listing.origin
     return f"{where} is empty: it holds nothing to pack.{why} Check the path."

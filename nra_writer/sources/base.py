@@ -23,32 +23,33 @@ class Download(Struct, frozen=True):
     checksum: str | None = None
     # A plain server's ETag or Last-Modified at the time of the listing, which tells when the file has been replaced.
     validator: str | None = None
-    # For a compressed tar, whose members are read by their offsets: its size before it is unpacked to `size`.
-    # Its address may then be a local path.
+    # Set only for a compressed tar, whose members are read by their offsets in an unpacked copy. This is the tar's size
+    # before unpacking, `size` is the size after, and `address` may be a local path.
     packed_size: int | None = None
 
 
 class Shard(Struct, frozen=True):
     """The unit of work, retry and resume. It is encoded as MessagePack on its way to a worker."""
 
-    # Names the shard in messages and in the archive's list of rejects, so it holds no local path and no URL query.
+    # The shard's name in messages and in the archive's list of rejects. It holds no local path and no URL query.
     name: str
-    # The module in `nra_writer.sources` that reads it.
+    # The name of the module in `nra_writer.sources` that reads the shard.
     kind: str
     # Every sample of a shard is in this split.
     split: str | None
-    # Its bytes in the source, or an estimate of them.
+    # The shard's bytes in the source, or an estimate of them.
     size: int
-    # Changes whenever the shard's records could, and only then: a commit that leaves its file alone does not count.
+    # The version changes whenever the shard's records could, and only then: a commit that leaves the shard's file alone
+    # does not count.
     version: str
-    # Whatever else its reader needs, as plain values.
+    # Whatever else the shard's reader needs, as plain values.
     spec: Any = None
     downloads: tuple[Download, ...] = ()
-    # Keys of the source's settings that the listing decided, and that reading this shard needs.
+    # The source settings that detection decided, and that reading this shard needs.
     decided: dict[str, Any] | None = None
-    # About how many files it is stored as, where the listing can tell.
+    # About how many files the shard is stored as, where the listing can tell.
     files: int = 0
-    # Set in a source of several volumes, by `cuts`.
+    # Whether a new volume starts at this shard. `cuts.py` sets it in a source of several volumes.
     starts_volume: bool = False
 
 
@@ -56,12 +57,12 @@ class Listing(Struct):
     """A source's shards in source order, and what is known without reading them."""
 
     shards: list[Shard]
-    # Says which source this is, for the catalogue: no local path, no URL query, no commit.
+    # The source's name for the catalogue. It holds no local path, no URL query and no commit.
     origin: str
     commit: str | None = None
     # The field whose value is kept in the index. The stock client finds it in the file id.
     label_field: str | None = None
-    # False where the ids do not tell the label. It then goes in the file beside the sample too.
+    # False where the file ids do not tell the label. The label then goes in the sample's file of values too.
     label_in_ids: bool = True
     split_in_ids: bool = True
     # Types that values alone do not tell, such as {"label": {"type": "label", "names": ["cat", "dog"]}}.
@@ -83,12 +84,16 @@ class Listing(Struct):
 
 
 def version_of(*facts: Any) -> str:
+    """Return a hash of these values, for use as a shard's version."""
     return blake3(msgspec.msgpack.encode(facts)).hexdigest(16)
 
 
 def some_of(names: Sequence[str], most: int = 4) -> str:
-    """List the first names, and say how many more there are."""
-    return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")
+    """Return the first `most` names as one text, which says how many more there are."""
+    text = ", ".join(names[:most])
+    if len(names) > most:
+        text += f" and {len(names) - most:,} more"
+    return text
 
 
 def makes_up_keys(shard: Shard, settings: SourceSettings) -> bool:
@@ -97,11 +102,16 @@ def makes_up_keys(shard: Shard, settings: SourceSettings) -> bool:
 
 
 def numbered_classes(present: Collection[str], known: Sequence[str], settings: SourceSettings) -> list[str]:
-    """Return the classes that paths give, in the order of their numbers. Those of an earlier build come first."""
-    # With no class in common, it is another dataset under the same name.
-    kept = () if set(present).isdisjoint(known) else known
-    names = settings.label_names or list(dict.fromkeys([*kept, *sorted(present)]))
-    if unknown := sorted(set(present) - set(names)):
+    """Return the class names in the order of their numbers.
+
+    `present` are the classes that the source's paths give, and `known` those of an earlier build, which keep their
+    numbers. `source.label_names` overrides both, and must hold every present class.
+    """
+    # A source that shares no class with the earlier build is another dataset under the same name.
+    earlier_classes = () if set(present).isdisjoint(known) else known
+    names = settings.label_names or list(dict.fromkeys([*earlier_classes, *sorted(present)]))
+    unknown = sorted(set(present) - set(names))
+    if unknown:
         raise UsageError(
             f'The class "{unknown[0]}" is not in source.label_names. Add it, or exclude it.', settings=["label_names"]
         )

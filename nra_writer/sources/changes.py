@@ -24,27 +24,30 @@ _read_by_listing: ContextVar[set[ListedFile] | None] = ContextVar("read_by_listi
 
 
 def stamp_of(status: os.stat_result) -> int:
-    # Tools that keep the time of an edit (`cp -p`, `rsync -t`) cannot keep the time of the change.
-    return (status.st_mtime_ns * 31 + status.st_ctime_ns + status.st_size) & (1 << 63) - 1
+    """Return a 63-bit number that changes whenever a local file is edited."""
+    # The ctime is mixed in because tools that preserve the mtime (`cp -p`, `rsync -t`) cannot preserve the ctime.
+    return (status.st_mtime_ns * 31 + status.st_ctime_ns + status.st_size) & ((1 << 63) - 1)
 
 
 def require_unchanged(files: Iterable[ListedFile]) -> None:
+    """Raise if one of these files was edited or removed since the listing."""
     for name, location, stamp in files:
         try:
-            what = None if stamp_of(os.stat(location)) == stamp else "changed"
+            change = None if stamp_of(os.stat(location)) == stamp else "changed"
         except (FileNotFoundError, NotADirectoryError):
-            what = "was removed"
-        if what:
+            change = "was removed"
+        if change:
             raise SourceError(
-                f"{name} {what} during the build, so nothing was published. Run it again once the source is still."
+                f"{name} {change} during the build, so nothing was published. Run it again once the source is still."
             ) from None
 
 
 @contextmanager
 def checked_afterwards(files: Callable[[], Iterable[ListedFile]]) -> Iterator[None]:
-    """Check the files once the block has read them, which shows any change from their listing until then.
+    """Raise, when the `with` block ends, if a file that `files()` returns has changed since it was listed.
 
-    A failed block is checked too, since a file that is half written looks damaged.
+    The check also runs when the block fails, since a file that is half written looks damaged, and the change is the
+    real cause.
     """
     try:
         yield
@@ -56,7 +59,11 @@ def checked_afterwards(files: Callable[[], Iterable[ListedFile]]) -> Iterator[No
 
 @contextmanager
 def checked_listing() -> Iterator[None]:
-    """Check the files that a listing itself reads, such as a table of labels, which no shard reads again."""
+    """Raise, when the `with` block ends, if a file that the listing itself read has changed.
+
+    Such a file, a table of labels for instance, is read by no shard, so no later check would notice. Readers report
+    their files through `note_reading`.
+    """
     files: set[ListedFile] = set()
     token = _read_by_listing.set(files)
     try:
@@ -68,5 +75,6 @@ def checked_listing() -> Iterator[None]:
 
 def note_reading(files: Iterable[ListedFile]) -> None:
     """Tell the running listing, if there is one, that it reads these files."""
-    if (read := _read_by_listing.get()) is not None:
-        read.update(files)
+    files_read = _read_by_listing.get()
+    if files_read is not None:
+        files_read.update(files)

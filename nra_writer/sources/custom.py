@@ -20,14 +20,15 @@ _END = object()
 
 
 def list_shards(code: UserCode, found: SourceFiles, settings: SourceSettings) -> Listing:
-    # Our own errors pass, so that a source can raise a TransientError and be tried again.
+    """Call the user's `list_shards`, check the shards that it gives, and apply the split and label settings."""
+    # An NraError passes unchanged, so that a source can raise a TransientError and be retried.
     with code.loaded() as source, blamed(f"{settings.kind}, in list_shards,", NraError):
-        listed = _instance(source, settings).list_shards(found, settings)
-        if not isinstance(listed, Listing):
-            listed = Listing(list(listed), found.origin, found.commit, remarks=found.remarks)
-            listed.label_in_ids = listed.split_in_ids = False
+        listing = _instance(source, settings).list_shards(found, settings)
+        if not isinstance(listing, Listing):
+            listing = Listing(list(listing), found.origin, found.commit, remarks=found.remarks)
+            listing.label_in_ids = listing.split_in_ids = False
     try:
-        for shard in listed.shards:
+        for shard in listing.shards:
             if not isinstance(shard, Shard):
                 raise TypeError(f"it gave a {type(shard).__name__}")
             msgspec.convert([shard.name, shard.size, shard.version], tuple[str, int, str])
@@ -37,18 +38,25 @@ def list_shards(code: UserCode, found: SourceFiles, settings: SourceSettings) ->
             f"{settings.kind}: list_shards must give Shards, each with a name, a split, a size and a version as text "
             f"({error}). docs/writing.md has an example."
         ) from None
-    if twice := [name for name, count in Counter(shard.name for shard in listed.shards).items() if count > 1]:
-        raise UsageError(f"{settings.kind} gives two shards the name {twice[0]!r}. Give each its own.")
-    listed.shards = [replace(shard, split=settings.split or shard.split) for shard in listed.shards]
-    if settings.label is not False and (settings.label or not listed.label_field):
-        listed.label_field, listed.label_in_ids = settings.label or "label", False
-    if settings.label_names and listed.label_field:
-        listed.features[listed.label_field] = {"type": "label", "names": settings.label_names}
-    listed.read_as = listed.read_as or [f"Read by {settings.kind}"]
-    return listed
+    repeated_names = [name for name, count in Counter(shard.name for shard in listing.shards).items() if count > 1]
+    if repeated_names:
+        raise UsageError(f"{settings.kind} gives two shards the name {repeated_names[0]!r}. Give each its own.")
+    listing.shards = [replace(shard, split=settings.split or shard.split) for shard in listing.shards]
+    if settings.label is not False and (settings.label or not listing.label_field):
+        listing.label_field = settings.label or "label"
+        listing.label_in_ids = False
+    if settings.label_names and listing.label_field:
+        listing.features[listing.label_field] = {"type": "label", "names": settings.label_names}
+    listing.read_as = listing.read_as or [f"Read by {settings.kind}"]
+    return listing
 
 
 def read(code: UserCode, shard: Shard, settings: SourceSettings, local: Mapping[str, Path]) -> Iterator[Record]:
+    """Call the user's `read`, and yield what it gives as records.
+
+    A value that is neither a Sample nor a remark is taken for a sample's fields. Unless it holds a key, its key is the
+    shard's name and its number.
+    """
     with code.loaded(shard.name) as source:
         with blamed(f"{settings.kind}, at the start of the shard {shard.name!r},", NraError):
             records = iter(_instance(source, settings).read(shard, settings, local))
@@ -66,10 +74,12 @@ def read(code: UserCode, shard: Shard, settings: SourceSettings, local: Mapping[
             else:
                 fields = fields_of(record, key)
                 yield make_sample(key_of(fields, key), shard.split, fields)
-            number += not isinstance(record, Skip | Notice)
+            if not isinstance(record, Skip | Notice):
+                number += 1
 
 
 def _instance(source: Any, settings: SourceSettings) -> Any:
+    """Return the user's source, instantiated if it is a class. Raise if it lacks one of the two functions."""
     for name in ("list_shards", "read"):
         if not callable(getattr(source, name, None)):
             raise UsageError(f"{settings.kind} has no function {name}. docs/writing.md says what a source needs.")

@@ -4,7 +4,6 @@ import hashlib
 import io
 import os
 import re
-from collections import deque
 from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -30,70 +29,93 @@ _SMALL_OBJECTS_AT_ONCE = 32
 
 
 def fetch_all(paths: Mapping[Download, Path]) -> None:
+    """Download each file to its path, several at a time."""
     small_objects = all(is_s3(download.address) and download.size < 4 * MiB for download in paths)
     threads = _SMALL_OBJECTS_AT_ONCE if small_objects else _FILES_AT_ONCE
     if len(paths) == 1:
         fetch(*next(iter(paths.items())))
     else:
-        deque(map_ahead(lambda item: fetch(*item), paths.items(), threads, ahead=threads), maxlen=0)
+        for _ in map_ahead(lambda item: fetch(*item), paths.items(), threads, ahead=threads):
+            pass
 
 
 def fetch(download: Download, path: Path) -> None:
+    """Download a file to `path`, unless it is there already. A compressed tar is unpacked on the way.
+
+    The download resumes from a partial file, is retried, and gets its name only once its checksum matches. A second
+    mismatch is final.
+    """
     if download.packed_size is not None:
         unpack_download(download, path, fetch)
         return
     path.parent.mkdir(parents=True, exist_ok=True)
-    # Named after the version, so that the start of one file is never joined to the end of another.
+    # The partial file is named after the version, so that the start of one file is never joined to the end of another.
     version = version_of(download.size, download.checksum, download.validator)[:8]
     partial = path.with_name(f"{path.name}.{version}{PARTIAL_SUFFIX}")
-    wrong = 0
+    mismatches = 0
 
     def attempt() -> None:
-        nonlocal wrong
+        """Finish the partial file and verify its checksum. Delete it if it is wrong, so that a retry starts afresh."""
+        nonlocal mismatches
         _complete(download, partial)
-        if not _matches(download, partial):
+        if not _has_listed_checksum(download, partial):
             partial.unlink()
-            if (wrong := wrong + 1) > 1:
+            mismatches += 1
+            if mismatches > 1:
                 raise SourceError(
                     f"{public_address(download.address)} arrived twice with content that does not match its hash. "
                     "It changed during the build, or a proxy alters it. Run the build again."
                 )
             raise RetryableError("sends content that does not match its hash")
 
-    # A repeated task may run beside the first.
+    def bytes_so_far() -> int:
+        return partial.stat().st_size if partial.exists() else 0
+
+    # The lock is needed because a retried task may run beside its first attempt.
     lock = path.with_name(f"{path.name}.lock")
     with FileLock(lock):
         if not path.exists():
-            web.fetch_with_retries(attempt, download.address, lambda: partial.stat().st_size if partial.exists() else 0)
+            web.fetch_with_retries(attempt, download.address, bytes_so_far)
             move_into_place(partial, path)
         lock.unlink(missing_ok=True)
 
 
 def _complete(download: Download, partial: Path) -> None:
+    """Download what the partial file still lacks, and sync it. Raise RetryableError if it ends up short.
+
+    It resumes only if a checksum or a validator can show that the remote file is still the same. Otherwise it starts
+    again.
+    """
     with partial.open("ab") as file:
         resumable = (download.checksum or download.validator) and file.tell() <= download.size
-        have = file.tell() if resumable else 0
-        if not have or have < download.size:
-            with web.request("GET", download.address, f"{have}-" if have else "") as response:
-                file.truncate(_start_of(response, download, have))
+        resume_at = file.tell() if resumable else 0
+        if not resume_at or resume_at < download.size:
+            byte_range = f"{resume_at}-" if resume_at else ""
+            with web.request("GET", download.address, byte_range) as response:
+                file.truncate(_start_of(response, download, resume_at))
                 for piece in response.body:
                     file.write(piece)
                     if download.size and os.fstat(file.fileno()).st_size > download.size:
                         raise _replaced(download)
         file.flush()
         os.fsync(file.fileno())
-    if download.size and (size := partial.stat().st_size) != download.size:
+    size = partial.stat().st_size
+    if download.size and size != download.size:
         raise RetryableError(f"stops after {size:,} of {download.size:,} bytes")
 
 
-def _start_of(response: web.Stream, download: Download, asked: int) -> int:
-    """Where the reply's body begins in the file. A server may ignore a range, but not answer another."""
+def _start_of(response: web.Stream, download: Download, asked_offset: int) -> int:
+    """Return the offset in the file at which the response's body begins: `asked_offset`, or 0.
+
+    A server may ignore the range and send the whole file. Raise if it sends another range, a compressed body, or a file
+    other than the one that was listed.
+    """
     if download.validator and response.validator not in ("", download.validator):
         raise _replaced(download)
-    packed = response.headers.get("Content-Encoding", "identity") != "identity"
+    is_compressed = response.headers.get("Content-Encoding", "identity") != "identity"
     if response.status != 206:
-        # Some servers say this of any .gz file, and send it as it is.
-        if packed and not download.checksum and not public_address(download.address).endswith("gz"):
+        # Some servers state a Content-Encoding for any .gz file, and send the file as it is.
+        if is_compressed and not download.checksum and not public_address(download.address).endswith("gz"):
             raise SourceError(
                 f"{public_address(download.address)} comes compressed, though its own bytes were asked for. "
                 "Turn that off in the server, or download the file and name the copy."
@@ -104,22 +126,24 @@ def _start_of(response: web.Stream, download: Download, asked: int) -> int:
                 raise RetryableError(f"sends {length} bytes, and the file has {download.size}")
             raise _replaced(download)
         return 0
-    given = re.match(r"bytes (\d+)-", response.headers.get("Content-Range", ""))
-    if not given or int(given[1]) != asked or packed:
+    content_range = re.match(r"bytes (\d+)-", response.headers.get("Content-Range", ""))
+    if not content_range or int(content_range[1]) != asked_offset or is_compressed:
         raise RetryableError("sends other bytes than the range that was asked for")
-    return asked
+    return asked_offset
 
 
-def _matches(download: Download, path: Path) -> bool:
+def _has_listed_checksum(download: Download, path: Path) -> bool:
+    """Tell whether a downloaded file has the listed checksum. With no checksum, any content passes."""
     if download.checksum is None:
         return True
     method, _, expected = download.checksum.partition(":")
-    start = hashlib.sha256() if method == "sha256" else hashlib.sha1(b"blob %d\0" % path.stat().st_size)
+    digest = hashlib.sha256() if method == "sha256" else hashlib.sha1(b"blob %d\0" % path.stat().st_size)
     with path.open("rb") as file:
-        return hashlib.file_digest(file, lambda: start).hexdigest() == expected
+        return hashlib.file_digest(file, lambda: digest).hexdigest() == expected
 
 
 def _replaced(download: Download) -> SourceError:
+    """Return the error for a remote file that has changed since the listing."""
     return SourceError(
         f"{public_address(download.address)} is no longer the file that was listed. "
         "Run the build again to take the new one."
@@ -127,10 +151,12 @@ def _replaced(download: Download) -> SourceError:
 
 
 def checksum_and_size(download: Download) -> tuple[str, int]:
-    """Read a whole file to hash it, and keep none of it."""
+    """Return a remote file's SHA-256 checksum and its size. It reads the whole file, and keeps none of it."""
 
     def attempt() -> tuple[str, int]:
-        digest, size = hashlib.sha256(), 0
+        """Hash the file in one request. Raise RetryableError if the answer is cut short."""
+        digest = hashlib.sha256()
+        size = 0
         with web.request("GET", download.address) as response:
             _start_of(response, download, 0)
             for piece in response.body:
@@ -144,19 +170,21 @@ def checksum_and_size(download: Download) -> tuple[str, int]:
 
 
 def read_range(download: Download, offset: int, size: int) -> bytes:
-    """A small part of a file, for a listing that needs a header or a footer."""
+    """Return `size` bytes of a remote file from `offset`, or fewer at its end. A listing reads headers this way."""
     if download.size:
         size = min(size, download.size - offset)
 
     def attempt() -> bytes:
+        """Ask for the range once. The status 416 means that it lies past the file's end."""
         with web.request("GET", download.address, f"{offset}-{offset + size - 1}", accept=(416,)) as response:
             if response.status == 416:
                 return b""
-            skip = offset - _start_of(response, download, offset)
+            # A server that ignores the range sends the file from its start.
+            bytes_to_skip = offset - _start_of(response, download, offset)
             content = bytearray()
             for piece in response.body:
-                content += piece[skip:]
-                skip = max(0, skip - len(piece))
+                content += piece[bytes_to_skip:]
+                bytes_to_skip = max(0, bytes_to_skip - len(piece))
                 if len(content) >= size:
                     break
         if download.size and len(content) < size:
@@ -167,7 +195,7 @@ def read_range(download: Download, offset: int, size: int) -> bytes:
 
 
 class RemoteFile(io.RawIOBase):
-    """Reads by ranges."""
+    """A remote file as a seekable stream. Each read is one range request."""
 
     def __init__(self, download: Download) -> None:
         self._download = download
@@ -180,7 +208,8 @@ class RemoteFile(io.RawIOBase):
         return True
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        self._position = offset + (0, self._position, self._download.size)[whence]
+        origins = {os.SEEK_SET: 0, os.SEEK_CUR: self._position, os.SEEK_END: self._download.size}
+        self._position = origins[whence] + offset
         return self._position
 
     def readinto(self, buffer: "WriteableBuffer") -> int:

@@ -24,26 +24,30 @@ from nra_writer.sources.containers.streams import UNPACKING_ERRORS
 from nra_writer.sources.cuts import Room
 
 NO_PATTERN = "a file that matches no pattern of source.files"
-# Shards of loose files and of lines are cut at these. They decide keys, so they never change.
+# Shards of loose files and of lines are cut at these limits. They decide sample keys, so they must never change.
 SHARD_BYTES = 32 * MiB
 SHARD_SAMPLES = 20_000
 # How much of a file is looked at to find its encoding and its columns.
 HEAD_BYTES = MiB // 4
 # Larger files are handed on by path, and are never in memory whole.
 IN_MEMORY_BYTES = 8 * MiB
+# Each thread's `folders` holds the temporary folder of each of its local copies, by the Download.
 _copies = threading.local()
 
 
 class SourceFile(Struct, gc=False, array_like=True):
-    # Its path within the source, which keys are made from.
+    """One file of a source: local, remote, or a member of a zip or a tar."""
+
+    # The file's path within the source, which sample keys are made from.
     name: str
     size: int
-    # Changes with the content: a number for a local file, and a checksum or a validator for a remote one.
+    # The stamp changes with the content. It is a number for a local file, and a checksum or a validator for a remote
+    # one.
     stamp: int | str
-    # Where it is, in two parts so that a million files share the first.
+    # The file's location, in two parts so that a million files share the first.
     root: str
     path: str
-    # Where it lies in the zip or the tar that is at `location`.
+    # For a member of a container: where it lies in the zip or the tar that is at `location`.
     member: Member | None = None
 
     @property
@@ -56,9 +60,15 @@ class SourceFile(Struct, gc=False, array_like=True):
 
     @property
     def downloads(self) -> tuple[Download, ...]:
-        size, packed_size = self.member.container_size if self.member else self.size, None
+        """What must be fetched before this file is read from disk: the file, or the container that holds it.
+
+        A local file needs nothing, unless it is in a compressed tar, which is unpacked first.
+        """
+        size = self.member.container_size if self.member else self.size
+        packed_size = None
         if self.member and self.member.unpacked_container_size:
-            size, packed_size = self.member.unpacked_container_size, size
+            packed_size = size
+            size = self.member.unpacked_container_size
         elif not self.remote:
             return ()
         stamp = str(self.stamp)
@@ -68,20 +78,29 @@ class SourceFile(Struct, gc=False, array_like=True):
 
     @property
     def listed(self) -> list[ListedFile]:
-        """This file, or the container that holds it, if that is local."""
+        """The local file to check for changes: this file, or the container that holds it. A remote file has none."""
         if isinstance(self.stamp, str):
             return []
-        return [ListedFile(self.path if self.member else self.name, self.location, self.stamp)]
+        name = self.path if self.member else self.name
+        return [ListedFile(name, self.location, self.stamp)]
 
     def on_disk(self, local: Mapping[str, Path]) -> Path | None:
-        """What to give `open`, for a file that is read by offsets, which mean nothing once it is edited."""
+        """Return the path to give to `open`: the downloaded copy in `local`, or the local file itself.
+
+        Return None for a file that needs a download and has none. Raise if a local file has changed since the listing,
+        because the listed offsets then mean nothing.
+        """
         require_unchanged(self.listed)
         return local.get(self.location) if self.downloads else Path(self.location)
 
     def open(self, path: Path | None = None) -> io.BufferedReader:
-        """With no `path`, a remote file is read by ranges, so that a listing can look at its start or its end."""
+        """Open the file, or the member within its container, for reading bytes. `path` is a local copy to read.
+
+        With no `path`, a remote file is read by ranges, so that a listing can look at its start or its end.
+        """
         note_reading(self.listed)
-        if path is None and (downloads := self.downloads):
+        downloads = self.downloads if path is None else ()
+        if downloads:
             from nra_writer.sources.download import RemoteFile
 
             if downloads[0].packed_size is not None:
@@ -95,32 +114,38 @@ class SourceFile(Struct, gc=False, array_like=True):
             return open_member(file, self.member, self.size)
 
     def content(self, local: Mapping[str, Path], scratch: ExitStack) -> bytes | Path:
-        """Its bytes, or if it is large a path, which lasts until `scratch` is closed."""
+        """Return the file's bytes, or for a large file a path, which lasts until `scratch` is closed.
+
+        `local` maps the addresses of downloads to their copies on disk.
+        """
         if self.member is None and (not self.remote or self.location in local):
             return load(local.get(self.location, self.location), self.size)
         with self.open(self.on_disk(local)) as file, self.explaining_damage():
             content = spooled(file, self.size, scratch)
-            if file.read(1) or (len(content) if isinstance(content, bytes) else content.stat().st_size) != self.size:
+            size_read = len(content) if isinstance(content, bytes) else content.stat().st_size
+            if file.read(1) or size_read != self.size:
                 raise EOFError("it has not the size that was listed")
             return content
 
     @contextmanager
     def explaining_damage(self) -> Iterator[None]:
+        """Turn an error of unpacking in the `with` block into a DamagedShardError that names this file."""
         try:
             yield
         except UNPACKING_ERRORS as error:
             container = public_address(self.location).rpartition("/")[2]
-            raise damaged(self.name, f"in {container}" if self.member else "in its compression", error) from None
+            where = f"in {container}" if self.member else "in its compression"
+            raise damaged(self.name, where, error) from None
 
 
 class SourceFiles(Struct):
-    """What lies at a source's paths."""
+    """The files that were found at a source's paths, and what is known about them. It is usually called `found`."""
 
     files: list[SourceFile]
     origin: str
     commit: str | None = None
     remarks: list[Reject | Skip | Notice] = field(default_factory=list)
-    # Each name starts with its source's folder, only to keep names apart.
+    # Whether each name was given its source folder's name in front, only to keep the names apart.
     prefixed: bool = False
     # The globs by which the user asked for files, in `include` or in a path. Only these can take a private file.
     asked_for: list[str] = field(default_factory=list)
@@ -143,20 +168,23 @@ class SourceFiles(Struct):
         return replace(self, remarks=list(self.remarks))
 
     def leave_out(self, files: Iterable[SourceFile], rule: str) -> None:
-        if skipped := {file.name: Skip(file.name, rule) for file in files}:
+        """Remove these files from the source, and count each as skipped by `rule`."""
+        skipped = {file.name: Skip(file.name, rule) for file in files}
+        if skipped:
             self.remarks += skipped.values()
             self.files = [file for file in self.files if file.name not in skipped]
 
 
 def damaged(name: str, where: str, why: object) -> DamagedShardError:
-    """The cause goes into the archive when the shard is salvaged."""
-    cause = f"{name} is damaged {where}: {str(why).strip().partition(chr(10))[0].rstrip('.')}."
+    """Return the error for a damaged file. Its `cause` goes into the archive if the shard is salvaged."""
+    first_line = str(why).strip().partition("\n")[0].rstrip(".")
+    cause = f"{name} is damaged {where}: {first_line}."
     advice = "Replace the file, or set source.salvage to keep what comes before the damage."
     return DamagedShardError(f"{cause}\n{advice}", cause=cause, advice=advice, settings=["salvage"])
 
 
 def load(location: str | Path, size: int) -> bytes | Path:
-    """A small file's bytes, or the path of a large one that is known to open."""
+    """Return the bytes of a small local file. For a large one, check that it opens, and return its path."""
     descriptor = os.open(location, os.O_RDONLY)
     try:
         if size > IN_MEMORY_BYTES:
@@ -164,12 +192,16 @@ def load(location: str | Path, size: int) -> bytes | Path:
         content = os.read(descriptor, size + 1)
     finally:
         os.close(descriptor)
-    # Any other length means a short read, or an edit, which the check after the shard reports.
+    # Another length than the listed one means a short read, which reading by path mends, or an edit, which the check
+    # after the shard reports.
     return content if len(content) == size else Path(location)
 
 
 def spooled(stream: IO[bytes], size: int, scratch: ExitStack) -> bytes | Path:
-    """The next bytes of a stream. Many go through a temporary file."""
+    """Return the next `size` bytes of a stream. Over 8 MiB go to a temporary file, whose path is returned instead.
+
+    That file lasts until `scratch` is closed.
+    """
     if size <= IN_MEMORY_BYTES:
         return stream.read(size)
     file = scratch.enter_context(tempfile.NamedTemporaryFile(prefix="nra-member-"))  # noqa: SIM115
@@ -178,6 +210,7 @@ def spooled(stream: IO[bytes], size: int, scratch: ExitStack) -> bytes | Path:
 
 
 def copy_bytes(stream: IO[bytes], file: IO[bytes], size: int) -> None:
+    """Copy `size` bytes from a stream to a file, or fewer if the stream ends first."""
     while size and (piece := stream.read(min(size, MiB))):
         file.write(piece)
         size -= len(piece)
@@ -185,24 +218,31 @@ def copy_bytes(stream: IO[bytes], file: IO[bytes], size: int) -> None:
 
 
 def local_copy(download: Download) -> Path:
-    """For a listing that must read all over a file. It lasts until `drop_local_copies`."""
+    """Return the path of a temporary copy of a remote file, for a listing that must read all over it.
+
+    The file is downloaded once for each thread, and the copy lasts until `drop_local_copies`.
+    """
     from nra_writer.sources.download import fetch
 
-    copies = vars(_copies)
-    if download not in copies.setdefault("folders", {}):
+    folders = vars(_copies).setdefault("folders", {})
+    if download not in folders:
         folder = tempfile.TemporaryDirectory(prefix="nra-source-")
         fetch(download, Path(folder.name, "file"))
-        copies["folders"][download] = folder
-    return Path(copies["folders"][download].name, "file")
+        folders[download] = folder
+    return Path(folders[download].name, "file")
 
 
 def drop_local_copies() -> None:
+    """Delete the copies that `local_copy` has made in this thread."""
     for folder in vars(_copies).pop("folders", {}).values():
         folder.cleanup()
 
 
 def as_utf8(content: bytes | Path, encoding: str) -> bytes:
-    """A file with a byte order mark says what it is, and keeps its bytes."""
+    """Convert a text file from `encoding` to UTF-8. Raise ValueError if it is not valid in that encoding.
+
+    A file with a byte order mark keeps its bytes, since the mark tells readers how to decode it.
+    """
     content = content if isinstance(content, bytes) else content.read_bytes()
     try:
         return content if marked_encoding(content) else content.decode(encoding).encode()

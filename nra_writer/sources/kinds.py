@@ -12,7 +12,7 @@ from nra_writer.sources.files import SourceFiles
 
 _PACKAGES = ("folder", "table", "text", "arrays", "webdataset")
 KINDS_OF_FILES = (*_PACKAGES, "model")
-# The settings that only some kinds act on. A setting that did nothing would mislead.
+# The settings that only some kinds act on. Any other kind refuses them, since a setting that did nothing would mislead.
 _USED_BY = {
     **dict.fromkeys(("label", "label_names", "files", "split_values"), _PACKAGES),
     **dict.fromkeys(
@@ -34,11 +34,16 @@ _READ_BY_WORKERS = ("records", "columns", "header_line", "delimiter", "quoted", 
 
 
 def module_of(kind: str) -> ModuleType:
-    return importlib.import_module(f"{__package__}.{kind}{'.source' if kind in _PACKAGES else ''}")
+    """Import and return the module that has `list_shards` and `read` for a kind of source."""
+    name = f"{kind}.source" if kind in _PACKAGES else kind
+    return importlib.import_module(f"{__package__}.{name}")
 
 
 def list_by(reading: SourceSettings, stated: SourceSettings, found: SourceFiles) -> Listing:
-    """Carry out a reading. Workers get the `stated` settings, so each shard carries what the reading adds to them."""
+    """List a source's files by one `reading`. Raise if the user has `stated` a setting that its kind ignores.
+
+    Workers get only the stated settings, so each shard carries what the reading adds to them, in `Shard.decided`.
+    """
     # Where every file has been left out, the error that says so is the useful one.
     is_empty = reading.kind in KINDS_OF_FILES and not found.files
     for key, kinds in _USED_BY.items():

@@ -14,9 +14,9 @@ from nra_reader.format.values import decode_json
 from nra_reader.limits import MAX_CATALOGUE_BYTES
 from nra_writer.formats import split_extension
 from nra_writer.manifest.source import SourceSettings
-from nra_writer.sample import Blob, Record, Sample, Skip
+from nra_writer.sample import Blob, Kind, Record, Sample, Skip
 from nra_writer.sources.base import Listing, Shard, version_of
-from nra_writer.sources.changes import ListedFile
+from nra_writer.sources.changes import ListedFile, require_unchanged
 from nra_writer.sources.files import SHARD_BYTES, SourceFile, SourceFiles
 
 _OTHER_WEIGHTS = re.compile(
@@ -27,9 +27,11 @@ _PART = re.compile(r"(.*-)(\d{5})(-of-(\d{5})\.safetensors)")
 
 
 def list_shards(found: SourceFiles, settings: SourceSettings) -> Listing:
+    """List a model's files as shards. Raise if it has no safetensors file, or lacks a part of its weights."""
     listing = Listing([], found.origin, found.commit, remarks=found.remarks)
     files = found.files
-    # A repo holds one model in several formats. A folder of checkpoints holds optimizers too, which must be kept.
+    # A Hub repo holds one model in several formats, and only safetensors is kept. A local folder of checkpoints holds
+    # optimizers in those formats, which must be kept.
     if found.commit and not settings.include:
         listing.remarks += [
             Skip(file.name, "weights in another format") for file in files if _OTHER_WEIGHTS.fullmatch(file.name)
@@ -43,41 +45,45 @@ def list_shards(found: SourceFiles, settings: SourceSettings) -> Listing:
         )
     if not (settings.include or settings.exclude):
         _require_every_part(files, found.origin)
-    listing.shards += [
-        Shard(
-            name=max(run, key=lambda file: file.size).name,
+    for shard_files in batched_by_size(files, lambda file: file.size, SHARD_BYTES):
+        shard = Shard(
+            name=max(shard_files, key=lambda file: file.size).name,
             kind="model",
             split=settings.split,
-            size=sum(file.size for file in run),
-            version=version_of([(file.name, file.size, file.stamp) for file in run]),
-            spec=msgspec.to_builtins(run),
-            downloads=tuple(download for file in run for download in file.downloads),
+            size=sum(file.size for file in shard_files),
+            version=version_of([(file.name, file.size, file.stamp) for file in shard_files]),
+            spec=msgspec.to_builtins(shard_files),
+            downloads=tuple(download for file in shard_files for download in file.downloads),
         )
-        for run in batched_by_size(files, lambda file: file.size, SHARD_BYTES)
-    ]
+        listing.shards.append(shard)
     return listing
 
 
 def listed_files(shard: Shard) -> list[ListedFile]:
+    """Return the local files that a shard reads, as the listing saw them."""
     return [listed for file in msgspec.convert(shard.spec, list[SourceFile]) for listed in file.listed]
 
 
 def read(shard: Shard, settings: SourceSettings, local: Mapping[str, Path]) -> Iterator[Record]:
-    # A model with a file missing is of no use, so here a bad file fails the build and is not set aside.
+    """Yield a sample for each of a shard's files.
+
+    A model with a file missing is of no use, so a bad file of weights stops the build, and is not just rejected.
+    """
     for file in msgspec.convert(shard.spec, list[SourceFile]):
-        file.on_disk(local)
+        require_unchanged(file.listed)
+        kind: Kind = "weights" if _is_weights(file) else "binary"
         with ExitStack() as scratch:
             content = file.content(local, scratch)
-            if _is_weights(file) and (fault := weights_fault(content)):
+            fault = weights_fault(content) if kind == "weights" else None
+            if fault:
                 raise SourceError(
                     f"{file.name} is cut short or is no safetensors file ({fault}). Save or fetch it again."
                 )
-            yield Sample(
-                file.name, shard.split, {"file": Blob("weights" if _is_weights(file) else "binary", file.name, content)}
-            )
+            yield Sample(file.name, shard.split, {"file": Blob(kind, file.name, content)})
 
 
 def weights_fault(content: bytes | Path) -> str | None:
+    """Return why the content is no valid safetensors file, or None if it is one."""
     from safetensors import SafetensorError, deserialize, safe_open
 
     try:
@@ -91,6 +97,7 @@ def weights_fault(content: bytes | Path) -> str | None:
 
 
 def parts_named_by(index: SourceFile) -> list[str]:
+    """Return the source's names for the weight files that a `*.safetensors.index.json` lists."""
     with index.open() as file:
         try:
             parts = msgspec.convert(decode_json(file.read(MAX_CATALOGUE_BYTES))["weight_map"], dict[str, str])
@@ -104,15 +111,20 @@ def _is_weights(file: SourceFile) -> bool:
 
 
 def _require_every_part(files: list[SourceFile], origin: str) -> None:
+    """Raise if a weight file is missing that an index names, or that a name like `-00001-of-00003` implies."""
     names = {file.name for file in files}
     for index in (file for file in files if file.name.endswith(INDEX_ENDING)):
-        if missing := sorted(set(parts_named_by(index)) - names):
+        missing = sorted(set(parts_named_by(index)) - names)
+        if missing:
             raise SourceError(f"{origin} lacks {missing[0]}, which {index.name} names. Name the model's whole folder.")
-    sets = {(match[1], match[3], int(match[4])) for name in names if (match := _PART.fullmatch(name))}
-    for start, end, count in sorted(sets):
-        parts = [f"{start}{number:05d}{end}" for number in range(count + 1)]
+    matches = filter(None, map(_PART.fullmatch, names))
+    series = {(match[1], match[3], int(match[4])) for match in matches}
+    for prefix, suffix, count in sorted(series):
         # Most tools count from one, and some from zero.
-        if missing := [name for name in parts[parts[0] not in names :][:count] if name not in names]:
+        first = 0 if f"{prefix}00000{suffix}" in names else 1
+        parts = [f"{prefix}{number:05d}{suffix}" for number in range(first, first + count)]
+        missing = [name for name in parts if name not in names]
+        if missing:
             raise SourceError(
                 f"{origin} lacks {missing[0]}, a part of its weights. Name the model's whole folder, or fetch it "
                 "again. To store only some parts, list them in source.include.",

@@ -6,7 +6,8 @@ import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import lru_cache
-from itertools import chain, count
+from itertools import chain, count, islice
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -25,21 +26,26 @@ from nra_writer.usercode.code import LoadedCode, NotPicklableError, UserCode, bl
 from nra_writer.usercode.snapshots import snapshot
 from nra_writer.usercode.values import opened_image
 
-# Smaller than a folder's shards, since a stream's are in memory while they wait for a worker.
-SHARD_BYTES, SHARD_SAMPLES = 8 * MiB, 4096
-_PROBED, _LEAST_SHARDS, _LEAST_SAMPLES = 4, 32, 16
+# These shards are smaller than a folder's, since a stream's shards are in memory while they wait for a worker.
+SHARD_BYTES = 8 * MiB
+SHARD_SAMPLES = 4096
+# How many of a dataset's first samples are measured to size its shards.
+_PROBED = 4
+# A dataset is cut into at least this many shards, as long as each keeps this many samples.
+_LEAST_SHARDS = 32
+_LEAST_SAMPLES = 16
 _END = object()
 
 
-class _Given(Struct):
-    """A shard that carries its samples."""
+class _CarriedSamples(Struct):
+    """The spec of a shard that carries its samples, each pickled. `first` is the position of the first."""
 
     first: int
     snapshots: Iterable[bytes]
 
 
-class _Indexed(Struct):
-    """A shard whose samples a worker takes from its own copy of the dataset."""
+class _IndexedSamples(Struct):
+    """The spec of a shard whose samples a worker takes from its own copy of the dataset, pickled at `path`."""
 
     path: str
     # The id of the UserCode in that file.
@@ -51,35 +57,47 @@ class _Indexed(Struct):
 
 
 class _ListSlice:
-    """A list can be large, so only the slice that a worker needs is sent, and only when it is sent."""
+    """A slice of a list of samples, which becomes a list of their pickles when it is itself pickled.
+
+    The list can be large, so only the slice that a worker needs is copied, and only when it is sent.
+    """
 
     def __init__(self, samples: Sequence[Any], positions: range) -> None:
-        self._samples, self._positions = samples, positions
+        self._samples = samples
+        self._positions = positions
 
     def __iter__(self) -> Iterator[bytes]:
-        return (snapshot(self._samples[at], str(at), as_stored=False)[0] for at in self._positions)
+        return (snapshot(self._samples[position], str(position), as_stored=False)[0] for position in self._positions)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return list, (list(self),)
 
 
 def list_samples(splits: Mapping[str | None, Any], scratch: Path, *, is_transformed: bool) -> Listing:
+    """List a program's samples as shards. `splits` has each split's list, dataset or iterable.
+
+    A dataset is pickled into `scratch` for the workers. If any split can be read only once, just the first two shards
+    are made, and `Listing.stream` gives the rest. `is_transformed` says that a transform of the user's will get each
+    sample.
+    """
     listing = Listing([], "the samples", label_in_ids=False, split_in_ids=False)
-    parts: list[Iterable[Shard]] = []
+    shards_of_splits: list[Iterable[Shard]] = []
     for split, samples in splits.items():
         samples, images = _undecoded(_as_rows(samples), listing, is_transformed)
         shards: Iterable[Shard] | None = None
         if type(samples) in (list, tuple):
-            shards = list(_of_list(samples, split))
+            shards = list(_shards_of_list(samples, split))
         elif _is_indexable(samples):
-            shards = _of_indexable(samples, split, scratch / f"{len(parts)}.pickle", images, listing)
-        parts.append(_of_stream(samples, split, is_transformed, images) if shards is None else shards)
-    if all(isinstance(part, list) for part in parts):
-        listing.shards = list(chain.from_iterable(parts))
+            shards = _shards_of_indexable(samples, split, scratch / f"{len(shards_of_splits)}.pickle", images, listing)
+        if shards is None:
+            shards = _shards_of_stream(samples, split, is_transformed, images)
+        shards_of_splits.append(shards)
+    if all(isinstance(split_shards, list) for split_shards in shards_of_splits):
+        listing.shards = list(chain.from_iterable(shards_of_splits))
         listing.read_as = [f"Read from Python by position, in {counted(len(listing.shards), 'shard')}"]
     else:
-        stream = chain.from_iterable(parts)
-        listing.shards = [shard for shard in (next(stream, None), next(stream, None)) if shard]
+        stream = chain.from_iterable(shards_of_splits)
+        listing.shards = list(islice(stream, 2))
         listing.stream = stream if len(listing.shards) > 1 else None
         listing.read_as = ["Read from Python in one pass"]
     if not listing.shards:
@@ -88,14 +106,17 @@ def list_samples(splits: Mapping[str | None, Any], scratch: Path, *, is_transfor
 
 
 def read(shard: Shard, settings: SourceSettings, local: Mapping[str, Path]) -> Iterator[Record]:
-    spec, split = shard.spec, shard.split
-    if isinstance(spec, _Given):
+    """Yield a shard's samples as raw values: unpickled from the shard, or taken from the dataset by position."""
+    spec = shard.spec
+    split = shard.split
+    if isinstance(spec, _CarriedSamples):
         for position, content in enumerate(spec.snapshots, spec.first):
             yield RawSample(_key(split, position), split, pickle.loads(content))
         return
-    with _loaded(spec.path, spec.code_id).running(shard.name) as samples:
+    with _loaded_dataset(spec.path, spec.code_id).running(shard.name) as samples:
         for position in spec.positions:
-            with blamed(f"The dataset, at the sample {(key := _key(split, position))!r},"):
+            key = _key(split, position)
+            with blamed(f"The dataset, at the sample {key!r},"):
                 value = samples[position]
             try:
                 yield RawSample(key, split, _decoded(value, spec.images))
@@ -104,17 +125,19 @@ def read(shard: Shard, settings: SourceSettings, local: Mapping[str, Path]) -> I
 
 
 def runs_code(listing: Listing) -> bool:
-    """Whether the workers call a dataset of the user's, as opposed to being sent its samples."""
-    return any(isinstance(shard.spec, _Indexed) for shard in listing.shards)
+    """Tell whether the workers call a dataset of the user's, as opposed to being sent its samples."""
+    return any(isinstance(shard.spec, _IndexedSamples) for shard in listing.shards)
 
 
 def needs_new_workers(listing: Listing) -> bool:
-    return any(isinstance(shard.spec, _Indexed) and shard.spec.needs_new_workers for shard in listing.shards)
+    """Tell whether a dataset in the listing must be loaded in newly started worker processes."""
+    return any(isinstance(shard.spec, _IndexedSamples) and shard.spec.needs_new_workers for shard in listing.shards)
 
 
 def first_value(listing: Listing) -> Any:
+    """Return the value of the listing's first sample, read in this process, or None if that sample is rejected."""
     record = next(read(listing.shards[0], SourceSettings(), {}))
-    _loaded.cache_clear()
+    _loaded_dataset.cache_clear()
     return record.value if isinstance(record, RawSample) else None
 
 
@@ -122,42 +145,62 @@ def _key(split: str | None, position: int) -> str:
     return f"{split}/{position:09d}" if split else f"{position:09d}"
 
 
-def _shard(split: str | None, first: int, size: int, version: str, spec: _Given | _Indexed) -> Shard:
+def _shard(split: str | None, first: int, size: int, version: str, spec: _CarriedSamples | _IndexedSamples) -> Shard:
     return Shard(f"the samples from {_key(split, first)}", "python", split, size, version, spec)
 
 
 def _batches(snapshots: Iterable[tuple[bytes, int]]) -> Iterator[tuple[range, int, list[bytes]]]:
+    """Group pickled samples, each given with its size, into shards. Yield each shard's positions, size and pickles."""
     first = 0
-    for batch in batched_by_size(snapshots, lambda one: one[1], SHARD_BYTES, SHARD_SAMPLES):
-        yield range(first, first := first + len(batch)), sum(size for _, size in batch), [one for one, _ in batch]
+    for batch in batched_by_size(snapshots, itemgetter(1), SHARD_BYTES, SHARD_SAMPLES):
+        positions = range(first, first + len(batch))
+        yield positions, sum(size for _, size in batch), [content for content, _ in batch]
+        first = positions.stop
 
 
-def _of_list(samples: Sequence[Any], split: str | None) -> Iterator[Shard]:
-    snapshots = (snapshot(value, _key(split, at), as_stored=False) for at, value in enumerate(samples))
+def _shards_of_list(samples: Sequence[Any], split: str | None) -> Iterator[Shard]:
+    """Yield the shards of a list or a tuple.
+
+    A shard's version is the hash of its samples, so a killed write resumes.
+    """
+    snapshots = (snapshot(value, _key(split, position), as_stored=False) for position, value in enumerate(samples))
     for positions, size, contents in _batches(snapshots):
         version = blake3(b"".join(contents)).hexdigest(16)
-        yield _shard(split, positions.start, size, version, _Given(positions.start, _ListSlice(samples, positions)))
+        yield _shard(
+            split, positions.start, size, version, _CarriedSamples(positions.start, _ListSlice(samples, positions))
+        )
 
 
-def _of_stream(samples: Any, split: str | None, is_transformed: bool, images: list[str]) -> Iterator[Shard]:
+def _shards_of_stream(samples: Any, split: str | None, is_transformed: bool, images: list[str]) -> Iterator[Shard]:
+    """Yield shards that carry their samples, reading the iterable only as shards are asked for.
+
+    Nothing shows that a second pass would give the same samples, so each shard gets a random version.
+    """
+
     def snapshots() -> Iterator[tuple[bytes, int]]:
+        """Yield each sample pickled, with its size. An error of the iterable is reported with the sample's key."""
         with blamed("The iterable, at its start,"):
             values = map(samples.__getitem__, range(len(samples))) if _is_indexable(samples) else iter(samples)
         for position in count():
-            with blamed(f"The iterable, at the sample {(key := _key(split, position))!r},"):
-                if (value := next(values, _END)) is _END:
+            key = _key(split, position)
+            with blamed(f"The iterable, at the sample {key!r},"):
+                value = next(values, _END)
+                if value is _END:
                     return
                 value = _decoded(value, images)
             yield snapshot(value, key, as_stored=not is_transformed)
 
     for positions, size, contents in _batches(snapshots()):
-        yield _shard(split, positions.start, size, os.urandom(16).hex(), _Given(positions.start, contents))
+        yield _shard(split, positions.start, size, os.urandom(16).hex(), _CarriedSamples(positions.start, contents))
 
 
-def _of_indexable(
+def _shards_of_indexable(
     samples: Any, split: str | None, path: Path, images: list[str], listing: Listing
 ) -> list[Shard] | None:
-    """None if the workers cannot be given a copy."""
+    """Pickle a dataset to `path`, and return shards that are ranges of its positions, sized by its first samples.
+
+    Return None, with a notice in the listing, if the dataset cannot be pickled for the workers.
+    """
     try:
         code = prepare(samples, "the dataset")
     except NotPicklableError:
@@ -177,31 +220,38 @@ def _of_indexable(
             value = samples[position]
         with suppress(UsageError):
             sizes.append(snapshot(value, "", as_stored=False)[1])
-    mean = sum(sizes) // len(sizes) if sizes else 1
-    # A power of two, so that sizes which vary a little cut alike. Making a sample may be slow however small it is.
-    step = min(SHARD_BYTES >> mean.bit_length() or 1, SHARD_SAMPLES, max(length // _LEAST_SHARDS, _LEAST_SAMPLES))
+    mean_bytes = sum(sizes) // len(sizes) if sizes else 1
+    # The size is rounded to a power of two, so that samples whose sizes vary a little are cut alike.
+    samples_a_shard = min(SHARD_BYTES >> mean_bytes.bit_length() or 1, SHARD_SAMPLES)
+    # Making a sample may be slow however small it is, so there are enough shards for many workers.
+    samples_a_shard = min(samples_a_shard, max(length // _LEAST_SHARDS, _LEAST_SAMPLES))
     shards = []
-    for first in range(0, length, step):
-        span = range(first, min(first + step, length))
-        spec = _Indexed(str(path), code.id, code.needs_new_workers, span, images)
-        shards.append(_shard(split, first, mean * len(span), f"{code.version} {span}", spec))
+    for first in range(0, length, samples_a_shard):
+        span = range(first, min(first + samples_a_shard, length))
+        spec = _IndexedSamples(str(path), code.id, code.needs_new_workers, span, images)
+        shards.append(_shard(split, first, mean_bytes * len(span), f"{code.version} {span}", spec))
     return shards
 
 
 @lru_cache(1)
-def _loaded(path: str, code_id: bytes) -> LoadedCode:
+def _loaded_dataset(path: str, code_id: bytes) -> LoadedCode:
+    """Load the dataset that is pickled at `path`, once in each worker. `code_id` is only part of the cache key."""
     with open(path, "rb") as file:
         code: UserCode = pickle.load(file)
     return code.load()
 
 
 def _is_indexable(samples: Any) -> bool:
+    """Tell whether samples can be read by position. An IterableDataset cannot, though it may have both methods."""
     is_stream = any(kind.__name__ == "IterableDataset" for kind in type(samples).__mro__)
     return hasattr(samples, "__len__") and hasattr(samples, "__getitem__") and not is_stream
 
 
 def _as_rows(samples: Any) -> Any:
-    """Tables have a length and indexing too, but index their columns."""
+    """Return an Arrow table or a DataFrame as rows, and other samples as they are. Raise if they cannot be samples.
+
+    Tables have a length and indexing too, but index their columns.
+    """
     if hasattr(samples, "to_batches"):
         return (row for batch in samples.to_batches(SHARD_SAMPLES) for row in batch.to_pylist())
     if hasattr(samples, "iloc") and hasattr(samples, "columns"):
@@ -215,30 +265,42 @@ def _as_rows(samples: Any) -> Any:
 
 
 def _undecoded(samples: Any, listing: Listing, is_transformed: bool) -> tuple[Any, list[str]]:
-    """Takes the names of its classes, and stops `datasets` from decoding, so that media keeps its bytes."""
+    """Stop a `datasets` dataset from decoding its media, so that it keeps its bytes, and note its class names.
+
+    The class names of any samples that have `features` go into the listing. Return the samples, and the image columns
+    that must be decoded after all, because a transform will get them.
+    """
     images: list[str] = []
     features = getattr(samples, "features", None)
-    is_hub = (datasets := sys.modules.get("datasets")) and isinstance(
-        samples, datasets.Dataset | datasets.IterableDataset
-    )
-    for name, feature in list(features.items()) if isinstance(features, Mapping) else ():
+    if not isinstance(features, Mapping):
+        return samples, images
+    # If the program has not imported `datasets`, the samples cannot come from it.
+    datasets = sys.modules.get("datasets")
+    is_hub = datasets is not None and isinstance(samples, datasets.Dataset | datasets.IterableDataset)
+    for name, feature in list(features.items()):
+        # The feature of a list has the feature of its items inside it.
         inner = getattr(feature, "feature", feature)
-        if names := inner.get("names") if isinstance(inner, dict) else getattr(inner, "names", None):
+        class_names = inner.get("names") if isinstance(inner, dict) else getattr(inner, "names", None)
+        if class_names:
             # A list of labels has names too, and is no label itself.
             is_label = feature.get("type", "label") == "label" if isinstance(feature, dict) else inner is feature
-            noted = {"type": "label"} if is_label else {}
-            if listing.features.setdefault(name, noted | {"names": list(names)})["names"] != list(names):
+            description: dict[str, Any] = {"type": "label"} if is_label else {}
+            description["names"] = list(class_names)
+            if listing.features.setdefault(name, description)["names"] != description["names"]:
                 raise UsageError(f'The splits have different classes in "{name}". Give them all the same list.')
-        # A dataset's own transform expects decoded media.
+        # A dataset's own transform, which makes its format "custom", expects decoded media.
         elif is_hub and getattr(feature, "decode", False) and getattr(samples, "format", {}).get("type") != "custom":
             samples = samples.cast_column(name, type(feature)(decode=False))
-            images += [name] * (is_transformed and type(feature).__name__ == "Image")
+            if is_transformed and type(feature).__name__ == "Image":
+                images.append(name)
     return samples, images
 
 
 def _decoded(row: Any, images: list[str]) -> Any:
+    """Return the row, with each of the `images` columns decoded in place from its bytes or its path."""
     for name in images:
-        if cell := row.get(name):
+        cell = row.get(name)
+        if cell:
             content = Path(cell["path"]).read_bytes() if cell["bytes"] is None else cell["bytes"]
             row[name] = opened_image(content, upright=True)
     return row

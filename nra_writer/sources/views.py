@@ -16,7 +16,9 @@ class _Rekeyed:
 
     def __init__(self, view: Samples, new_keys: dict[int, tuple[str, str]]) -> None:
         """`new_keys` has a sample's old key and its new key, by its position."""
-        self.view, self.features, self._new_keys = view, view.features, new_keys
+        self.view = view
+        self.features = view.features
+        self._new_keys = new_keys
 
     def __len__(self) -> int:
         return len(self.view)
@@ -39,9 +41,9 @@ def by_split(samples: Samples, only_split: str | None) -> dict[str | None, Any]:
         positions[split].append(position)
     new_keys = _keys_for_repeats(samples.column(KEY_FIELD))
     views: dict[str | None, Any] = {}
-    for split, chosen in positions.items():
-        view = samples.select(chosen) if len(positions) > 1 else samples
-        renamed = {place: new_keys[position] for place, position in enumerate(chosen) if position in new_keys}
+    for split, split_positions in positions.items():
+        view = samples.select(split_positions) if len(positions) > 1 else samples
+        renamed = {place: new_keys[position] for place, position in enumerate(split_positions) if position in new_keys}
         views[split] = _Rekeyed(view, renamed) if renamed else view
     return views
 
@@ -62,8 +64,13 @@ def label_field_of(parts: Iterable[Any]) -> str | None:
 
 
 def _keys_for_repeats(keys: list[str]) -> dict[int, tuple[str, str]]:
-    """Give the key `KEY-N` to each sample whose key an earlier one has, as happens in a mixture."""
-    taken, repeats, new_keys = set(keys), dict.fromkeys(keys, -1), {}
+    """Return the old key and a new key, `KEY-N`, by position, for each sample whose key an earlier sample has.
+
+    Keys repeat in a mixture.
+    """
+    taken = set(keys)
+    repeats = dict.fromkeys(keys, -1)
+    new_keys = {}
     for position, key in enumerate(keys):
         repeats[key] += 1
         if repeats[key] > 0:

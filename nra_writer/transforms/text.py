@@ -1,4 +1,4 @@
-"""Unicode form, line ends and blank rows, in text files and in string fields."""
+"""Normalizes Unicode form and line ends, and drops blank rows, in text files and in string fields."""
 
 import unicodedata
 
@@ -8,34 +8,43 @@ from nra_writer.sample import Blob, Sample
 
 
 class TextNormalizer:
+    """Applies `normalize.text` to samples, one at a time."""
+
     def __init__(self, settings: TextSettings) -> None:
         self._settings = settings
         # The chosen fields that have held no text so far.
         self.unseen = set(settings.fields or ())
 
     def __call__(self, sample: Sample) -> bool:
-        """Changes the sample's text in place, and tells whether the sample is to be kept."""
-        chosen = self._settings.fields
+        """Normalize the sample's text in place. Return False if the sample is to be dropped as blank."""
+        chosen_fields = self._settings.fields
         has_text = has_words = False
         for name, value in sample.fields.items():
-            if chosen and name not in chosen:
+            if chosen_fields and name not in chosen_fields:
                 continue
             if type(value) is str:
-                text = sample.fields[name] = self._changed(value)
+                text = sample.fields[name] = self._normalized(value)
             elif type(value) is Blob and value.kind == "text":
-                text = self._changed(before := decode_text(value.read()))
-                if text != before:
+                original = decode_text(value.read())
+                text = self._normalized(original)
+                # A file that needs no change keeps its bytes, and so its encoding.
+                if text != original:
                     value.content = text.encode()
-            elif value is None and (chosen or len(sample.fields) == 1):
+            # A missing value counts as blank text in a chosen field, or in a sample's only field.
+            elif value is None and (chosen_fields or len(sample.fields) == 1):
                 text = ""
             else:
                 continue
             self.unseen.discard(name)
-            has_text, has_words = True, has_words or bool(text and not text.isspace())
+            has_text = True
+            if text and not text.isspace():
+                has_words = True
         return has_words or not has_text or not self._settings.drop_blank
 
-    def _changed(self, text: str) -> str:
-        form, line_ends = self._settings.form, self._settings.line_ends
+    def _normalized(self, text: str) -> str:
+        """Return the text in the Unicode form and with the line ends that the settings ask for."""
+        form = self._settings.form
+        line_ends = self._settings.line_ends
         if form and not text.isascii():
             text = unicodedata.normalize(form, text)
         if line_ends and "\r" in text:

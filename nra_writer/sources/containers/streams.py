@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from _typeshed import WriteableBuffer
 
 # A zstd frame can unpack to 30,000 times its size, so input is fed in small steps.
-_STEP = 2048
+_PACKED_BYTES_A_READ = 2048
 UNPACKING_ERRORS: tuple[Any, ...] = (
     EOFError,
     gzip_ng.BadGzipFile,
@@ -40,27 +40,34 @@ UNPACKING_ERRORS: tuple[Any, ...] = (
 
 
 def unpacked(file: io.BufferedReader) -> BinaryIO:
-    """Compression is known by content, since servers and browsers unpack files without renaming them."""
+    """Return a stream of the file's decompressed bytes, or the file itself if it is not compressed.
+
+    Gzip, bzip2, xz and zstd are recognized by content, since servers and browsers unpack files without renaming them.
+    """
     start = file.peek(10)[:10]
     stream: Any = file
     if start.startswith(b"\x1f\x8b\x08"):
         stream = gzip_ng.GzipFile(fileobj=file)  # type: ignore[no-untyped-call]
     elif start.startswith(b"BZh") and start[4:] in (b"1AY&SY", b"\x17rE8P\x90"):
-        stream = io.BufferedReader(_Streams(file, bz2.BZ2Decompressor))
+        stream = io.BufferedReader(_ConcatenatedStreams(file, bz2.BZ2Decompressor))
     elif start.startswith(b"\xfd7zXZ\0"):
-        stream = io.BufferedReader(_Streams(file, partial(lzma.LZMADecompressor, lzma.FORMAT_XZ)))
-    # The second is a frame to skip, which pzstd starts with.
+        stream = io.BufferedReader(_ConcatenatedStreams(file, partial(lzma.LZMADecompressor, lzma.FORMAT_XZ)))
+    # The second magic number is that of a skippable frame, which pzstd starts with.
     elif start.startswith((b"\x28\xb5\x2f\xfd", b"\x50\x2a\x4d\x18")):
-        stream = io.BufferedReader(_Streams(file, _ZstdFrame))
+        stream = io.BufferedReader(_ConcatenatedStreams(file, _ZstdFrame))
     return cast(BinaryIO, stream)
 
 
 def unpack_download(download: Download, path: Path, fetch: Callable[[Download, Path], None]) -> None:
-    """`fetch` is for a compressed tar that is not on this machine."""
+    """Write the decompressed bytes of a compressed tar to `path`. Raise if their size is not the listed one.
+
+    A remote tar is first downloaded with `fetch`, and that copy is deleted afterwards.
+    """
     packed = path.with_name(f"{path.name}.packed") if is_remote(download.address) else Path(download.address)
     if is_remote(download.address):
         fetch(replace(download, size=download.packed_size, packed_size=None), packed)
     with written_aside(path) as copy, packed.open("rb") as file:
+        # Damage ends the copy early, and the check of its size then reports it.
         with suppress(*UNPACKING_ERRORS):
             stream = unpacked(file)
             while copy.tell() <= download.size and (piece := stream.read(MiB)):
@@ -74,11 +81,14 @@ def unpack_download(download: Download, path: Path, fetch: Callable[[Download, P
 class Slices(io.RawIOBase):
     """A file of `size` bytes made of stretches of another, with zeros between them.
 
-    Each stretch is where it starts in this file, where it starts in the other, and its length.
+    Each stretch is three numbers: where it starts in this file, where it starts in the other, and its length.
     """
 
     def __init__(self, file: IO[bytes], stretches: Sequence[tuple[int, int, int]], size: int) -> None:
-        self._file, self._size, self._position = file, size, 0
+        self._file = file
+        self._size = size
+        self._position = 0
+        # An empty stretch at each end gives every position a stretch before it and one after it.
         self._stretches = [(0, 0, 0), *stretches, (size, 0, 0)]
 
     def readable(self) -> bool:
@@ -88,21 +98,25 @@ class Slices(io.RawIOBase):
         return True
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        self._position = offset + (0, self._position, self._size)[whence]
+        origins = {os.SEEK_SET: 0, os.SEEK_CUR: self._position, os.SEEK_END: self._size}
+        self._position = origins[whence] + offset
         return self._position
 
     def readinto(self, buffer: "WriteableBuffer") -> int:
+        """Fill the buffer from the stretch at the current position, or with zeros if the position is in a gap."""
         view = memoryview(buffer)
         if self._position >= self._size:
             return 0
-        number = bisect_right(self._stretches, self._position, key=lambda stretch: stretch[0])
-        start, offset, length = self._stretches[number - 1]
-        if (skipped := self._position - start) < length:
-            self._file.seek(offset + skipped)
-            if not (content := self._file.read(min(len(view), length - skipped))):
+        next_stretch = bisect_right(self._stretches, self._position, key=lambda stretch: stretch[0])
+        start, offset, length = self._stretches[next_stretch - 1]
+        within_stretch = self._position - start
+        if within_stretch < length:
+            self._file.seek(offset + within_stretch)
+            content = self._file.read(min(len(view), length - within_stretch))
+            if not content:
                 raise EOFError("it is cut short")
         else:
-            content = bytes(min(len(view), self._stretches[number][0] - self._position))
+            content = bytes(min(len(view), self._stretches[next_stretch][0] - self._position))
         view[: len(content)] = content
         self._position += len(content)
         return len(content)
@@ -112,31 +126,43 @@ class Slices(io.RawIOBase):
         super().close()
 
 
-class _Streams(io.RawIOBase):
-    """Every stream of a file. The libraries' own readers take padding, damage or a cut for its end."""
+class _ConcatenatedStreams(io.RawIOBase):
+    """The decompressed bytes of a file that may hold several compressed streams, one after another.
+
+    The libraries' own readers take padding, damage or truncation for the end of the file, and would lose data silently.
+    """
 
     def __init__(self, file: BinaryIO, new_decoder: Callable[[], Any]) -> None:
-        self._file, self._new_decoder, self._decoder = file, new_decoder, new_decoder()
+        self._file = file
+        self._new_decoder = new_decoder
+        self._decoder = new_decoder()
 
     def readable(self) -> bool:
         return True
 
     def readinto(self, buffer: "WriteableBuffer") -> int:
-        view, content = memoryview(buffer), b""
+        """Decompress some bytes into the buffer. Return 0 after the last stream, and raise EOFError on damage."""
+        view = memoryview(buffer)
+        content = b""
         while not content:
             packed = b""
             if self._decoder.eof:
-                packed = self._decoder.unused_data
-                while not (packed := packed.lstrip(b"\0")):
-                    if not (packed := self._file.read(_STEP)):
+                # One stream has ended. Skip any padding of zeros, and start a new decoder for the next stream.
+                packed = self._decoder.unused_data.lstrip(b"\0")
+                while not packed:
+                    more = self._file.read(_PACKED_BYTES_A_READ)
+                    if not more:
                         return 0
+                    packed = more.lstrip(b"\0")
                 self._decoder = self._new_decoder()
-            elif self._decoder.needs_input and not (packed := self._file.read(_STEP)):
-                raise EOFError("the compressed data ends early")
+            elif self._decoder.needs_input:
+                packed = self._file.read(_PACKED_BYTES_A_READ)
+                if not packed:
+                    raise EOFError("the compressed data ends early")
             try:
                 content = self._decoder.decompress(packed, len(view))
             except OSError as error:
-                # This is how bz2 reports damage, and it would pass for a failing disk.
+                # bz2 reports damage as an OSError, which would pass for a failing disk.
                 raise EOFError(str(error)) from None
         view[: len(content)] = content
         return len(content)
@@ -148,11 +174,15 @@ class _ZstdFrame:
     def __init__(self) -> None:
         self._frame = zstandard.ZstdDecompressor(max_window_size=1 << 31).decompressobj()
         self._ready = memoryview(b"")
-        self.eof, self.needs_input, self.unused_data = False, True, b""
+        self.eof = False
+        self.needs_input = True
+        self.unused_data = b""
 
     def decompress(self, packed: bytes, most: int) -> memoryview:
+        """Return up to `most` decompressed bytes, and keep the rest for later calls with no input."""
         ready = memoryview(self._frame.decompress(packed)) if packed else self._ready
-        self._ready, self.unused_data = ready[most:], self._frame.unused_data
+        self._ready = ready[most:]
+        self.unused_data = self._frame.unused_data
         self.needs_input = not self._ready
         self.eof = self._frame.eof and self.needs_input
         return ready[:most]

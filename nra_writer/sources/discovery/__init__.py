@@ -1,1 +1,1 @@
-"""Finding a source's files, and deciding how they are read."""
+"""Finds a source's files, and the splits and fields that their paths give."""

@@ -16,7 +16,7 @@ _FILE = re.compile(r"(?P<config>[^/]+)/(?P<partial>partial-)?(?P<split>[^/-]+)(-
 
 
 def is_conversion(found: SourceFiles, settings: SourceSettings) -> bool:
-    """Whether the source names the conversion's branch, or a commit that holds nothing but such files."""
+    """Tell whether the source names the conversion's branch, or a commit that holds nothing but converted files."""
     revision = parse_hub_address(settings.paths[0]).revision or settings.revision or ""
     names = [file.name for file in found.files if file.name != ".gitattributes"]
     if revision == BRANCH:
@@ -33,30 +33,32 @@ def is_conversion(found: SourceFiles, settings: SourceSettings) -> bool:
 
 
 def lay_out(found: SourceFiles, repo: HubAddress, settings: SourceSettings) -> None:
-    """Narrow `found` to the files of one config. It refuses a split that the Hub converted only in part."""
-    paths = [path for file in found.files if (path := _FILE.fullmatch(file.name))]
-    config = _chosen_config(repo, settings.config, sorted({path["config"] for path in paths}))
-    paths = [path for path in paths if path["config"] == config]
-    for path in paths:
-        if path["partial"] and (not settings.splits or path["split"] in settings.splits):
-            folder = path.string.rpartition("/")[0]
+    """Narrow `found` to the files of one config, with their splits. Refuse a split that was converted only in part."""
+    matches = list(filter(None, (_FILE.fullmatch(file.name) for file in found.files)))
+    config = _chosen_config(repo, settings.config, sorted({match["config"] for match in matches}))
+    matches = [match for match in matches if match["config"] == config]
+    for match in matches:
+        if match["partial"] and (not settings.splits or match["split"] in settings.splits):
+            folder = match.string.rpartition("/")[0]
             raise SourceError(
-                f'The Hub converted only the start of the split "{path["split"]}" of {repo.repo_id}. '
+                f'The Hub converted only the start of the split "{match["split"]}" of {repo.repo_id}. '
                 "For all of it, name the dataset's own files as the source. "
                 f"For that start alone, name hf://datasets/{repo.repo_id}@{BRANCH}/{folder}."
             )
-    found.splits = {path.string: path["split"] for path in paths}
+    found.splits = {match.string: match["split"] for match in matches}
     found.files = [file for file in found.files if file.name in found.splits]
     found.kind = "table"
     found.config = config
 
 
 def config_error(repo: HubAddress, asked: str | None, available: str) -> UsageError:
+    """Return the error for a config that the dataset lacks, or for several configs of which none was asked for."""
     problem = f'has no config "{asked}"' if asked else "has several configs"
     return UsageError(f"{repo.repo_id} {problem} (it has: {available}). Set source.config to one.", settings=["config"])
 
 
 def _chosen_config(repo: HubAddress, asked: str | None, configs: list[str]) -> str:
+    """Return the config that was asked for, or else the only one, or else `default`. Raise if it is not there."""
     if asked is None and len(configs) == 1:
         return configs[0]
     config = asked or "default"

@@ -26,7 +26,11 @@ _EXCLUDED = "left out by source.include or source.exclude"
 _MOST_STRAYS = 100
 
 
-def locate(settings: SourceSettings, commit: str | None, own: Sequence[Path | str]) -> SourceFiles:
+def locate(settings: SourceSettings, commit: str | None, build_paths: Sequence[Path | str]) -> SourceFiles:
+    """Return the files at a source's paths, less private files, junk, and what `include` and `exclude` leave out.
+
+    `commit` pins a source on the Hub. `build_paths` are the build's own output and work, which are passed over.
+    """
     paths = settings.paths
     if any(map(is_remote, paths)):
         from nra_reader.storage.hub.environment import address_of_link
@@ -43,43 +47,66 @@ def locate(settings: SourceSettings, commit: str | None, own: Sequence[Path | st
             settings=["revision", "config"],
         )
     else:
-        real = {str(path) if is_s3(str(path)) else os.path.realpath(path) for path in own}
-        found = _merged([_find(path, settings, real) for path in paths])
+        real_build_paths = {_real_address(str(path)) for path in build_paths}
+        found = _merged([_find(path, settings, real_build_paths) for path in paths])
     found.asked_for += settings.include or []
     leave_out_private(found)
-    apply_filters(found, replace(settings, include=None) if is_one_container(found) else settings)
+    if is_one_container(found):
+        # `include` chooses among the container's members later, and must not leave out the container itself.
+        settings = replace(settings, include=None)
+    apply_filters(found, settings)
     found.remarks += _links_followed(found)
     return found
 
 
+def _real_address(path: str) -> str:
+    """Return a local path with its links resolved, and an `s3://` address as it is."""
+    return path if is_s3(path) else os.path.realpath(path)
+
+
 def leave_out_private(found: SourceFiles) -> None:
-    """Skip hidden files and files of keys. None may stay a reject, since an archive lists its rejects by name."""
+    """Move hidden files and files of keys or tokens out of `found.files`, and count them as skipped.
+
+    A private file that was rejected becomes a skip too, since an archive lists its rejects by name.
+    """
     privacy = Privacy(found.asked_for)
     for number, remark in enumerate(found.remarks):
-        if isinstance(remark, Reject) and (rule := privacy.rule_for(remark.key)):
-            found.remarks[number] = Skip(remark.key, rule)
-    kept = []
+        if isinstance(remark, Reject):
+            rule = privacy.rule_for(remark.key)
+            if rule:
+                found.remarks[number] = Skip(remark.key, rule)
+    public_files = []
     for file in found.files:
-        rule = privacy.rule_for(file.name, file.size, _target_of(file, found.links) if found.links else "")
-        if rule:
-            found.remarks.append(Skip(file.name, JUNK if is_junk(file.name) else rule))
+        link_target = _target_of(file, found.links) if found.links else ""
+        rule = privacy.rule_for(file.name, file.size, link_target)
+        if not rule:
+            public_files.append(file)
+        elif is_junk(file.name):
+            found.remarks.append(Skip(file.name, JUNK))
         else:
-            kept.append(file)
-    found.files = kept
-    found.leave_out([file for file in _strays(kept) if not privacy.names(file.name) and _is_secret(file)], SECRET)
+            found.remarks.append(Skip(file.name, rule))
+    found.files = public_files
+    # A key may lie under any name, so the content of stray files is searched too.
+    secret_files = [file for file in _strays(public_files) if not privacy.names(file.name) and _is_secret(file)]
+    found.leave_out(secret_files, SECRET)
 
 
 def _strays(files: list[SourceFile]) -> list[SourceFile]:
-    """The small local files that are not of a kind with many others, as a dataset's own texts and sidecars are."""
-    kinds: defaultdict[tuple[int, str], list[SourceFile]] = defaultdict(list)
+    """Return the small local files, other than media, that are worth searching for secrets.
+
+    Where over 100 files share a depth and an extension, they are the dataset's own texts or sidecars, and are not
+    returned.
+    """
+    by_depth_and_extension: defaultdict[tuple[int, str], list[SourceFile]] = defaultdict(list)
     for file in files:
         if file.size <= SMALL_BYTES and not file.remote and field_of(file.name) not in MEDIA_FIELDS:
-            kinds[file.name.count("/"), split_extension(file.name)[1]].append(file)
-    return [file for alike in kinds.values() if len(alike) <= _MOST_STRAYS for file in alike]
+            by_depth_and_extension[file.name.count("/"), split_extension(file.name)[1]].append(file)
+    return [file for alike in by_depth_and_extension.values() if len(alike) <= _MOST_STRAYS for file in alike]
 
 
 def _is_secret(file: SourceFile) -> bool:
-    # The reader of the source reports a file that cannot be read.
+    """Tell whether the start of a file holds a key or a token."""
+    # A file that cannot be read is reported later, by the source's reader.
     with suppress(OSError, SourceError), file.open() as stream, file.explaining_damage():
         return holds_a_secret(stream.read(SMALL_BYTES))
     return False
@@ -87,7 +114,8 @@ def _is_secret(file: SourceFile) -> bool:
 
 def _links_to(file: SourceFile, links: dict[str, str]) -> list[str]:
     """Return the paths of the links by which a file is reached, the nearest to the file first."""
-    paths, path = [], file.path
+    paths = []
+    path = file.path
     while path:
         if file.root + path in links:
             paths.append(path)
@@ -96,37 +124,52 @@ def _links_to(file: SourceFile, links: dict[str, str]) -> list[str]:
 
 
 def _target_of(file: SourceFile, links: dict[str, str]) -> str:
-    """Return where a file really lies, if a link leads there."""
-    if file.member or not (paths := _links_to(file, links)):
+    """Return the real path of a file that is reached through one of `links`, and "" for any other file."""
+    if file.member:
+        return ""
+    paths = _links_to(file, links)
+    if not paths:
         return ""
     return links[file.root + paths[0]] + file.path.removeprefix(paths[0])
 
 
 def _links_followed(found: SourceFiles) -> list[Notice]:
-    names = {
-        file.name.removesuffix(file.path) + paths[-1]
-        for file in (found.files if found.links else ())
-        if (paths := _links_to(file, found.links))
-    }
+    """Return a notice for each outermost link that leads out of the source and through which a file was taken."""
+    if not found.links:
+        return []
+    names = set()
+    for file in found.files:
+        paths = _links_to(file, found.links)
+        if paths:
+            names.add(file.name.removesuffix(file.path) + paths[-1])
     return [Notice(name, OUTSIDE) for name in sorted(names)]
 
 
 def is_one_container(found: SourceFiles) -> bool:
-    """`include` then chooses among its members."""
+    """Tell whether the source is a single zip or tar. `source.include` then chooses among its members."""
     return len(found.files) == 1 and inner_extension(found.files[0].name) in ("zip", "tar")
 
 
-def _find(path: str, settings: SourceSettings, own: Collection[str]) -> SourceFiles:
+def _find(path: str, settings: SourceSettings, build_paths: Collection[str]) -> SourceFiles:
+    """Return the files at one of a source's paths: in a bucket, on a web server, or on this machine."""
     if is_s3(path):
         from nra_writer.sources.discovery.s3 import find_in_bucket
 
-        return find_in_bucket(path, own)
+        return find_in_bucket(path, build_paths)
     if is_remote(path):
         from nra_writer.sources.discovery.urls import find_at_urls
 
         return find_at_urls(path)
     if "://" in path and not os.path.lexists(path):
         raise UsageError(f"{public_address(path)} cannot be read. A source is local, or at http(s)://, s3:// or hf://.")
+    return _find_local(path, settings, build_paths)
+
+
+def _find_local(path: str, settings: SourceSettings, build_paths: Collection[str]) -> SourceFiles:
+    """Return the files at a local path, which may be a file, a folder, a glob or a brace pattern.
+
+    A name that exists is never taken for a pattern. Raise if a folder that may hold wanted files cannot be read.
+    """
     root, rest = _existing_part(os.path.abspath(os.path.expanduser(path)))
     if printable(root) != root:
         raise SourceError(f"The path {printable(root)} is not UTF-8. Rename the folder, or reach it by a link.")
@@ -134,7 +177,7 @@ def _find(path: str, settings: SourceSettings, own: Collection[str]) -> SourceFi
     globs = [name for name in names if is_glob(name) and not os.path.lexists(root + name)]
     asked_for = [name if name in globs else glob_for(name) for name in names]
     privacy = Privacy([*asked_for, *(settings.include or ())])
-    walk = Walk(root, own, privacy)
+    walk = Walk(root, build_paths, privacy)
     if globs:
         _add_matches(walk, globs, path)
     for name in names:
@@ -146,7 +189,7 @@ def _find(path: str, settings: SourceSettings, own: Collection[str]) -> SourceFi
         if not _excluded(settings)(folder.key) and privacy.may_ask_for_files_in(folder.key)
     ]
     if closed:
-        # Nobody can tell how many samples it holds, so it cannot be set aside as one.
+        # Nobody can tell how many samples an unreadable folder holds, so it cannot be counted as one reject.
         raise SourceError(
             f"The folder {root}{closed[0].key} cannot be read: {closed[0].reason}. "
             "Fix its permissions, or list it in source.exclude.",
@@ -155,13 +198,18 @@ def _find(path: str, settings: SourceSettings, own: Collection[str]) -> SourceFi
     walk.remarks += [Skip(folder.key, privacy.rule_for(folder.key) or _EXCLUDED) for folder in walk.closed_folders]
     if globs:
         walk.files.sort(key=attrgetter("name"))
-    origin = os.path.basename(root[:-1]) + (f"/{printable(rest)}" if rest else "")
+    origin = os.path.basename(root[:-1])
+    if rest:
+        origin += f"/{printable(rest)}"
     remarks = sorted(walk.remarks, key=attrgetter("key"))
     return SourceFiles(walk.files, origin, remarks=[*remarks], asked_for=asked_for, links=walk.links)
 
 
 def _existing_part(path: str) -> tuple[str, str]:
-    """The deepest folder that exists, whose name is then no pattern whatever it holds, and the rest."""
+    """Split an absolute path into its deepest folder that exists, with a final slash, and the rest.
+
+    Only the rest can be a pattern, so a folder may have `[` or `*` in its name.
+    """
     folder = path
     while not os.path.isdir(folder):
         folder = os.path.dirname(folder)
@@ -169,6 +217,7 @@ def _existing_part(path: str) -> tuple[str, str]:
 
 
 def _add_matches(walk: Walk, globs: list[str], path: str) -> None:
+    """Walk the folders that could hold a match, and keep only the files that match a glob. Raise if none does."""
     walk.add_folder(enter=folder_matcher(globs))
     matches = matcher(globs)
     walk.files = [file for file in walk.files if matches(file.name)]
@@ -178,6 +227,7 @@ def _add_matches(walk: Walk, globs: list[str], path: str) -> None:
 
 
 def _add_named(walk: Walk, root: str, name: str) -> None:
+    """Add a file to the walk, or all the files under a folder in the order of their names. Raise if it is missing."""
     if os.path.isdir(root + name):
         first = len(walk.files)
         walk.add_folder(name)
@@ -193,51 +243,70 @@ def _add_named(walk: Walk, root: str, name: str) -> None:
 
 
 def _merged(parts: list[SourceFiles]) -> SourceFiles:
+    """Merge the files of several paths into one source. A file that two paths reach is taken once."""
     if len(parts) == 1:
         return parts[0]
-    origins = list(
-        dict.fromkeys(part.origin.partition("/")[0] if "://" not in part.origin else part.origin for part in parts)
-    )
-    found = SourceFiles([], ", ".join(origins[:10]), remarks=[remark for part in parts for remark in part.remarks])
-    # A file that two paths reach is taken once.
-    unique: dict[str, SourceFile] = {}
+    origins = list(dict.fromkeys(_origin_of_folder(part.origin) for part in parts))
+    found = SourceFiles([], ", ".join(origins[:10]))
+    by_location: dict[str, SourceFile] = {}
     for part in parts:
+        found.remarks += part.remarks
         found.asked_for += part.asked_for
         found.links |= part.links
         for file in part.files:
-            unique.setdefault(file.location, file)
-    found.files = list(unique.values())
-    by_folder: dict[str, list[SourceFile]] = {}
-    for file in found.files:
-        by_folder.setdefault(file.root if file.path else public_address(file.root).removesuffix(file.name), []).append(
-            file
-        )
-    if len(by_folder) < 2:
-        return found
-    names = [folder.rstrip("/").rpartition("/")[2] or "source" for folder in by_folder]
-    stems = [{split_extension(file.name)[0] for file in files} for files in by_folder.values()]
-    # Folders that are splits keep their names, since a file's id is where the stock client finds its split.
-    are_splits = len(splits_among(names)) == len(set(names))
-    if not are_splits and sum(map(len, stems)) == len(set().union(*stems)):
-        found.remarks.append(Notice(found.origin, "folders merged without their names: name their parent to keep them"))
-        return found
-    found.prefixed = not are_splits
-    taken: set[str] = set()
-    for name, files in zip(names, by_folder.values(), strict=True):
-        prefix = next(text for n in range(1, len(names) + 1) if (text := f"{name}-{n}" if n > 1 else name) not in taken)
-        taken.add(prefix)
-        for file in files:
-            file.name = f"{prefix}/{file.name}"
-    # What a path asked for is now one folder down, and a hidden folder that a path names was asked for too.
-    found.asked_for = [*(f"**/{glob}" for glob in found.asked_for if glob), *map(glob_for, taken)]
+            by_location.setdefault(file.location, file)
+    found.files = list(by_location.values())
+    _keep_folders_apart(found)
     return found
 
 
+def _origin_of_folder(origin: str) -> str:
+    """Return a local origin without the file or the pattern after its folder, and a remote origin as it is."""
+    return origin if "://" in origin else origin.partition("/")[0]
+
+
+def _keep_folders_apart(found: SourceFiles) -> None:
+    """Start each file's name with that of its source folder, if the folders are splits or their files' stems clash."""
+    by_folder: dict[str, list[SourceFile]] = {}
+    for file in found.files:
+        # A file at a plain URL has its whole address in `root`.
+        folder = file.root if file.path else public_address(file.root).removesuffix(file.name)
+        by_folder.setdefault(folder, []).append(file)
+    if len(by_folder) < 2:
+        return
+    names = [folder.rstrip("/").rpartition("/")[2] or "source" for folder in by_folder]
+    stems = [{split_extension(file.name)[0] for file in files} for files in by_folder.values()]
+    stems_clash = sum(map(len, stems)) != len(set().union(*stems))
+    # Folders that are splits keep their names, since a file's id is where the stock client finds its split.
+    are_splits = len(splits_among(names)) == len(set(names))
+    if not are_splits and not stems_clash:
+        found.remarks.append(Notice(found.origin, "folders merged without their names: name their parent to keep them"))
+        return
+    found.prefixed = not are_splits
+    prefixes: set[str] = set()
+    for name, files in zip(names, by_folder.values(), strict=True):
+        prefix = name
+        number = 1
+        while prefix in prefixes:
+            number += 1
+            prefix = f"{name}-{number}"
+        prefixes.add(prefix)
+        for file in files:
+            file.name = f"{prefix}/{file.name}"
+    # The files that a path asked for are one folder further down. A hidden folder that a path names was asked for too.
+    found.asked_for = [*(f"**/{glob}" for glob in found.asked_for if glob), *map(glob_for, prefixes)]
+
+
 def _excluded(settings: SourceSettings) -> Callable[[str], object]:
+    """Return a function that tells whether `source.exclude` matches a path."""
     return matcher([glob for pattern in settings.exclude or () for glob in expand_braces(pattern)], anywhere=True)
 
 
 def apply_filters(found: SourceFiles, settings: SourceSettings) -> None:
+    """Skip the files that `source.include` or `source.exclude` leaves out, and junk such as `.DS_Store`.
+
+    A rejected file that the filters leave out becomes a skip too.
+    """
     if settings.include or settings.exclude:
         included = matcher([glob for text in settings.include or ["*"] for glob in expand_braces(text)], anywhere=True)
         excluded = _excluded(settings)
@@ -245,9 +314,9 @@ def apply_filters(found: SourceFiles, settings: SourceSettings) -> None:
         def unwanted(name: str) -> bool:
             return not included(name) or bool(excluded(name))
 
-        found.remarks = [
-            Skip(remark.key, _EXCLUDED) if isinstance(remark, Reject) and unwanted(remark.key) else remark
-            for remark in found.remarks
-        ]
+        found.remarks = list(found.remarks)
+        for number, remark in enumerate(found.remarks):
+            if isinstance(remark, Reject) and unwanted(remark.key):
+                found.remarks[number] = Skip(remark.key, _EXCLUDED)
         found.leave_out((file for file in found.files if unwanted(file.name)), _EXCLUDED)
     found.leave_out((file for file in found.files if is_junk(file.name)), JUNK)

@@ -9,9 +9,11 @@ from nra_reader.errors import UsageError
 from nra_writer.formats import COMPRESSIONS, MEDIA_FIELDS, field_of, is_documentation
 from nra_writer.sources.discovery.patterns import expression_of
 
-# Under this name, each file goes in the field of its own kind.
+# The field name that puts each file in the usual field of its kind, such as `image` for a JPEG.
 ANY_FIELD = "*"
-ID, LABEL, SPLIT = "id", "label", "split"
+ID = "id"
+LABEL = "label"
+SPLIT = "split"
 MAX_PATTERN_CHARACTERS = 4096
 MAX_PATTERNS = 10_000
 # A match may try every way to share one name among its wildcards, so their number is bounded.
@@ -37,7 +39,8 @@ class PathPattern:
     """One pattern, such as `{split}/{label}/{id}.jpg`."""
 
     def __init__(self, text: str, field: str = ANY_FIELD) -> None:
-        self.text, self.field = text, field
+        self.text = text
+        self.field = field
         self.parts: list[str] = []
         # The number of characters that are spelt out. Of two patterns that match, the higher number wins.
         self.precision = 0
@@ -45,36 +48,46 @@ class PathPattern:
             raise self._malformed(f"it is over the limit of {MAX_PATTERN_CHARACTERS:,} characters")
         stem = unicodedata.normalize("NFC", text).removeprefix("./")
         extension = re.search(r"\.(\*|[A-Za-z0-9]+)\Z", stem)
-        ending = ""
+        extension_regex = ""
         if extension:
             stem = stem[: extension.start()]
-            ending = _ANY_EXTENSION if extension[1] == "*" else rf"\.(?i:{extension[1]})"
+            extension_regex = _ANY_EXTENSION if extension[1] == "*" else rf"\.(?i:{extension[1]})"
             self.precision += len(extension[1].strip("*"))
-        self._takes_any_extension = ending == _ANY_EXTENSION
-        self._takes_one_kind = field in MEDIA_FIELDS and (self._takes_any_extension or not ending)
+        self._takes_any_extension = extension_regex == _ANY_EXTENSION
+        # A media field whose pattern leaves the extension open takes only files of that medium.
+        self._takes_one_kind = field in MEDIA_FIELDS and (self._takes_any_extension or not extension_regex)
         try:
-            self._fullmatch = re.compile("".join(self._expressions(stem)) + ending, re.DOTALL).fullmatch
+            self._fullmatch = re.compile("".join(self._expressions(stem)) + extension_regex, re.DOTALL).fullmatch
         except re.error as error:
             raise self._malformed(error.msg) from None
 
     def match(self, name: str) -> dict[str, str] | None:
         """Return the named parts of a path, or None if the pattern does not match it."""
-        found = self._fullmatch(name)
-        if found is None and self._takes_any_extension and not _has_extension(name):
-            found = self._fullmatch(f"{name}.none")
-        if found is None or (self._takes_one_kind and not self._is_of_its_kind(name)):
+        match = self._fullmatch(name)
+        # `.*` also matches a file that has no extension at all.
+        if match is None and self._takes_any_extension and not _has_extension(name):
+            match = self._fullmatch(f"{name}.none")
+        if match is None or (self._takes_one_kind and not self._is_of_its_kind(name)):
             return None
-        return found.groupdict("")
+        return match.groupdict("")
 
     def _is_of_its_kind(self, name: str) -> bool:
+        """Tell whether a file's extension is of this pattern's medium. A file with none passes, unless it is a note."""
         return field_of(name) == self.field or not (_has_extension(name) or is_documentation(name))
 
     def _expressions(self, stem: str) -> Iterator[str]:
+        """Yield the regular expression for each token of the pattern, and record its parts and its precision.
+
+        Raise if the pattern is malformed, or has so many wildcards that matching could take very long.
+        """
         tokens = _TOKEN.findall(stem)
-        wildcards = 0
+        wildcards_in_name = 0
         for token in tokens:
-            wildcards = 0 if token == "/" else wildcards + (token[0] in "{*")
-            if wildcards > MAX_WILDCARDS_A_NAME:
+            if token == "/":
+                wildcards_in_name = 0
+            elif token[0] in "{*":
+                wildcards_in_name += 1
+            if wildcards_in_name > MAX_WILDCARDS_A_NAME:
                 raise self._malformed(f"one name has over the limit of {MAX_WILDCARDS_A_NAME} parts and wildcards")
             if token in ("{", "}"):
                 raise self._malformed("its braces are unbalanced. Write a brace of the name itself as [{] or [}]")
@@ -89,6 +102,10 @@ class PathPattern:
             raise self._malformed("it has over the limit of two `**`")
 
     def _braces(self, token: str) -> str:
+        """Return the regular expression for `{jpg,png}` (a choice), `{id}` (a part) or `{id:a*,b*}` (a limited part).
+
+        A part that appears again must match the same text as the first time.
+        """
         part = _PART.fullmatch(token)
         if part is None and "," not in token:
             raise self._malformed(f"{token} is neither a part such as {{id}} nor a choice such as {{jpg,png}}")
@@ -100,10 +117,11 @@ class PathPattern:
         self.parts.append(name)
         if globs:
             return f"(?P<{name}>{self._choice(globs)})"
-        # A split is a short word, so it takes as little as it can. Any other part takes as much.
+        # A split is a short word, so it matches as little as it can. Any other part matches as much as it can.
         return f"(?P<{name}>[^/]+?)" if name == SPLIT else f"(?P<{name}>[^/]+)"
 
     def _choice(self, globs: str) -> str:
+        """Return the regular expression for any of the comma-separated globs. The shortest adds to the precision."""
         choices = globs.split(",")
         self.precision += min(len(re.sub(r"[*?]", "", choice)) for choice in choices)
         return "|".join(map(expression_of, choices))
@@ -113,6 +131,8 @@ class PathPattern:
 
 
 class PathMatch(NamedTuple):
+    """The pattern that matched a path, and the text of each of its named parts."""
+
     pattern: PathPattern
     parts: dict[str, str]
 
@@ -123,23 +143,29 @@ class FilePatterns:
     def __init__(self, setting: FilesSetting) -> None:
         by_field = {ANY_FIELD: setting} if isinstance(setting, str) else setting
         self.fields = list(by_field)
-        texts = [
-            (text, field) for field, some in by_field.items() for text in ([some] if isinstance(some, str) else some)
-        ]
-        if len(texts) > MAX_PATTERNS:
+        patterns_and_fields: list[tuple[str, str]] = []
+        for field, texts in by_field.items():
+            if isinstance(texts, str):
+                texts = [texts]
+            patterns_and_fields += [(text, field) for text in texts]
+        if len(patterns_and_fields) > MAX_PATTERNS:
             raise UsageError(f"source.files has over the limit of {MAX_PATTERNS:,} patterns.", settings=["files"])
-        self.patterns = sorted((PathPattern(*one) for one in texts), key=lambda pattern: -pattern.precision)
+        self.patterns = [PathPattern(text, field) for text, field in patterns_and_fields]
+        self.patterns.sort(key=lambda pattern: -pattern.precision)
+        # The patterns of the samples' own files.
         self.main = [pattern for pattern in self.patterns if pattern.field == self.fields[0]]
         self.parts = list(dict.fromkeys(part for pattern in self.patterns for part in pattern.parts))
-        if clashes := [part for part in self.parts if is_field(part) and part in self.fields]:
+        clashes = [part for part in self.parts if is_field(part) and part in self.fields]
+        if clashes:
             raise UsageError(
                 f'In source.files, "{clashes[0]}" is both a field and a part of a path. Rename one.', settings=["files"]
             )
 
     def match(self, name: str, among: list[PathPattern] | None = None) -> PathMatch | None:
-        """Return the match of the pattern that spells out the most of this path."""
+        """Return the match of the most precise pattern that fits a path, or None. `among` limits the patterns tried."""
         for pattern in among or self.patterns:
-            if (parts := pattern.match(name)) is not None:
+            parts = pattern.match(name)
+            if parts is not None:
                 return PathMatch(pattern, parts)
         return None
 
@@ -159,7 +185,10 @@ def _has_extension(name: str) -> bool:
 
 
 def _in_either_unicode_form(token: str) -> str:
-    """macOS stores an accent apart from its letter, and a keyboard types the two as one character."""
+    """Return the regular expression for a literal token, which matches an accented letter composed or decomposed.
+
+    macOS stores an accent apart from its letter, and a keyboard types the two as one character.
+    """
     if token.isascii() or len(token) > 1:
         return expression_of(token)
     return f"(?:{re.escape(token)}|{re.escape(unicodedata.normalize('NFD', token))})"

@@ -17,12 +17,13 @@ def is_glob(text: str) -> bool:
 
 
 def expand_braces(text: str) -> list[str]:
+    """Return the distinct names that a pattern such as `{000..127}.tar` or `{a,b}.csv` spells out, up to a limit."""
     if "{" not in text:
         return [text]
     from braceexpand import braceexpand
 
     try:
-        # The library makes each range in full before it yields anything.
+        # Ranges are checked first, since the library builds each range in full before it yields anything.
         spans = re.findall(r"\{(-?\d+)\.\.(-?\d+)", text)
         if all(abs(int(last) - int(first)) < MAX_EXPANSIONS for first, last in spans):
             names = list(itertools.islice(braceexpand(text, escape=False), MAX_EXPANSIONS + 1))
@@ -34,11 +35,15 @@ def expand_braces(text: str) -> list[str]:
 
 
 def matcher(globs: Iterable[str], *, anywhere: bool = False) -> Callable[[str], object]:
-    """Tells whether a path, or a folder above it, matches a glob. `anywhere` lets a bare name match at any depth."""
-    expressions = [
-        ("(?:.*/)?" if anywhere and "/" not in glob else "") + expression_of(glob.removeprefix("/"))
-        for glob in (glob.removeprefix("./").rstrip("/") for glob in globs)
-    ]
+    """Return a function that tells whether a path, or a folder above it, matches one of the globs.
+
+    With `anywhere`, a glob that has no slash matches at any depth.
+    """
+    expressions = []
+    for glob in globs:
+        glob = glob.removeprefix("./").rstrip("/")
+        any_folders = "(?:.*/)?" if anywhere and "/" not in glob else ""
+        expressions.append(any_folders + expression_of(glob.removeprefix("/")))
     try:
         return re.compile(f"(?:{'|'.join(expressions)})(?:/.*)?", re.DOTALL).fullmatch
     except re.error as error:
@@ -46,14 +51,23 @@ def matcher(globs: Iterable[str], *, anywhere: bool = False) -> Callable[[str], 
 
 
 def folder_matcher(globs: Iterable[str]) -> Callable[[str], bool]:
-    """Tells whether a folder could hold a match, so that `*.tar` does not walk all that lies below it."""
-    stairs = [
-        [matcher([part]) for part in itertools.takewhile(lambda part: "**" not in part, glob.split("/"))]
-        for glob in globs
-    ]
-    return lambda folder: any(
-        all(step(part) for step, part in zip(steps, folder.split("/"), strict=False)) for steps in stairs
-    )
+    """Return a function that tells whether a folder could hold a file that matches one of the globs.
+
+    The walk enters only such folders, so that `*.tar` does not list all that lies below it.
+    """
+    # Each glob gets a matcher for each level of its path, down to its first `**`, below which anything may match.
+    matchers_of_globs = []
+    for glob in globs:
+        levels = itertools.takewhile(lambda level: "**" not in level, glob.split("/"))
+        matchers_of_globs.append([matcher([level]) for level in levels])
+
+    def could_hold_a_match(folder: str) -> bool:
+        names = folder.split("/")
+        return any(
+            all(matches(name) for matches, name in zip(matchers, names, strict=False)) for matchers in matchers_of_globs
+        )
+
+    return could_hold_a_match
 
 
 def expression_of(glob: str) -> str:
@@ -62,6 +76,7 @@ def expression_of(glob: str) -> str:
 
 
 def _translate(token: str) -> str:
+    """Return the regular expression for one token of a glob: a wildcard, a character, or a class such as `[!a-z]`."""
     if token in _WILD:
         return _WILD[token]
     if len(token) == 1:

@@ -26,8 +26,8 @@ _SECRET_NAME = re.compile(
     ),
     re.DOTALL,
 )
-# Data may have these names too, as Keynote's slides end in `.key`. So they count only for a small file.
 _SETTINGS = r"(\.(json|ya?ml|toml|ini|cfg|conf|csv|txt|pickle))?"
+# Data may have these names too, as Keynote's slides end in `.key`. So these names count only for a small file.
 _SMALL_SECRET_NAME = re.compile(
     "|".join(
         [
@@ -40,7 +40,7 @@ _SMALL_SECRET_NAME = re.compile(
     re.DOTALL,
 )
 SMALL_BYTES = 32 * 1024
-# These match a file that is a key or holds one as a setting. They do not match prose or code that mentions one.
+# These patterns match a file that is a key or holds one as a setting, and not prose or code that mentions a key.
 _SECRET_CONTENT = re.compile(
     b"|".join(
         [
@@ -56,14 +56,15 @@ _SECRET_CONTENT = re.compile(
 _SECRET_FOLDER = re.compile(r"(^|/)\.(ssh|aws|azure|gnupg|kube|docker|kaggle|config/(gcloud|gh|rclone))(/|$)")
 # A part of a path that starts with a dot, other than `.` and `..`.
 _HIDDEN_PART = re.compile(r"(?:^|/)(\.(?!\.?(?:/|$))[^/]*)")
-_NAMES_SHOWN, _NAMES_SHOWN_A_FOLDER = 20, 5
+_NAMES_SHOWN = 20
+_NAMES_SHOWN_A_FOLDER = 5
 
 
 def is_secret(name: str, size: int | None = None) -> bool:
     """Tell whether a path is that of a usual file of keys or tokens. A glob counts if it spells such a path."""
     if _may_be_hidden(name) and _SECRET_FOLDER.search(name):
         return True
-    # Most files of a large source are media, and this spares them the patterns.
+    # Most files of a large source are media, and this check spares them the slower patterns.
     if field_of(name) in MEDIA_FIELDS:
         return False
     base = name.rpartition("/")[2].lower().removesuffix("~").removesuffix(".bak").removesuffix(".old")
@@ -80,7 +81,7 @@ def _may_be_hidden(name: str) -> bool:
 
 
 def glob_for(name: str) -> str:
-    """Return a glob that asks for the file of this very name, whatever marks the name holds."""
+    """Return a glob that asks for the file of this very name, with any glob syntax in the name replaced by `?`."""
     return re.sub(r"[*\[\]{}]", "?", name)
 
 
@@ -93,10 +94,12 @@ class Privacy:
 
     def __init__(self, patterns: Iterable[str] | None) -> None:
         globs = [glob.removeprefix("./") for pattern in patterns or () for glob in expand_braces(pattern)]
-        # These are the globs that can take a private file.
+        # The globs that can ask for a private file.
         self.globs = [glob for glob in globs if _HIDDEN_PART.search(glob) or is_secret(glob)]
+        # For each such glob: whether it matches a path, and whether it spells out one hidden part of a path.
         self._matches = {glob: matcher([glob], anywhere=True) for glob in self.globs}
-        self._names = matcher([glob for glob in globs if glob and "*" not in glob.rpartition("/")[2]], anywhere=True)
+        globs_of_one_name = [glob for glob in globs if glob and "*" not in glob.rpartition("/")[2]]
+        self._names = matcher(globs_of_one_name, anywhere=True)
         self._spells = {glob: matcher(_HIDDEN_PART.findall(glob)) for glob in self.globs}
 
     def rule_for(self, name: str, size: int | None = None, target: str = "") -> str | None:
@@ -112,10 +115,11 @@ class Privacy:
         return SECRET if secret else HIDDEN
 
     def names(self, name: str) -> bool:
-        """Whether a glob asks for this very file."""
+        """Tell whether a glob asks for this file by name, with no `*` in its last part."""
         return bool(self._names(name))
 
     def may_ask_for_files_in(self, folder: str) -> bool:
+        """Tell whether files in a folder could be taken: its path has no hidden part, or a glob spells out each one."""
         hidden_parts = _HIDDEN_PART.findall(folder)
         return not hidden_parts or any(all(map(spells, hidden_parts)) for spells in self._spells.values())
 
@@ -124,22 +128,26 @@ def source_notes(remarks: Iterable[Reject | Skip | Notice]) -> list[str]:
     """Return the summary's lines about private files and links. They are for the user alone, and never published."""
     names: defaultdict[str, list[str]] = defaultdict(list)
     for remark in remarks:
-        if not isinstance(remark, Reject):
-            names[remark.rule if isinstance(remark, Skip) else remark.topic].append(remark.key)
+        if isinstance(remark, Skip):
+            names[remark.rule].append(remark.key)
+        elif isinstance(remark, Notice):
+            names[remark.topic].append(remark.key)
     titles = {
         SECRET: "Left out as keys or tokens",
         HIDDEN: "Left out as hidden",
         OUTSIDE: "Links that lead out of the source, and were followed",
     }
-    return [f"{title}: {_some(names[why])}." for why, title in titles.items() if names[why]]
+    return [f"{title}: {_short_list(names[why])}." for why, title in titles.items() if names[why]]
 
 
-def _some(names: list[str]) -> str:
-    """List the names. A folder that holds many of them stands for them, so that it crowds out no other."""
+def _short_list(names: list[str]) -> str:
+    """Return up to 20 of the names as one text. Many names in one folder are shortened, so as to crowd out no other."""
     by_folder: defaultdict[str, list[str]] = defaultdict(list)
     for name in dict.fromkeys(names):
         hidden = _HIDDEN_PART.search(name)
-        by_folder[name[: hidden.end()] if hidden else name.rpartition("/")[0] or name].append(name)
+        parent = name.rpartition("/")[0] or name
+        folder = name[: hidden.end()] if hidden else parent
+        by_folder[folder].append(name)
     shown = []
     for folder, inside in by_folder.items():
         if len(inside) > _NAMES_SHOWN_A_FOLDER:

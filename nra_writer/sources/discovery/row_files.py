@@ -12,15 +12,16 @@ from nra_writer.sources.files import NO_PATTERN, SourceFiles
 
 
 class Aligned(NamedTuple):
-    """Files whose rows belong together by their numbers."""
+    """Files whose rows belong together: row N of each file is a field of sample N."""
 
     # The name of each field's file.
     names: dict[str, str]
-    # The fields that their paths give to every row.
+    # The fields that the files' paths give to every row.
     parts: dict[str, str]
 
     @property
     def first(self) -> str:
+        """The name of the first field's file, which stands for the group."""
         return next(iter(self.names.values()))
 
 
@@ -35,10 +36,18 @@ def take_matching(found: SourceFiles, settings: SourceSettings) -> list[Aligned]
 
 
 def align(names: list[str], found: SourceFiles, settings: SourceSettings) -> list[Aligned]:
-    """Group the names whose parts are equal. With one field, each name is a group by itself."""
+    """Match names against `source.files`, and group those whose named parts are equal, one for each field.
+
+    With one field, each name is a group by itself. The splits and the parts that the paths give are recorded in
+    `found`.
+    """
     assert settings.files
     patterns = FilePatterns(settings.files)
-    matches = {name: match for name in names if (match := patterns.match(name))}
+    matches = {}
+    for name in names:
+        match = patterns.match(name)
+        if match:
+            matches[name] = match
     if names:
         patterns.require_each_field({match.pattern.field for match in matches.values()}, sorted({names[0], names[-1]}))
     if SPLIT in patterns.parts:
@@ -48,8 +57,8 @@ def align(names: list[str], found: SourceFiles, settings: SourceSettings) -> lis
     for field in patterns.fields:
         for name, match in matches.items():
             if match.pattern.field == field:
-                place = name if len(patterns.fields) == 1 else frozenset(match.parts.items())
-                _add(groups.setdefault(place, Aligned({}, _fields_in(match))), field, name)
+                group_key = name if len(patterns.fields) == 1 else frozenset(match.parts.items())
+                _add(groups.setdefault(group_key, Aligned({}, _fields_in(match))), field, name)
     _require_partners(groups.values(), patterns.fields)
     found.parts = {group.first: group.parts for group in groups.values() if group.parts}
     return list(groups.values())
@@ -65,10 +74,12 @@ def classes_in_paths(found: SourceFiles, settings: SourceSettings) -> list[str]:
 
 
 def _fields_in(match: PathMatch) -> dict[str, str]:
+    """Return the named parts of a path that are kept as fields."""
     return {name: value for name, value in match.parts.items() if is_field(name)}
 
 
 def _add(group: Aligned, field: str, name: str) -> None:
+    """Make `name` the group's file for a field. Raise if the field already has one."""
     if field in group.names:
         raise UsageError(
             f"{group.names[field]} and {name} are both the {field} of the same rows. In source.files, name the part "
@@ -79,6 +90,7 @@ def _add(group: Aligned, field: str, name: str) -> None:
 
 
 def _require_partners(groups: Iterable[Aligned], fields: list[str]) -> None:
+    """Raise if there are several fields, and yet no group has files of two of them."""
     if len(fields) > 1 and all(len(group.names) == 1 for group in groups):
         raise UsageError(
             f"No file of {fields[0]} has the same parts as one of {fields[1]}, so no rows belong together. "

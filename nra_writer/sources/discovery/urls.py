@@ -17,6 +17,7 @@ _AT_ONCE = 16
 
 
 def find_at_urls(pattern: str) -> SourceFiles:
+    """Return the files at a URL, which may hold a brace pattern. The server is asked for the size of each."""
     origin = public_address(pattern)
     path = urlsplit(origin).path
     if "*" in path or not path.rpartition("/")[2]:
@@ -25,9 +26,9 @@ def find_at_urls(pattern: str) -> SourceFiles:
             "Name each file, or use braces as in shard-{000..127}.tar."
         )
     # Names start below the last folder that the pattern fixes, so they stay the same when a range grows.
-    fixed = len(origin.partition("{")[0].rpartition("/")[0]) + 1
+    name_start = len(origin.partition("{")[0].rpartition("/")[0]) + 1
     urls = expand_braces(pattern)
-    names = [unquote(public_address(url)[fixed:]).removeprefix("/") for url in urls]
+    names = [unquote(public_address(url)[name_start:]).removeprefix("/") for url in urls]
     if len(set(names)) < len(names):
         raise UsageError(f"The URLs of {origin} differ only in their queries, and samples are named after paths.")
     pool = ThreadPoolExecutor(_AT_ONCE)
@@ -39,22 +40,27 @@ def find_at_urls(pattern: str) -> SourceFiles:
 
 
 def _describe(url: str, name: str) -> SourceFile:
-    def attempt(method: str) -> SourceFile | None:
-        # A signed URL is often good for GET alone. Its body is left unread.
-        with web.request(method, url, accept=(400, 403, 405, 501) if method == "HEAD" else ()) as response:
+    """Return the file at a URL, with its size and a stamp that changes with its content. Refuse a web page."""
+
+    def ask(method: str, refusals: tuple[int, ...] = ()) -> SourceFile | None:
+        """Describe the file from the response's headers, or return None if the status is one of `refusals`."""
+        with web.request(method, url, accept=refusals) as response:
             if response.status >= 300:
                 return None
             if "text/html" in response.headers.get("Content-Type", "") and not name.endswith((".html", ".htm")):
                 raise UsageError(f"{public_address(url)} is a web page. Give the address of the file itself.")
             length = response.headers.get("Content-Length", "")
-            return SourceFile(name, int(length) if length.isdecimal() else 0, response.validator, url, "")
+            size = int(length) if length.isdecimal() else 0
+            return SourceFile(name, size, response.validator, url, "")
 
-    def either() -> SourceFile:
-        if file := attempt("HEAD") or attempt("GET"):
-            return file
-        raise RetryableError("refuses it")
+    def attempt() -> SourceFile:
+        # A signed URL is often good for GET alone. The body of that GET is left unread.
+        file = ask("HEAD", refusals=(400, 403, 405, 501)) or ask("GET")
+        if file is None:
+            raise RetryableError("refuses it")
+        return file
 
-    file = web.fetch_with_retries(either, url)
+    file = web.fetch_with_retries(attempt, url)
     if not file.stamp:
         # With no ETag and no date, only the content can tell one version of the file from the next.
         file.stamp, file.size = checksum_and_size(Download(url, file.size))

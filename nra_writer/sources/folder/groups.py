@@ -29,35 +29,49 @@ class FileGroup(Struct, gc=False):
     key: str
     media: bool
     size: int
-    # Each file's field, kind and id. The first is the sample's own file.
+    # Each file's field, kind, id and place in the source. The first is the sample's own file.
     files: list[tuple[str, str, str, SourceFile]]
-    # The split that its path gives, and the one that a table gives, which comes first.
+    # The split that the sample's path gives, and the split that a table gives, which overrides it.
     path_split: str | None = None
     split: str | None = None
     class_name: str | None = None
-    # The other fields that its path gives.
+    # The other fields that the sample's path gives.
     parts: dict[str, str] | None = None
-    # Its fields that are no files, as `packed` gives them.
+    # The sample's fields that are no files, as `packed` encodes them.
     values: bytes | None = None
 
     @property
+    def own_file_id(self) -> str:
+        """The id of the sample's own file, which is its path within the source."""
+        return self.files[0][2]
+
+    @property
     def encoded_values(self) -> bytes | None:
-        return self.values if not self.values or self.values[:1] == b"{" else zstandard.decompress(self.values)
+        """`values` as JSON, decompressed if `packed` compressed them."""
+        if not self.values or self.values[:1] == b"{":
+            return self.values
+        return zstandard.decompress(self.values)
 
 
 def packed(values: dict[str, Any]) -> bytes:
-    """Encode a sample's values. All samples' are in memory at once, so long ones such as polygons are compressed."""
+    """Encode a sample's values.
+
+    Long ones, such as polygons, are compressed, since all samples' are in memory at once.
+    """
     encoded = encode_values(values)
-    # The compressor's own result keeps the room of its input, and a copy does not.
+    # The result is copied because the compressor's own keeps a buffer as large as its input.
     return encoded if len(encoded) < _LONG_VALUES else bytes(bytearray(zstandard.compress(encoded, 1)))
 
 
 def group_files(
     files: list[SourceFile], patterns: FilePatterns, settings: SourceSettings, remarks: _Remarks
 ) -> list[FileGroup]:
-    """Make a sample of each file of the first field, and add the files whose shared parts equal its own."""
-    samples = _Samples(patterns, settings)
-    others: list[tuple[SourceFile, PathMatch]] = []
+    """Make a sample of each file of the first field, and add to it the other fields' files with the same parts.
+
+    Files that match no pattern, or belong to no sample, are added to `remarks`.
+    """
+    samples = _SampleIndex(patterns, settings)
+    other_files: list[tuple[SourceFile, PathMatch]] = []
     for file in files:
         match = patterns.match(file.name)
         if match is None:
@@ -65,21 +79,23 @@ def group_files(
         elif match.pattern.field == patterns.fields[0]:
             samples.add(file, match)
         else:
-            others.append((file, match))
-    matched = {match.pattern.field for _, match in others} | set(patterns.fields[:1] if samples.groups else ())
+            other_files.append((file, match))
+    matched_fields = {match.pattern.field for _, match in other_files}
+    if samples.groups:
+        matched_fields.add(patterns.fields[0])
     if files:
-        patterns.require_each_field(matched, sorted({files[0].name, files[-1].name}))
-    values = {group.path_split for group in samples.groups} | {match.parts.get(SPLIT) for _, match in others}
-    samples.splits = splits_of_parts([value for value in values if value], settings)
-    if others:
-        _add_fields(samples, others, files, remarks)
+        patterns.require_each_field(matched_fields, sorted({files[0].name, files[-1].name}))
+    split_texts = {group.path_split for group in samples.groups} | {match.parts.get(SPLIT) for _, match in other_files}
+    samples.splits = splits_of_parts([text for text in split_texts if text], settings)
+    if other_files:
+        _add_fields(samples, other_files, files, remarks)
     for group in samples.groups:
         group.path_split = samples.splits.get(group.path_split or "")
     _keep_keys_apart(samples.groups)
     return samples.groups
 
 
-class _Samples:
+class _SampleIndex:
     """The samples so far, which can be found by the parts of their paths."""
 
     def __init__(self, patterns: FilePatterns, settings: SourceSettings) -> None:
@@ -90,10 +106,11 @@ class _Samples:
         self._field_parts = [part for part in patterns.parts if is_field(part) and part != self._label]
         self._matches: defaultdict[PathPattern, list[tuple[FileGroup, dict[str, str]]]] = defaultdict(list)
         self._indexes: dict[tuple[PathPattern, tuple[str, ...]], dict[tuple[str | None, ...], list[FileGroup]]] = {}
-        # A million samples share the strings of their splits and classes.
-        self._shared: dict[str | None, str | None] = {}
+        # Equal strings are interned here, so that a million samples share those of their splits and classes.
+        self._interned: dict[str | None, str | None] = {}
 
     def add(self, file: SourceFile, match: PathMatch) -> None:
+        """Start a new sample, whose own file is `file`."""
         stem, extension = split_extension(file.name)
         kind, usual_field = BY_EXTENSION.get(extension, _UNKNOWN)
         field = usual_field if match.pattern.field == ANY_FIELD else match.pattern.field
@@ -105,35 +122,50 @@ class _Samples:
 
     def take_parts(self, group: FileGroup, parts: dict[str, str]) -> None:
         """Give the sample what it lacks of the split, the class and the fields that these parts hold."""
-        split, class_name = group.path_split or parts.get(SPLIT), group.class_name or parts.get(self._label)
-        group.path_split = self._shared.setdefault(split, split)
-        group.class_name = self._shared.setdefault(class_name, class_name)
+        split = group.path_split or parts.get(SPLIT)
+        class_name = group.class_name or parts.get(self._label)
+        group.path_split = self._interned.setdefault(split, split)
+        group.class_name = self._interned.setdefault(class_name, class_name)
         if self._field_parts:
             group.parts = {name: parts[name] for name in self._field_parts if name in parts} | (group.parts or {})
 
     def owners_of(self, match: PathMatch) -> list[FileGroup]:
-        """Return the samples whose parts equal those of another field's file. More shared parts come first."""
-        found: defaultdict[int, list[FileGroup]] = defaultdict(list)
+        """Return the samples that another field's file belongs to: those that agree with it in every shared part.
+
+        Where samples of several patterns agree, those that share the most parts win.
+        """
+        owners_by_shared_count: defaultdict[int, list[FileGroup]] = defaultdict(list)
         for pattern in self.patterns.main:
-            shared = tuple(part for part in pattern.parts if part in match.parts)
-            if shared:
-                found[len(shared)] += self._index(pattern, shared).get(self._compared(match.parts, shared), ())
-        if not found:
+            shared_parts = tuple(part for part in pattern.parts if part in match.parts)
+            if shared_parts:
+                owners_by_shared_count[len(shared_parts)] += self._index(pattern, shared_parts).get(
+                    self._comparable_parts(match.parts, shared_parts), ()
+                )
+        if not owners_by_shared_count:
             raise UsageError(
                 f"The pattern {match.pattern.text} shares no part with {self.patterns.main[0].text}, so nothing tells "
                 "which files belong together. Give both a part such as {id}.",
                 settings=["files"],
             )
-        return next((found[count] for count in sorted(found, reverse=True) if found[count]), [])
+        return next(
+            (
+                owners_by_shared_count[count]
+                for count in sorted(owners_by_shared_count, reverse=True)
+                if owners_by_shared_count[count]
+            ),
+            [],
+        )
 
     def _index(self, pattern: PathPattern, shared: tuple[str, ...]) -> dict[tuple[str | None, ...], list[FileGroup]]:
+        """Return the samples of one pattern, by their values for the `shared` parts. Each such index is built once."""
         if (pattern, shared) not in self._indexes:
             index = self._indexes[pattern, shared] = {}
             for group, parts in self._matches[pattern]:
-                index.setdefault(self._compared(parts, shared), []).append(group)
+                index.setdefault(self._comparable_parts(parts, shared), []).append(group)
         return self._indexes[pattern, shared]
 
-    def _compared(self, parts: dict[str, str], shared: tuple[str, ...]) -> tuple[str | None, ...]:
+    def _comparable_parts(self, parts: dict[str, str], shared: tuple[str, ...]) -> tuple[str | None, ...]:
+        """Return the values of the `shared` parts, normalized for matching: `val` as `validation`, and text as NFC."""
         return tuple(
             self.splits.get(parts[name]) if name == SPLIT else unicodedata.normalize("NFC", parts[name])
             for name in shared
@@ -141,59 +173,85 @@ class _Samples:
 
 
 def _add_fields(
-    samples: _Samples, others: list[tuple[SourceFile, PathMatch]], files: list[SourceFile], remarks: _Remarks
+    samples: _SampleIndex, others: list[tuple[SourceFile, PathMatch]], files: list[SourceFile], remarks: _Remarks
 ) -> None:
+    """Attach the files of every field but the first to their samples, and note each sample that lacks a field.
+
+    A file that belongs to no sample becomes a sample itself if a pattern of the first field matches it too, and is
+    otherwise skipped or rejected. `files` are all the source's files, whose order the samples keep.
+    """
     patterns = samples.patterns
-    owned = [(file, match, samples.owners_of(match)) for file, match in others]
+    files_with_owners = [(file, match, samples.owners_of(match)) for file, match in others]
     ids = {file.name for file in files}
     for field in patterns.fields[1:]:
-        of_field = [(file, match, owners) for file, match, owners in owned if match.pattern.field == field]
+        of_field = [(file, match, owners) for file, match, owners in files_with_owners if match.pattern.field == field]
         _attach(samples, field, of_field, ids)
-        having = {id(owner) for _, _, owners in of_field for owner in owners}
-        remarks += [Notice(one.key, f"a file with no {field}") for one in samples.groups if id(one) not in having]
+        samples_with_field = {id(owner) for _, _, owners in of_field for owner in owners}
+        remarks += [
+            Notice(group.key, f"a file with no {field}")
+            for group in samples.groups
+            if id(group) not in samples_with_field
+        ]
     folders = {group.key.rpartition("/")[0] for group in samples.groups}
-    count = len(samples.groups)
-    for file, match, owners in owned:
+    sample_count = len(samples.groups)
+    for file, match, owners in files_with_owners:
         if owners:
             continue
-        if as_sample := patterns.match(file.name, patterns.main):
+        as_sample = patterns.match(file.name, patterns.main)
+        if as_sample:
             samples.add(file, as_sample)
         else:
             remarks += _orphaned(file, match.pattern.field, is_among_samples=file.name.rpartition("/")[0] in folders)
-    if len(samples.groups) > count:
+    if len(samples.groups) > sample_count:
         order = {file.name: number for number, file in enumerate(files)}
-        samples.groups.sort(key=lambda group: order[group.files[0][2]])
+        samples.groups.sort(key=lambda group: order[group.own_file_id])
 
 
 def _attach(
-    samples: _Samples, field: str, owned: list[tuple[SourceFile, PathMatch, list[FileGroup]]], ids: set[str]
+    samples: _SampleIndex,
+    field: str,
+    files_with_owners: list[tuple[SourceFile, PathMatch, list[FileGroup]]],
+    ids: set[str],
 ) -> None:
-    """Add one field's files to their samples. Where a sample has several, every sample's are numbered."""
-    counts = Counter((id(owner), split_extension(file.name)[1]) for file, _, owners in owned for owner in owners)
+    """Add one field's files to the samples that own them. `ids` holds the file ids in use, and gains the new ones.
+
+    If any sample has two such files with one extension, the field is numbered in every sample: `mask_0`, `mask_1`.
+    Otherwise a sample's later files are named by their extensions: `mask`, `mask_json`.
+    """
+    counts = Counter(
+        (id(owner), split_extension(file.name)[1]) for file, _, owners in files_with_owners for owner in owners
+    )
     is_numbered = any(count > 1 for count in counts.values())
-    added: Counter[int] = Counter()
-    for file, match, owners in owned:
+    files_added: Counter[int] = Counter()
+    for file, match, owners in files_with_owners:
         extension = split_extension(file.name)[1]
         kind = BY_EXTENSION.get(extension, _UNKNOWN)[0]
+        stored_kind = "binary" if kind == "weights" else kind
         for number, owner in enumerate(owners):
-            name = field
+            field_name = field
             if is_numbered:
-                name = f"{field}_{added[id(owner)]}"
-            elif added[id(owner)]:
-                name = f"{field}_{extension}"
-            added[id(owner)] += 1
-            # A file that several samples share is stored for each, and ids must differ.
-            file_id = f"{owner.files[0][2]}.{extension or 'bin'}" if number else file.name
-            while number and file_id in ids:
-                file_id = f"{split_extension(file_id)[0]}.{name}.{extension or 'bin'}"
+                field_name = f"{field}_{files_added[id(owner)]}"
+            elif files_added[id(owner)]:
+                field_name = f"{field}_{extension}"
+            files_added[id(owner)] += 1
+            file_id = file.name
+            # A file that several samples share is stored for each, so later owners need file ids of their own.
+            if number:
+                file_id = f"{owner.own_file_id}.{extension or 'bin'}"
+                while file_id in ids:
+                    file_id = f"{split_extension(file_id)[0]}.{field_name}.{extension or 'bin'}"
             ids.add(file_id)
-            owner.files.append((name, "binary" if kind == "weights" else kind, file_id, file))
+            owner.files.append((field_name, stored_kind, file_id, file))
             owner.size += file.size
             samples.take_parts(owner, match.parts)
 
 
 def _orphaned(file: SourceFile, field: str, *, is_among_samples: bool) -> Iterator[Reject | Skip | Notice]:
-    """Deleting a bad photo leaves its caption behind, which is harmless. A tree that does not fit is a fault."""
+    """Yield the remarks for a caption or another field's file whose sample is not there.
+
+    In a folder that holds samples it is only skipped, since deleting a bad photo leaves its caption behind. Anywhere
+    else it is rejected, since its whole tree may not fit the samples'.
+    """
     if is_among_samples:
         yield Skip(file.name, "a caption or other file whose sample is not there")
         yield Notice(file.name, "a caption or other file whose sample is not there")
@@ -202,9 +260,12 @@ def _orphaned(file: SourceFile, field: str, *, is_among_samples: bool) -> Iterat
 
 
 def _keep_keys_apart(groups: list[FileGroup]) -> None:
-    """A key is a path without its extension. Where two samples would share one, both keep their extensions."""
+    """Give a sample its file's whole name as its key, where the name without its extension would clash.
+
+    It clashes if another sample has the same key, or if another sample's file has that very name.
+    """
     counts = Counter(group.key for group in groups)
     names = {group.files[0][2] for group in groups}
     for group in groups:
         if counts[group.key] > 1 or group.key in names:
-            group.key = group.files[0][2]
+            group.key = group.own_file_id

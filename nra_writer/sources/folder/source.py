@@ -14,7 +14,7 @@ import zstandard
 from nra_reader.batching import batched_by_size
 from nra_reader.errors import SourceError, UsageError
 from nra_reader.format.values import decode_values
-from nra_writer.formats import kind_by_content
+from nra_writer.formats import SNIFFED_BYTES, kind_by_content
 from nra_writer.manifest.source import SourceSettings
 from nra_writer.sample import Blob, Kind, Notice, Record, Reject, Sample
 from nra_writer.sources.base import Listing, Shard, numbered_classes, version_of
@@ -30,7 +30,10 @@ from nra_writer.sources.folder.join import TableJoin, named_by
 
 
 def list_shards(found: SourceFiles, settings: SourceSettings) -> Listing:
-    """`settings` are a whole reading: `files` is stated, and each join has its columns."""
+    """Group loose files into samples, join their tables, and list the samples as shards, split by split.
+
+    `settings` must be a whole reading: `files` is stated, and each join has its columns.
+    """
     listing = Listing([], found.origin, found.commit, remarks=found.remarks)
     groups, columns = samples_of_folder(found, settings, listing)
     labels = _number_classes(listing, groups, columns, found, settings)
@@ -39,38 +42,61 @@ def list_shards(found: SourceFiles, settings: SourceSettings) -> Listing:
         listing.example = _in_words(example, labelled=bool(labels))
     by_split: dict[str | None, list[FileGroup]] = {}
     for group in groups:
-        split = group.path_split if found.splits is None else found.splits.get(group.files[0][3].name)
-        if (given := group.split or split or settings.rest_split) != split:
+        if found.splits is None:
+            path_split = group.path_split
+        else:
+            _, _, _, own_file = group.files[0]
+            path_split = found.splits.get(own_file.name)
+        final_split = group.split or path_split or settings.rest_split
+        if final_split != path_split:
             listing.split_in_ids = False
-        by_split.setdefault(settings.split or given, []).append(group)
-    wanted = [split for split in sorted(by_split, key=split_order) if not settings.splits or split in settings.splits]
-    starts = _first_keys_of_volumes([group for split in wanted for group in by_split[split]], found.room)
+        by_split.setdefault(settings.split or final_split, []).append(group)
+    wanted_splits = [
+        split for split in sorted(by_split, key=split_order) if not settings.splits or split in settings.splits
+    ]
+    volume_start_keys = _first_keys_of_volumes(
+        [group for split in wanted_splits for group in by_split[split]], found.room
+    )
     for split in sorted(by_split, key=split_order):
         groups = by_split[split]
-        cuts = [at for at, group in enumerate(groups) if at and group.key in starts]
+        cuts = [position for position, group in enumerate(groups) if position and group.key in volume_start_keys]
         for first, end in pairwise([0, *cuts, len(groups)]):
-            for number, run in enumerate(_runs(groups[first:end], by_name=bool(starts))):
-                # A shard's name is in its volume's list of rejects, so there it must not count the shards before it.
-                name = f"files-{rank_of(run[0].key):016x}" if starts else f"files-{number:05d}"
-                listing.shards.append(_shard(split, name, run, run[0].key in starts, labels))
+            for number, shard_groups in enumerate(_cut_into_shards(groups[first:end], by_name=bool(volume_start_keys))):
+                # A shard's name is in its volume's list of rejects. With several volumes it must not count the shards
+                # before it, or a change in one volume would change the later ones.
+                name = f"files-{rank_of(shard_groups[0].key):016x}" if volume_start_keys else f"files-{number:05d}"
+                listing.shards.append(
+                    _shard(split, name, shard_groups, shard_groups[0].key in volume_start_keys, labels)
+                )
     return listing
 
 
-def _runs(groups: list[FileGroup], by_name: bool) -> Iterable[list[FileGroup]]:
-    """By name, one more file changes no shard but its own."""
+def _cut_into_shards(groups: list[FileGroup], by_name: bool) -> Iterable[list[FileGroup]]:
+    """Cut consecutive samples into shards: by filling each in turn, or if `by_name` where hashes of the keys say.
+
+    Cut by name, one more file changes no shard but its own.
+    """
     if not by_name:
         return batched_by_size(groups, lambda group: group.size, SHARD_BYTES, SHARD_SAMPLES)
-    ranks, sizes = [rank_of(group.key) for group in groups], [group.size for group in groups]
+    ranks = [rank_of(group.key) for group in groups]
+    sizes = [group.size for group in groups]
     starts = volume_starts(ranks, sizes, [1] * len(groups), Room(2 * SHARD_BYTES, 2 * SHARD_SAMPLES))
     return (groups[first:end] for first, end in pairwise([0, *sorted(starts), len(groups)]))
 
 
 def _first_keys_of_volumes(groups: list[FileGroup], room: Room | None) -> set[str]:
-    """Volumes are cut between files, and shards within volumes."""
-    sizes, files = [group.size for group in groups], [len(group.files) + bool(group.values) for group in groups]
+    """Return the keys of the samples that start a volume, other than the first.
+
+    If one volume holds all, there is none.
+    """
+    sizes = [group.size for group in groups]
+    # A sample's plain values are stored as one more file.
+    files = [len(group.files) + bool(group.values) for group in groups]
     if room is None or room.holds(sum(sizes), sum(files)):
         return set()
-    return {groups[at].key for at in volume_starts([rank_of(group.key) for group in groups], sizes, files, room)}
+    return {
+        groups[position].key for position in volume_starts([rank_of(group.key) for group in groups], sizes, files, room)
+    }
 
 
 def samples_of_folder(
@@ -86,17 +112,18 @@ def samples_of_folder(
     listing.features |= {field: {"names": names} for field, names in (settings.class_names or {}).items()}
     if joins:
         with tempfile.SpooledTemporaryFile(IN_MEMORY_BYTES, prefix="nra-rows-") as spool:
-            joined = TableJoin(groups, settings, listing, spool)
-            joined.add_all(joins)
-            return joined.samples(), joined.columns
+            table_join = TableJoin(groups, settings, listing, spool)
+            table_join.add_all(joins)
+            return table_join.samples(), table_join.columns
     converters = converters_for(dict(settings.types or {}))
     for group in groups:
         if group.parts:
-            group.values = packed(_typed(group.key, group.parts, converters))
+            group.values = packed(_converted_parts(group.key, group.parts, converters))
     return groups, set()
 
 
-def _typed(key: str, parts: dict[str, str], converters: dict[str, Converter]) -> dict[str, Any]:
+def _converted_parts(key: str, parts: dict[str, str], converters: dict[str, Converter]) -> dict[str, Any]:
+    """Return the fields that a sample's path gives, converted as `source.types` says. Raise if one does not fit."""
     try:
         return {name: converters.get(name, str)(value) for name, value in parts.items()}
     except ValueError as error:
@@ -106,18 +133,22 @@ def _typed(key: str, parts: dict[str, str], converters: dict[str, Converter]) ->
 def _number_classes(
     listing: Listing, groups: list[FileGroup], columns: set[str], found: SourceFiles, settings: SourceSettings
 ) -> dict[str | None, int]:
-    """Name the label field. Return each class's number, unless the labels are a table's own values."""
+    """Record the label field and its class names in the listing, and return each class's number by its name.
+
+    The result is empty if there are no labels, or if the labels are a joined table's own values.
+    """
     if settings.label is False:
         return {}
     field = settings.label or "label"
     if field in columns:
-        listing.label_field, listing.label_in_ids = field, False
+        listing.label_field = field
+        listing.label_in_ids = False
         if settings.label_names:
             listing.features[field] = {"type": "label", "names": settings.label_names}
         return {}
-    # The name of one sample's folder tells whether the stock client can find a class in the ids.
-    folders = {group.class_name: group.key for group in groups if group.class_name is not None}
-    if not folders:
+    # One sample's key for each class is enough to tell whether the stock client can find the classes in the file ids.
+    key_by_class = {group.class_name: group.key for group in groups if group.class_name is not None}
+    if not key_by_class:
         if settings.label or settings.label_names:
             raise UsageError(
                 f'{found.origin} has no metadata column "{field}" (it has: {", ".join(sorted(columns)) or "none"}), '
@@ -125,29 +156,37 @@ def _number_classes(
                 settings=["label"],
             )
         return {}
-    names = numbered_classes(folders, found.known_classes, settings)
+    names = numbered_classes(key_by_class, found.known_classes, settings)
     listing.label_field = field
-    listing.label_in_ids &= field == "label" and all(name in key.split("/")[:-1] for name, key in folders.items())
+    listing.label_in_ids &= field == "label" and all(name in key.split("/")[:-1] for name, key in key_by_class.items())
     listing.features[field] = {"type": "label", "names": names}
-    listing.remarks += _lookalike_classes(sorted(folders))
+    listing.remarks += _lookalike_classes(sorted(key_by_class))
     return {name: number for number, name in enumerate(names)}
 
 
 def _lookalike_classes(classes: list[str]) -> list[Notice]:
-    """Such classes stay apart, since `A` and `a` are two classes of handwriting."""
-    first: dict[str, str] = {}
-    return [
-        Notice(name, "a class whose name differs from another's only in case, spaces or Unicode form")
-        for name in classes
-        if first.setdefault(unicodedata.normalize("NFC", name).casefold().strip(), name) != name
-    ]
+    """Return a notice for each class whose name is an earlier one's but for case, spaces or Unicode form.
+
+    Such classes stay apart, since `A` and `a` are two classes of handwriting.
+    """
+    folded_names = set()
+    notices = []
+    for name in classes:
+        folded_name = unicodedata.normalize("NFC", name).casefold().strip()
+        if folded_name in folded_names:
+            topic = "a class whose name differs from another's only in case, spaces or Unicode form"
+            notices.append(Notice(name, topic))
+        folded_names.add(folded_name)
+    return notices
 
 
 def _in_words(group: FileGroup, *, labelled: bool) -> str:
+    """Describe one sample for the summary, by up to eight of its files, its label and its values."""
     fields = [f"{field or 'file'} {file.name}" for field, _, _, file in group.files]
     if labelled:
         fields.append(f"label {group.class_name}")
-    if values := group.encoded_values:
+    values = group.encoded_values
+    if values:
         fields += [f"{name} {value!r:.40}" for name, value in decode_values(values).items()]
     return ", ".join(fields[:8])
 
@@ -155,69 +194,89 @@ def _in_words(group: FileGroup, *, labelled: bool) -> str:
 def _shard(
     split: str | None, name: str, groups: list[FileGroup], starts_volume: bool, labels: dict[str | None, int]
 ) -> Shard:
-    files = [entry[3] for group in groups for entry in group.files]
-    # The roots are kept apart from the version: on the Hub they hold the commit.
+    """Return the shard that holds these samples, and free their `values`.
+
+    Its spec has all that a worker needs: the samples as compressed MessagePack (see `listed_samples`), the `roots` of
+    their files, the `stamps` of remote files and containers, and in `listed` the stamp of each local file.
+    """
+    files = [file for group in groups for _, _, _, file in group.files]
+    # The roots stay out of the version, since on the Hub they hold the commit.
     roots = {root: index for index, root in enumerate(dict.fromkeys(file.root for file in files))}
-    samples = msgspec.msgpack.encode(
-        [
-            (
-                group.key,
-                labels.get(group.class_name),
-                group.encoded_values,
-                [
-                    (field, kind, id, roots[file.root], file.path, file.size, *([file.member] if file.member else []))
-                    for field, kind, id, file in group.files
-                ],
-            )
-            for group in groups
-        ]
-    )
+    entries = []
+    for group in groups:
+        file_entries = []
+        for field, kind, file_id, file in group.files:
+            file_entry: tuple[object, ...] = (field, kind, file_id, roots[file.root], file.path, file.size)
+            if file.member:
+                file_entry += (file.member,)
+            file_entries.append(file_entry)
+        entries.append((group.key, labels.get(group.class_name), group.encoded_values, file_entries))
+    samples = msgspec.msgpack.encode(entries)
     stamps = {file.location: file.stamp for file in files if file.member or file.remote}
-    # Packed, the stamps of a million files take 9 MB.
-    listed = msgspec.msgpack.encode([None if file.remote else file.stamp for file in files])
+    # As MessagePack, the stamps of a million files take only 9 MB.
+    local_stamps = msgspec.msgpack.encode([None if file.remote else file.stamp for file in files])
     version = version_of(split, samples, bool(labels), [file.stamp for file in files])
     # A large join's rows would otherwise be in memory twice, here and in the groups.
     for group in groups:
         group.values = None
     spec = {"roots": list(roots), "samples": zstandard.compress(samples, 1), "labelled": bool(labels)}
+    downloads = [download for file in files if file.remote or file.member for download in file.downloads]
+    if split:
+        name = f"{split}/{name}"
     return Shard(
-        name=f"{split}/{name}" if split else name,
+        name=name,
         kind="folder",
         split=split,
         size=sum(file.size for file in files),
         version=version,
-        spec=spec | {"stamps": stamps, "listed": listed},
-        downloads=tuple(dict.fromkeys(one for file in files if file.remote or file.member for one in file.downloads)),
+        spec=spec | {"stamps": stamps, "listed": local_stamps},
+        downloads=tuple(dict.fromkeys(downloads)),
         starts_volume=starts_volume,
     )
 
 
 def listed_samples(shard: Shard) -> list[Any]:
-    """Return each sample's key, label, encoded values and files."""
+    """Return each sample of a shard as its key, its label, its encoded values and its files.
+
+    A file is its field, kind, id, the index of its root, its path and its size, and then its Member if it has one.
+    """
     return list(msgspec.msgpack.decode(zstandard.decompress(shard.spec["samples"])))
 
 
 def listed_files(shard: Shard) -> Iterator[ListedFile]:
-    roots, samples = shard.spec["roots"], listed_samples(shard)
-    places = (file[3:5] for *_, files in samples for file in files)
+    """Yield the local files that a shard reads, as the listing saw them."""
+    roots = shard.spec["roots"]
+    samples = listed_samples(shard)
+    places = ((root, path) for *_, files in samples for _, _, _, root, path, *_ in files)
     stamps = msgspec.msgpack.decode(shard.spec["listed"])
-    # The members of a container all stand for that one file.
-    for (root, path), stamp in dict(zip(map(tuple, places), stamps, strict=True)).items():
+    # The members of a container all have that one file's place, which the dict keeps once.
+    for (root, path), stamp in dict(zip(places, stamps, strict=True)).items():
         if stamp is not None:
             yield ListedFile(path, roots[root] + path, stamp)
 
 
 def read(shard: Shard, settings: SourceSettings, local: Mapping[str, Path]) -> Iterator[Record]:
-    roots, labelled, split = shard.spec["roots"], shard.spec["labelled"], shard.split
-    stamps, scratch = shard.spec["stamps"], ExitStack()
+    """Yield each of a shard's samples, with its files loaded.
+
+    A file that is missing, forbidden or not valid in `source.encoding` rejects its sample. Any other disk error stops
+    the build. A large file's temporary copy lasts until the next sample is asked for.
+    """
+    roots = shard.spec["roots"]
+    labelled = shard.spec["labelled"]
+    split = shard.split
+    stamps = shard.spec["stamps"]
+    scratch = ExitStack()
     for key, label, values, files in listed_samples(shard):
         fields: dict[str, Any] = {}
         try:
-            for field, kind, id, root, path, size, *member in files:
+            for field, kind, file_id, root, path, size, *member in files:
                 location = roots[root] + path
+                # Only remote files and members of containers have stamps here.
                 if location in stamps:
-                    inside = msgspec.convert(member[0], Member) if member else None
-                    content = SourceFile(id, size, stamps[location], roots[root], path, inside).content(local, scratch)
+                    place_in_container = msgspec.convert(member[0], Member) if member else None
+                    content = SourceFile(
+                        file_id, size, stamps[location], roots[root], path, place_in_container
+                    ).content(local, scratch)
                 else:
                     content = load(location, size)
                 if not kind:
@@ -225,13 +284,13 @@ def read(shard: Shard, settings: SourceSettings, local: Mapping[str, Path]) -> I
                     field = field or usual_field
                 if kind == "text" and settings.encoding:
                     content = as_utf8(content, settings.encoding)
-                fields[field] = Blob(kind, id, content)
+                fields[field] = Blob(kind, file_id, content)
             if labelled:
                 fields[settings.label or "label"] = label
             if values:
                 fields |= decode_values(values)
         except (PermissionError, FileNotFoundError) as error:
-            yield Reject(key, f"{id} cannot be read: {error.strerror}")
+            yield Reject(key, f"{file_id} cannot be read: {error.strerror}")
         except OSError as error:
             raise SourceError(
                 f"{location} cannot be read: {error.strerror}. Check its disk, and run it again."
@@ -245,7 +304,8 @@ def read(shard: Shard, settings: SourceSettings, local: Mapping[str, Path]) -> I
 
 
 def _sniff(content: bytes | Path) -> tuple[Kind, str]:
+    """Guess the kind and the field of a file from its first bytes."""
     if isinstance(content, bytes):
         return kind_by_content(content)
     with content.open("rb") as file:
-        return kind_by_content(file.read(4096))
+        return kind_by_content(file.read(SNIFFED_BYTES))

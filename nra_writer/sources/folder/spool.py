@@ -8,7 +8,10 @@ from nra_reader.format.values import decode_values, encode_values
 
 
 class SpooledRows:
-    """All the rows of one file. They wait in a temporary file, since a large set's polygons would fill the memory."""
+    """All the rows that are joined to one file.
+
+    They wait in a shared temporary file, since a large dataset's polygons would fill the memory.
+    """
 
     def __init__(self, spool: IO[bytes]) -> None:
         self._spool = spool
@@ -17,7 +20,9 @@ class SpooledRows:
 
     def add(self, row: dict[str, Any]) -> None:
         encoded = encode_values(row)
-        self._places.extend((self._spool.seek(0, os.SEEK_END), self._spool.write(encoded)))
+        offset = self._spool.seek(0, os.SEEK_END)
+        self._spool.write(encoded)
+        self._places.extend((offset, len(encoded)))
 
     def rows(self) -> list[dict[str, Any]]:
         rows = []

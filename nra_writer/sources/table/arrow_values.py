@@ -10,6 +10,7 @@ from nra_writer.sources.table.rows import BadRow, Row, RowBatch
 
 
 def rows_of(batch: Any) -> Iterator[Row]:
+    """Yield a batch's rows as dicts. If it cannot be converted, go row by row, so that only the bad rows are lost."""
     names = batch.schema.names
     try:
         columns = [values_of(column) for column in batch.columns]
@@ -28,7 +29,7 @@ def rows_of(batch: Any) -> Iterator[Row]:
 
 
 def plain_columns(batch: Any) -> RowBatch | None:
-    """None unless every column holds numbers, truth values or valid text."""
+    """Return a batch as columns of Python values, or None unless each column holds numbers, booleans or valid text."""
     if not batch.num_columns or not all(_is_plain(field.type) for field in batch.schema):
         return None
     try:
@@ -44,6 +45,10 @@ def _is_plain(kind: Any) -> bool:
 
 
 def values_of(column: Any) -> list[Any]:
+    """Return an Arrow column as Python values.
+
+    Tensors and lists of numbers become NumPy arrays, and UUIDs strings. A time that Python cannot hold becomes text.
+    """
     kind = column.type
     if isinstance(kind, pa.BaseExtensionType):
         if kind.extension_name == "arrow.uuid":
@@ -51,11 +56,9 @@ def values_of(column: Any) -> list[Any]:
         values = values_of(column.storage)
         if kind.extension_name == "arrow.fixed_shape_tensor" and not column.null_count:
             return list(column.to_numpy_ndarray())
-        return (
-            [value if value is None else bool(value) for value in values]
-            if kind.extension_name == "arrow.bool8"
-            else values
-        )
+        if kind.extension_name == "arrow.bool8":
+            return [None if value is None else bool(value) for value in values]
+        return values
     if _is_numeric_list(kind):
         return [_array(cell.values) if cell.is_valid else None for cell in column]
     if _holds_nanoseconds(kind):
@@ -67,6 +70,7 @@ def values_of(column: Any) -> list[Any]:
 
 
 def _holds_nanoseconds(kind: Any) -> bool:
+    """Tell whether an Arrow type, or any type nested in it, counts time in nanoseconds."""
     inner = [kind.value_type] if pa.types.is_dictionary(kind) else [kind.field(n).type for n in range(kind.num_fields)]
     return getattr(kind, "unit", None) == "ns" or any(map(_holds_nanoseconds, inner))
 
@@ -76,6 +80,7 @@ def _is_list(kind: Any) -> bool:
 
 
 def _is_numeric_list(kind: Any) -> bool:
+    """Tell whether an Arrow type is a list, of any depth, of numbers or booleans."""
     inner = kind
     while _is_list(inner):
         inner = inner.value_type
@@ -84,11 +89,12 @@ def _is_numeric_list(kind: Any) -> bool:
 
 
 def _array(cell: Any) -> Any:
-    """An array where the lists are regular, and otherwise a list of what they hold. NumPy has no place for a null."""
-    # It takes a tenth of a second to import, and plain tables do without it.
+    """Return nested Arrow lists of numbers as one NumPy array, or as a list if they are ragged or hold a null."""
+    # The import is here because it takes a tenth of a second, and plain tables do without it.
     import pyarrow.compute as pc
 
-    flat, shape = cell, [len(cell)]
+    flat = cell
+    shape = [len(cell)]
     while _is_list(flat.type) and not flat.null_count:
         lengths = pc.min_max(flat.value_lengths()).as_py()
         if lengths["min"] != lengths["max"]:
@@ -103,7 +109,10 @@ def _array(cell: Any) -> Any:
 
 
 def _with_times(cell: Any) -> Any:
-    """Python's times have no nanoseconds, and only the years 1 to 9999. A time that needs more is kept as text."""
+    """Return an Arrow scalar as a Python value, with no loss in the times that it holds at any depth.
+
+    Python's times have no nanoseconds, and only the years 1 to 9999. A time that needs more is kept as text.
+    """
     kind = cell.type
     if not cell.is_valid:
         return None
@@ -117,16 +126,18 @@ def _with_times(cell: Any) -> Any:
         return _with_times(cell.value)
     if not pa.types.is_temporal(kind) or pa.types.is_interval(kind):
         return cell.as_py()
-    unit = getattr(kind, "unit", "D" if pa.types.is_date32(kind) else "ms")
+    unit = "D" if pa.types.is_date32(kind) else getattr(kind, "unit", "ms")
     if unit == "ns" and cell.value % 1000:
         return f"{cell.value} ns" if pa.types.is_duration(kind) else cell.cast(pa.string()).as_py()
     if unit == "ns" and pa.types.is_timestamp(kind):
         return cell.cast(pa.timestamp("us", kind.tz)).as_py()
     if unit == "ns":
-        return cell.cast(pa.duration("us") if pa.types.is_duration(kind) else pa.time64("us")).as_py()
+        in_microseconds = pa.duration("us") if pa.types.is_duration(kind) else pa.time64("us")
+        return cell.cast(in_microseconds).as_py()
     try:
         return cell.as_py()
     except (OverflowError, ValueError):
         if pa.types.is_duration(kind):
             return f"{cell.value} {unit}"
-        return str(np.datetime64(cell.value, unit)) + "Z" * bool(getattr(kind, "tz", None))  # type: ignore[arg-type]
+        text = str(np.datetime64(cell.value, unit))  # type: ignore[arg-type]
+        return f"{text}Z" if getattr(kind, "tz", None) else text

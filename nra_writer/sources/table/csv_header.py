@@ -4,6 +4,7 @@ import csv
 import io
 import re
 from collections import Counter
+from collections.abc import Collection
 from itertools import islice, pairwise
 from typing import Any
 
@@ -18,7 +19,7 @@ from nra_writer.sources.files import HEAD_BYTES
 _DELIMITERS = ",;\t|"
 _ROWS_TO_LOOK_AT = 200
 _WORDS_OF_A_NAME = 5
-# The line that a row ends on, counted from one, and its cells.
+# Each row as the line that it ends on, counted from one, and its cells.
 _Rows = list[tuple[int, list[str]]]
 
 
@@ -27,95 +28,124 @@ class NoHeaderError(SourceError):
 
 
 class CsvHeader(Struct):
-    # For `csv.reader`.
+    """How a CSV is split into cells, and what its header says."""
+
+    # Keyword arguments for `csv.reader`.
     dialect: dict[str, Any]
-    # A column with no name has "".
+    # The columns' names, with "" for a column that has none, and the header's cells as they are written.
     names: list[str]
     cells: list[str]
-    # The line that it ends on, or zero where the file has none.
+    # The line that the header ends on, or zero where the file has no header.
     line: int
-    # The first rows under it.
+    # The first rows under the header.
     rows: list[list[str]] = []
 
     def is_repeated_by(self, cells: list[str]) -> bool:
-        """Files that were joined repeat it. Where its names could be values, an equal row is a row."""
+        """Tell whether a row is the header again, as in files that were joined with `cat`.
+
+        A row that equals the header is data if the names could be values, judged by the first rows.
+        """
         if cells != self.cells or len(cells) < 2:
             return False
         others = [row for row in self.rows if row != cells]
-        columns = [{row[at] for row in others if at < len(row)} - {""} for at in range(len(cells))]
-        if any(
-            values and not _is_number(name) and all(map(_is_number, values))
-            for name, values in zip(cells, columns, strict=True)
-        ):
+        columns = [{row[column] for row in others if column < len(row)} - {""} for column in range(len(cells))]
+        names_and_values = list(zip(cells, columns, strict=True))
+        if any(_is_word_above_numbers(name, values) for name, values in names_and_values):
             return True
-        return all(
-            len(name) > 1 and not _is_number(name) and name not in values
-            for name, values in zip(cells, columns, strict=True)
-        )
+        return all(len(name) > 1 and not _is_number(name) and name not in values for name, values in names_and_values)
 
     def could_be_rows(self, lines: list[str]) -> bool:
-        """Whether lines that quotes make one row of are more likely several rows, of which one has a stray quote."""
+        """Tell whether lines that quotes join into one row are more likely several rows, one with a stray quote."""
         rows = [line.rstrip("\r\n").split(self.dialect["delimiter"]) for line in lines if line.strip()]
         if len(self.names) < 2 or len(rows) < 2 or any(len(row) != len(self.names) for row in rows):
             return False
         if self.dialect["delimiter"] == "\t":
             return True
         # Prose has commas too, so the cells beside the quoted one must look like those of other rows.
-        quoted = next((at for at, cell in enumerate(rows[0]) if cell.lstrip().startswith('"')), 0)
-        whole = [row for row in self.rows if len(row) == len(self.names)]
-        known = {(at, _shape(cell)) for row in whole for at, cell in enumerate(row)}
-        alike = [all((at, _shape(cell)) in known for at, cell in enumerate(row) if at != quoted) for row in rows]
-        return sum(alike) >= max(2, len(rows) / 2)
+        quoted_column = next((column for column, cell in enumerate(rows[0]) if cell.lstrip().startswith('"')), 0)
+        full_rows = [row for row in self.rows if len(row) == len(self.names)]
+        known_shapes = {(column, _shape(cell)) for row in full_rows for column, cell in enumerate(row)}
+        familiar_rows = 0
+        for row in rows:
+            if all(
+                (column, _shape(cell)) in known_shapes for column, cell in enumerate(row) if column != quoted_column
+            ):
+                familiar_rows += 1
+        return familiar_rows >= max(2, len(rows) / 2)
 
 
 def find_header(name: str, head: str, settings: SourceSettings) -> CsvHeader | None:
-    """None for a file with nothing in it."""
+    """Work out a CSV's delimiter, quoting and header from `head`, its start. Return None if it has no rows.
+
+    `name` is the file's, for messages. What the settings state is taken as it is. Raise SourceError if the file could
+    be read in two ways, or seems to have no header.
+    """
     quoting: Any = csv.QUOTE_NONE if settings.quoted is False else csv.QUOTE_MINIMAL
-    # Excel reads and writes this hint.
+    # Excel reads and writes a first line such as `sep=;`.
     hint = re.match(r'"?sep=(.)"?[,;\t]*(\r\n?|\n)', head, re.IGNORECASE)
-    first_line = settings.header_line or (2 if hint else 1)
+    line_after_hint = 2 if hint else 1
+    first_line = settings.header_line or line_after_hint
 
     def parse(delimiter: str, **options: Any) -> _Rows:
         lines = islice(io.StringIO(head, newline=""), first_line - 1, None)
         reader = csv.reader(lines, delimiter=delimiter, quoting=quoting, **options)
         return [(reader.line_num + first_line - 1, cells) for cells in islice(reader, _ROWS_TO_LOOK_AT)]
 
-    delimiter = (
-        settings.delimiter or (hint and hint[1]) or _find_delimiter(name, {mark: parse(mark) for mark in _DELIMITERS})
-    )
+    if settings.delimiter:
+        delimiter = settings.delimiter
+    elif hint:
+        delimiter = hint[1]
+    else:
+        delimiter = _find_delimiter(name, {mark: parse(mark) for mark in _DELIMITERS})
     if settings.quoted is None and delimiter in "\t|" and _has_stray_quotes(head, first_line, delimiter):
         quoting = csv.QUOTE_NONE
     rows = parse(delimiter)
-    filled = [(line, cells) for line, cells in rows if _trimmed(cells)]
-    if not filled:
+    filled_rows = [(line, cells) for line, cells in rows if _trimmed(cells)]
+    if not filled_rows:
         return None
-    # As in `a, b, c`: a space after each delimiter belongs to the delimiter. Before a quote, it is often left out.
-    later = [[cell[0] == " " for cell in cells[1:] if cell] for _, cells in filled[:20] if len(_trimmed(cells)) > 1]
-    spaced = bool(later) and all(later[0]) and sum(map(any, later)) > len(later) / 2
-    dialect = {"delimiter": delimiter, "quoting": quoting, "skipinitialspace": spaced}
+    is_spaced = _has_spaces_after_delimiters(filled_rows)
+    dialect = {"delimiter": delimiter, "quoting": quoting, "skipinitialspace": is_spaced}
     if settings.columns and not settings.header_line:
-        return CsvHeader(dialect, settings.columns, [], first_line - 1, [cells for _, cells in filled])
-    rows = parse(delimiter, skipinitialspace=spaced)
-    filled = [(line, cells) for line, cells in rows if _trimmed(cells)]
-    if not settings.header_line and _is_row_with_a_gap(filled):
-        raise _no_header(name, filled[0][0], max(filled[0][1], key=len))
-    line, cells = filled[0] if settings.header_line else _find_header_row(name, filled, delimiter)
-    body = [cells for end, cells in filled if end > line]
+        return CsvHeader(dialect, settings.columns, [], first_line - 1, [cells for _, cells in filled_rows])
+    rows = parse(delimiter, skipinitialspace=is_spaced)
+    filled_rows = [(line, cells) for line, cells in rows if _trimmed(cells)]
+    if not settings.header_line and _is_row_with_a_gap(filled_rows):
+        raise _no_header(name, filled_rows[0][0], max(filled_rows[0][1], key=len))
+    line, cells = filled_rows[0] if settings.header_line else _find_header_row(name, filled_rows, delimiter)
+    body = [cells for end, cells in filled_rows if end > line]
     if not settings.header_line:
         _require_names(name, line, cells, body)
         if not (settings.delimiter or hint):
-            _require_several_columns(name, filled, line, delimiter, spaced)
-    return CsvHeader(dialect, settings.columns or _names(name, cells, settings), cells, line, body)
+            _require_several_columns(name, filled_rows, line, delimiter, is_spaced)
+    return CsvHeader(dialect, settings.columns or _column_names(name, cells, settings), cells, line, body)
+
+
+def _has_spaces_after_delimiters(rows: _Rows) -> bool:
+    """Tell whether a space after each delimiter belongs to the delimiter, as in `a, b, c`.
+
+    The first row must have the space everywhere. Most rows need only one, since it is often left out before a quote.
+    """
+    spaces_of_rows = []
+    for _, cells in rows[:20]:
+        if len(_trimmed(cells)) > 1:
+            spaces_of_rows.append([cell[0] == " " for cell in cells[1:] if cell])
+    if not spaces_of_rows or not all(spaces_of_rows[0]):
+        return False
+    return sum(map(any, spaces_of_rows)) > len(spaces_of_rows) / 2
 
 
 def _has_stray_quotes(head: str, first_line: int, delimiter: str) -> bool:
-    """Many programs write tabs and pipes with no quoting: each line is a whole row, and its quotes do not pair up."""
+    """Tell whether the quotes in a file's start are only text, as many programs write them with tabs and pipes.
+
+    They are if every line has the same number of delimiters, and reading the quotes would fail or would merge lines.
+    """
     lines = [line for line in list(io.StringIO(head, newline=""))[first_line - 1 :] if line.strip()]
-    whole = lines[:-1] if len(head) > HEAD_BYTES // 4 else lines
-    if '"' not in head or len({line.count(delimiter) for line in whole}) != 1 or delimiter not in whole[0]:
+    # A long head may end within a line.
+    whole_lines = lines[:-1] if len(head) > HEAD_BYTES // 4 else lines
+    if '"' not in head or len({line.count(delimiter) for line in whole_lines}) != 1 or delimiter not in whole_lines[0]:
         return False
     try:
-        return sum(1 for _ in csv.reader(whole, delimiter=delimiter, strict=True)) < len(whole)
+        return sum(1 for _ in csv.reader(whole_lines, delimiter=delimiter, strict=True)) < len(whole_lines)
     except csv.Error:
         return True
 
@@ -125,57 +155,87 @@ def _is_number(cell: str) -> bool:
 
 
 def _shape(cell: str) -> str:
+    """Return a cell with each string of digits as `0`, so that cells which differ only in their numbers are equal."""
     return re.sub(r"\d+", "0", cell)
 
 
+def _is_word_above_numbers(cell: str, values: Collection[str]) -> bool:
+    """Tell whether a first row's cell is no number, while the values under it all are."""
+    return bool(values) and not _is_number(cell) and all(map(_is_number, values))
+
+
+def _could_name_columns(numbers: list[str], column_count: int) -> bool:
+    """Tell whether the numbers in a first row could be names of columns: years, or a count from 0 or from 1."""
+    if all(re.fullmatch(r"(1[89]|20)\d\d", number) for number in numbers):
+        return True
+    if len(numbers) == 1 and column_count > 1:
+        return False
+    if numbers == [str(number) for number in range(len(numbers))]:
+        return True
+    # A count from 1 is accepted only beside a name, since `1,2` is as likely a row.
+    return len(numbers) < column_count and numbers == [str(number + 1) for number in range(len(numbers))]
+
+
 def _require_names(name: str, line: int, cells: list[str], body: list[list[str]]) -> None:
-    """A first row that looks like the others would be lost as their names."""
+    """Raise NoHeaderError if the header's `cells` look like the rows under it, since that row would be lost.
+
+    They do if one cell is a number above numbers, a value that its column repeats, a media file's name above others, or
+    prose above prose.
+    """
     others = [row for row in body if row != cells]
-    columns = [[row[at] for row in others if at < len(row) and row[at].strip()] for at in range(len(cells))]
+    columns = [
+        [row[column] for row in others if column < len(row) and row[column].strip()] for column in range(len(cells))
+    ]
     numbers = [cell.strip() for cell in cells if _is_number(cell)]
-    # Columns may be numbered, or be years.
-    if all(re.fullmatch(r"(1[89]|20)\d\d", one) for one in numbers) or (
-        len(numbers) > 1 - (len(cells) == 1)
-        # From 1 only beside a name, since 1,2 is as likely a row.
-        and numbers in ([str(n + first) for n in range(len(numbers))] for first in {0, len(numbers) < len(cells)})
-    ):
+    if _could_name_columns(numbers, len(cells)):
         numbers = []
     # A word above a column of numbers is a name, whatever the rest of its row looks like.
     names_numbers = any(
-        values and cell.strip() and not _is_number(cell) and all(map(_is_number, values))
-        for cell, values in zip(cells, columns, strict=True)
+        cell.strip() and _is_word_above_numbers(cell, values) for cell, values in zip(cells, columns, strict=True)
     )
+    least_repeats = 2 if names_numbers else 1
     for cell, values in zip(cells, columns, strict=True):
         is_value = cell.strip() in numbers and all(map(_is_number, values))
         is_word = not _is_number(cell) and len(cell) > 1
-        is_class = is_word and values.count(cell) >= max(1 + names_numbers, len(values) / 20)
-        is_file = bool(values) and all(field_of(one.strip()) in MEDIA_FIELDS for one in [cell, *values])
+        is_class = is_word and values.count(cell) >= max(least_repeats, len(values) / 20)
+        is_file = bool(values) and all(field_of(text.strip()) in MEDIA_FIELDS for text in [cell, *values])
         if is_value or is_class or is_file or (not names_numbers and _is_prose_like_the_rest(cell, values)):
             raise _no_header(name, line, cell)
 
 
 def _is_prose_like_the_rest(cell: str, values: list[str]) -> bool:
-    """A questionnaire's header has sentences too, but its answers are short, or repeat."""
+    """Tell whether a first row's cell is prose, and most values under it are distinct prose too.
+
+    A questionnaire's header has sentences as well, but its answers are short, or repeat.
+    """
 
     def is_prose(text: str) -> bool:
-        return len(text.split()) > _WORDS_OF_A_NAME or bool(
-            re.search(r"[^\W\d]{3} ?[.!?]\s*$|[\u3002\uff01\uff1f]", text)
-        )
+        has_sentence_end = bool(re.search(r"[^\W\d]{3} ?[.!?]\s*$|[\u3002\uff01\uff1f]", text))
+        return has_sentence_end or len(text.split()) > _WORDS_OF_A_NAME
 
     return is_prose(cell) and 2 * sum(map(is_prose, set(values))) > len(values)
 
 
 def _is_row_with_a_gap(rows: _Rows) -> bool:
-    """Tell whether the first row is as wide as all the rest, and has an empty cell where a name would be."""
+    """Tell whether the first row is data with a missing value, which could be mistaken for a title.
+
+    It is if it is as wide as all the rest, has an empty cell where a name would be, and has a number in a column of
+    numbers.
+    """
     first = rows[0][1]
     # The last row may be cut short, where the start of the file ends.
-    whole = [cells for _, cells in rows[:-1]]
-    if not whole or any(len(cells) != len(first) for cells in whole) or all(map(str.strip, _trimmed(first)[1:])):
+    whole_rows = [cells for _, cells in rows[:-1]]
+    if (
+        not whole_rows
+        or any(len(cells) != len(first) for cells in whole_rows)
+        or all(map(str.strip, _trimmed(first)[1:]))
+    ):
         return False
-    return any(all(_is_number(cells[at]) for cells in whole) for at in range(len(first)))
+    return any(all(_is_number(cells[column]) for cells in whole_rows) for column in range(len(first)))
 
 
 def _no_header(name: str, line: int, cell: str) -> NoHeaderError:
+    """Return the error for a table whose first row, at `line`, holds a `cell` that looks like data."""
     return NoHeaderError(
         f"{name} seems to have no header: line {line} holds {cell.strip()!r:.40}, like the rows under it. Name "
         f"the columns in source.columns, or set source.header_line to {line} if it is the header.",
@@ -185,15 +245,21 @@ def _no_header(name: str, line: int, cell: str) -> NoHeaderError:
 
 
 def _require_several_columns(name: str, rows: _Rows, line: int, delimiter: str, spaced: bool) -> None:
-    """One column of text with semicolons in it looks like a title above a table."""
+    """Raise if the file could be one column of text, and not a table under a one-cell title.
+
+    One column whose texts hold semicolons looks like such a table. The table is believed if a word heads a column of
+    numbers. Otherwise its delimiter must not be `spaced`, no row may be short, and any delimiter but a comma must give
+    three columns. `line` is the header's.
+    """
     above = [row for row in rows if row[0] < line]
-    if len(above) != 1 or above[0][0] + 1 < line or len(above[0][1]) > 1 or delimiter == "\t":
+    has_one_cell_just_above = len(above) == 1 and above[0][0] + 1 >= line and len(above[0][1]) <= 1
+    if not has_one_cell_just_above or delimiter == "\t":
         return
     header, *body = (cells for _, cells in rows[1:])
     is_even = all(len(cells) >= len(header) for cells in body)
     is_typed = is_even and any(
-        not re.search(r"\d", cell) and all(re.match(r"\W*\d|\s*$", cells[at]) for cells in body)
-        for at, cell in enumerate(header)
+        not re.search(r"\d", cell) and all(re.match(r"\W*\d|\s*$", cells[column]) for cells in body)
+        for column, cell in enumerate(header)
     )
     if not is_typed and (spaced or not is_even or (delimiter != "," and len(header) < 3)):
         raise SourceError(
@@ -205,27 +271,36 @@ def _require_several_columns(name: str, rows: _Rows, line: int, delimiter: str, 
 
 
 def _trimmed(cells: list[str]) -> list[str]:
+    """Return a row without the blank cells at its end."""
     while cells and not cells[-1].strip():
         cells = cells[:-1]
     return cells
 
 
-def _usual(widths: list[int]) -> int:
+def _usual_width(widths: list[int]) -> int:
+    """Return the most common width, the larger one in a tie, or 0 if there are none."""
     counts = Counter(widths)
     return max(counts, key=lambda width: (counts[width], width), default=0)
 
 
-def _find_delimiter(name: str, readings: dict[str, _Rows]) -> str:
-    """The one that gives most rows the same number of cells."""
-    shares = {}
-    for delimiter, rows in readings.items():
+def _find_delimiter(name: str, rows_by_delimiter: dict[str, _Rows]) -> str:
+    """Return the delimiter that gives the most rows one width, from the first rows as each delimiter splits them.
+
+    A tab wins a tie, and any other tie raises. If nothing splits the rows, it is a comma, or a tab in a `.tsv`.
+    """
+    scores = {}
+    for delimiter, rows in rows_by_delimiter.items():
         widths = [len(cells) for _, cells in rows if _trimmed(cells)]
         # Title lines have no delimiter, and in a short file they may outnumber the rows.
         while widths and widths[0] == 1:
             del widths[0]
-        if widths and _usual(widths) > 1 and (len(widths) > 1 or sum(bool(cells) for _, cells in rows) == 1):
-            shares[delimiter] = widths.count(_usual(widths)) + (widths[0] == _usual(widths)) / 2
-    best = [delimiter for delimiter, share in shares.items() if share == max(shares.values())]
+        is_only_row = sum(bool(cells) for _, cells in rows) == 1
+        if widths and _usual_width(widths) > 1 and (len(widths) > 1 or is_only_row):
+            scores[delimiter] = float(widths.count(_usual_width(widths)))
+            # Half a point breaks a tie in favour of a header that is as wide as its rows.
+            if widths[0] == _usual_width(widths):
+                scores[delimiter] += 0.5
+    best = [delimiter for delimiter, score in scores.items() if score == max(scores.values())]
     if "\t" in best or (inner_extension(name) == "tsv" and not best):
         return "\t"
     if len(best) > 1:
@@ -237,31 +312,39 @@ def _find_delimiter(name: str, readings: dict[str, _Rows]) -> str:
 
 
 def _find_header_row(name: str, rows: _Rows, delimiter: str) -> tuple[int, list[str]]:
-    """The first row that names every column. What stands above it must be plainly a title."""
+    """Return the line and the cells of the first row that names every column in use.
+
+    The rows above it must plainly be titles. Raise if a row could be either a title or the header.
+    """
     body = rows[len(rows) // 2 :]
-    width = _usual([len(_trimmed(cells)) for _, cells in body])
-    several = _usual([len(cells) for _, cells in body]) > 1 and any(len(_trimmed(cells)) > 1 for _, cells in rows)
-    used = {index for _, cells in body for index, cell in enumerate(cells[:width]) if cell.strip()}
-    spaced_out = len(rows) > 2 and all(_first_line(*row) > above[0] + 1 for above, row in pairwise(rows))
+    width = _usual_width([len(_trimmed(cells)) for _, cells in body])
+    has_several_columns = _usual_width([len(cells) for _, cells in body]) > 1 and any(
+        len(_trimmed(cells)) > 1 for _, cells in rows
+    )
+    used_columns = {index for _, cells in body for index, cell in enumerate(cells[:width]) if cell.strip()}
+    is_double_spaced = len(rows) > 2 and all(_first_line(*row) > above[0] + 1 for above, row in pairwise(rows))
     for index, (line, cells) in enumerate(rows[:20]):
-        named = {column for column, cell in enumerate(cells) if cell.strip()}
-        gap_follows = index + 1 < len(rows) and _first_line(*rows[index + 1]) > line + 1 and not spaced_out
-        # pandas leaves its index without a name.
-        if used - {0} <= named and (not several or len(_trimmed(cells)) > 1):
-            if gap_follows and re.search(r"[:\d]" if several else r"[:\s]", delimiter.join(cells).strip(" ,;\t")):
-                raise _unclear(name, line, "a title or the header")
+        named_columns = {column for column, cell in enumerate(cells) if cell.strip()}
+        gap_follows = index + 1 < len(rows) and _first_line(*rows[index + 1]) > line + 1 and not is_double_spaced
+        # The first column needs no name, since pandas leaves its index without one.
+        if used_columns - {0} <= named_columns and (not has_several_columns or len(_trimmed(cells)) > 1):
+            signs_of_a_title = r"[:\d]" if has_several_columns else r"[:\s]"
+            if gap_follows and re.search(signs_of_a_title, delimiter.join(cells).strip(" ,;\t")):
+                raise _unclear_header(name, line, "a title or the header")
             return line, cells
-        one_word = len(cells) == 1 and len(cells[0].split()) == 1 and cells[0][0] != "#"
-        if not gap_follows and ((len(named) > 1 and len(named) * 2 > width) or (one_word and index == 0)):
-            raise _unclear(name, line, "a title, or a header with fewer names than the rows have cells")
-    raise _unclear(name, rows[0][0], "a title, and no later line names every column")
+        is_one_word = len(cells) == 1 and len(cells[0].split()) == 1 and cells[0][0] != "#"
+        names_most_columns = len(named_columns) > 1 and len(named_columns) * 2 > width
+        if not gap_follows and (names_most_columns or (is_one_word and index == 0)):
+            raise _unclear_header(name, line, "a title, or a header with fewer names than the rows have cells")
+    raise _unclear_header(name, rows[0][0], "a title, and no later line names every column")
 
 
 def _first_line(last: int, cells: list[str]) -> int:
+    """Return the line that a row starts on, from the line that it ends on. Its quoted cells may hold line ends."""
     return last - sum(cell.count("\n") for cell in cells)
 
 
-def _unclear(name: str, line: int, what: str) -> SourceError:
+def _unclear_header(name: str, line: int, what: str) -> SourceError:
     return SourceError(
         f"{name}: line {line} could be {what}. Set source.header_line to the header's line, "
         "and source.delimiter if the cells are split wrongly.",
@@ -269,8 +352,12 @@ def _unclear(name: str, line: int, what: str) -> SourceError:
     )
 
 
-def _names(name: str, cells: list[str], settings: SourceSettings) -> list[str]:
-    """In lower case, so that `Label ` is `label`, unless the manifest spells a name in its own way."""
+def _column_names(name: str, cells: list[str], settings: SourceSettings) -> list[str]:
+    """Return the columns' names from a header's cells. Raise if two are equal, or if there are too many.
+
+    Names are put in lower case, so that `Label ` is `label`. A name that the manifest mentions is spelt as the manifest
+    spells it, and names that differ only in case stay as they are.
+    """
     mentioned = [
         *(settings.fields or ()),
         *(settings.rename or ()),
@@ -280,11 +367,12 @@ def _names(name: str, cells: list[str], settings: SourceSettings) -> list[str]:
     ]
     spelling = {word.lower(): word for word in mentioned if isinstance(word, str)}
     written = [" ".join(cell.split()) for cell in cells]
-    alike = Counter(word.lower() for word in written)
-    names = [word if alike[word.lower()] > 1 else spelling.get(word.lower(), word.lower()) for word in written]
-    if twice := [word for word, count in Counter(names).items() if word and count > 1]:
+    counts = Counter(word.lower() for word in written)
+    names = [word if counts[word.lower()] > 1 else spelling.get(word.lower(), word.lower()) for word in written]
+    repeated_names = [word for word, count in Counter(names).items() if word and count > 1]
+    if repeated_names:
         raise SourceError(
-            f'{name} has two columns named "{twice[0]}". Rename one, or name them all in source.columns.',
+            f'{name} has two columns named "{repeated_names[0]}". Rename one, or name them all in source.columns.',
             settings=["columns"],
         )
     if len(names) > MAX_FIELDS:

@@ -6,25 +6,39 @@ from functools import partial
 from typing import Any
 
 from nra_reader.errors import SourceError
+from nra_reader.text import INVALID
 from nra_reader.threads import ProcessSetting
 from nra_writer.manifest.source import SourceSettings
 from nra_writer.sources.files import SHARD_BYTES, SourceFile, damaged
 from nra_writer.sources.table.csv_header import CsvHeader, find_header
 from nra_writer.sources.table.json_rows import is_json_lines
 from nra_writer.sources.table.rows import BLANK, BadRow, Row, RowWarning, SkippedRow
-from nra_writer.sources.text.lines import INVALID, MAX_LINE_BYTES, WHOLE, Span, TextFile, is_packed, pieces_of
+from nra_writer.sources.text.lines import MAX_LINE_BYTES, WHOLE, Span, TextFile, is_packed, pieces_of
 
 _ROWS_A_PIECE = 100_000
-_long_cells = ProcessSetting(lambda: partial(csv.field_size_limit, csv.field_size_limit(MAX_LINE_BYTES)))
+
+
+def _allow_long_cells() -> Callable[[], object]:
+    """Raise the csv module's limit on a cell's length, for the whole process. Return a function that restores it."""
+    previous_limit = csv.field_size_limit(MAX_LINE_BYTES)
+    return partial(csv.field_size_limit, previous_limit)
+
+
+_long_cells = ProcessSetting(_allow_long_cells)
 
 
 def header_of(file: SourceFile, text: TextFile, settings: SourceSettings) -> CsvHeader | None:
+    """Return a CSV's dialect and header, or None if the file has no rows."""
     with _long_cells:
         return find_header(file.name, text.head, settings)
 
 
 def cut(file: SourceFile, settings: SourceSettings) -> list[Span]:
-    """A quoted cell may hold line ends, so only parsing finds where rows start. A remote file stays in one piece."""
+    """Return the spans of bytes that a CSV is cut into, each starting at a row and holding one shard's worth.
+
+    A quoted cell may hold line ends, so only parsing the file finds where rows start. A remote, small or compressed
+    file stays in one piece.
+    """
     if file.downloads or file.size < SHARD_BYTES // 4 or is_packed(file):
         return [WHOLE]
     text = TextFile(file, None, settings.encoding)
@@ -33,7 +47,8 @@ def cut(file: SourceFile, settings: SourceSettings) -> list[Span]:
     header = header_of(file, text, settings)
     if header is None or not text.can_be_cut:
         return [WHOLE]
-    starts, rows = [0], 0
+    starts = [0]
+    rows = 0
     with _long_cells, file.open() as raw:
         reader = csv.reader((line.decode(text.encoding, "replace") for line in raw), **header.dialect)
         try:
@@ -48,6 +63,10 @@ def cut(file: SourceFile, settings: SourceSettings) -> list[Span]:
 
 
 def csv_rows(file: SourceFile, text: TextFile, span: Span, settings: SourceSettings) -> Iterator[Row]:
+    """Yield the rows in one span of a CSV as dicts of strings, and a marker for each line that is bad or skipped.
+
+    Raise where a quote leaves it unclear how many rows there are.
+    """
     header = header_of(file, text, settings)
     if header is None:
         yield SkippedRow("an empty file")
@@ -55,60 +74,68 @@ def csv_rows(file: SourceFile, text: TextFile, span: Span, settings: SourceSetti
     if any(INVALID in name for name in header.names):
         raise damaged(file.name, "in its header", text.invalid)
     with _long_cells, text.lines(span, newline="") as lines:
-        above = 0 if span[0] else header.line
+        # Only the file's first piece starts with the header and any titles above it.
+        lines_above_rows = 0 if span[0] else header.line
         header_lines = 1 + sum(cell.count("\n") for cell in header.cells) if header.cells else 0
-        for number, line in zip(range(above), lines, strict=False):
-            if number < above - header_lines:
-                yield SkippedRow("a line above the header") if line.strip(" ,;|\t\r\n") else BLANK
-        taken: list[str] = []
-        reader = csv.reader(_noting(lines, taken), strict=True, **header.dialect)
+        for number, line in zip(range(lines_above_rows), lines, strict=False):
+            if number < lines_above_rows - header_lines:
+                is_blank = not line.strip(" ,;|\t\r\n")
+                yield BLANK if is_blank else SkippedRow("a line above the header")
+        lines_of_row: list[str] = []
+        reader = csv.reader(_noting(lines, lines_of_row), strict=True, **header.dialect)
         names = [name or f"column_{number}" for number, name in enumerate(header.names, 1)]
         # A delimiter at the end of each line makes no column.
         while names and not header.names[len(names) - 1]:
             names.pop()
         while True:
-            first = reader.line_num + 1
-            taken.clear()
+            first_line = reader.line_num + 1
+            lines_of_row.clear()
             try:
                 cells = next(reader, None)
             except csv.Error as error:
-                place = f"line {text.line_in_file(above + first):,}"
+                place = f"line {text.line_in_file(lines_above_rows + first_line):,}"
                 advice = "if quotes are only text in this file, set source.quoted to false"
                 # Over several lines, nobody can tell how many rows a stray quote has swallowed.
-                if reader.line_num > first:
+                if reader.line_num > first_line:
                     raise damaged(file.name, f"at {place}", f"a quote is never closed ({error}); {advice}") from None
                 yield BadRow(f"{place} has a stray quote: {advice}")
                 continue
             if cells is None:
                 return
-            if len(taken) > 1 and settings.quoted is None and header.could_be_rows(taken):
-                line_number = text.line_in_file(above + first)
+            if len(lines_of_row) > 1 and settings.quoted is None and header.could_be_rows(lines_of_row):
+                line_number = text.line_in_file(lines_above_rows + first_line)
                 raise SourceError(
-                    f"{file.name}: the {len(taken):,} lines from line {line_number:,} could be one row with line ends "
-                    "in a quoted cell, or be rows with stray quotes. Set source.quoted to true for the first, "
-                    "or to false for the second.",
+                    f"{file.name}: the {len(lines_of_row):,} lines from line {line_number:,} could be one row with "
+                    "line ends in a quoted cell, or be rows with stray quotes. Set source.quoted to true for the "
+                    "first, or to false for the second.",
                     settings=["quoted"],
                 )
-            joined = "".join(cells)
-            if INVALID in joined:
+            all_text = "".join(cells)
+            if INVALID in all_text:
                 yield BadRow(text.invalid)
-            elif not joined or joined.isspace():
+            elif not all_text or all_text.isspace():
                 yield BLANK
             elif header.is_repeated_by(cells):
                 yield SkippedRow("the header again")
             elif len(cells) == len(names):
                 yield dict(zip(names, cells, strict=True))
             else:
-                yield from _uneven(cells, names, partial(text.line_in_file, above + first))
+                yield from _uneven(cells, names, partial(text.line_in_file, lines_above_rows + first_line))
 
 
-def _noting(lines: Iterator[str], taken: list[str]) -> Iterator[str]:
+def _noting(lines: Iterator[str], lines_of_row: list[str]) -> Iterator[str]:
+    """Yield the lines, and append each to `lines_of_row`, so that the caller sees which lines a row came from."""
     for line in lines:
-        taken.append(line)
+        lines_of_row.append(line)
         yield line
 
 
 def _uneven(cells: list[str], names: list[str], line: Callable[[], int]) -> Iterator[Row]:
+    """Yield the outcome of a row that has more or fewer cells than the header has names.
+
+    Extra cells that hold text make it a bad row. Missing cells are filled with "", after a warning. `line` gives the
+    row's line number, which is costly to find.
+    """
     if any(cell.strip() for cell in cells[len(names) :]):
         yield BadRow(f"line {line():,} has {len(cells)} cells, and the header names {len(names)}")
         return

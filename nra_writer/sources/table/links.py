@@ -16,7 +16,7 @@ import msgspec
 
 from nra_reader.batching import batched_by_size
 from nra_reader.format.values import decode_values, encode_values
-from nra_writer.formats import BY_EXTENSION, MEDIA_FIELDS, is_media_cell, split_extension
+from nra_writer.formats import MEDIA_FIELDS, field_of, is_media_cell
 from nra_writer.manifest.source import SourceSettings
 from nra_writer.sample import Notice, Record, Skip
 from nra_writer.sources.base import Listing, Shard, version_of
@@ -29,15 +29,16 @@ from nra_writer.sources.files import SHARD_BYTES, SHARD_SAMPLES, SourceFile, Sou
 from nra_writer.sources.table.reader import open_table
 from nra_writer.sources.table.rows import BadRow, Columns, Row, RowConverter, RowWarning, SkippedRow, SplitRows
 
-# These tags are hashed into a shard's version, so they never change.
+# The tag under which a shard's spec stores each kind of non-row. The tags are hashed into the shard's version, so they
+# must never change.
 _TAGS: dict[Any, str] = {BadRow: "Fault", SkippedRow: "Omission", RowWarning: "Oddity"}
 _NOT_ROWS = {tag: kind for kind, tag in _TAGS.items()}
 
 
-class _Media(NamedTuple):
+class _MediaFile(NamedTuple):
     """A file that a table names."""
 
-    # Its path within the source, and its real path, at the end of any links.
+    # The file's path within the source, and its real path, at the end of any links.
     name: str
     location: str
     status: os.stat_result
@@ -48,41 +49,52 @@ class _Media(NamedTuple):
 
 
 def find_links(rows: list[dict[str, Any]], table: SourceFile, columns: Columns) -> bool:
-    """Notes the columns whose values are paths of media in the source, and tells whether there are any."""
+    """Record in `columns.links` the columns whose values are paths of media, and tell whether there are any.
+
+    `rows` are the table's first rows. A column counts if it is typed as media, or if it names a media file that exists.
+    The files of a column such as `path` go in the field of their medium, such as `image`, if that is free.
+    """
     cells = [(name, value) for row in rows for name, value in row.items()]
-    embedded = any(type(value) is bytes or (is_media_cell(value) and value.get("bytes")) for _, value in cells)
-    taken = {name for name, _ in cells}
+    has_embedded_media = any(
+        type(value) is bytes or (is_media_cell(value) and value.get("bytes")) for _, value in cells
+    )
+    taken_names = {name for name, _ in cells}
     for name, value in cells:
-        if name in columns.links or not (path := _path_in(value)):
+        path = _path_in(value)
+        if name in columns.links or not path:
             continue
         if is_media_cell(value) or columns.types.get(name) in ("image", "audio"):
             columns.links[name] = name
         # Beside embedded media, a path only says where that came from.
-        elif not embedded and name not in columns.types:
-            field = BY_EXTENSION.get(split_extension(path)[1], ("", ""))[1]
-            if field in MEDIA_FIELDS and _found(table, path):
-                is_named_as_path = re.search("path|file|name", name, re.IGNORECASE) and field not in taken
+        elif not has_embedded_media and name not in columns.types:
+            field = field_of(path)
+            if field in MEDIA_FIELDS and _try_locate(table, path):
+                is_named_as_path = re.search("path|file|name", name, re.IGNORECASE) and field not in taken_names
                 columns.links[name] = field if is_named_as_path else name
-                taken.add(field)
+                taken_names.add(field)
     return bool(columns.links)
 
 
 def not_followed(table: str, rows: list[dict[str, Any]], columns: Columns) -> list[Notice]:
-    """For a table whose paths all lead nowhere, and which would become an archive with no media."""
+    """Return a notice if a table's rows name media files of which none was found, and otherwise an empty list.
+
+    Without the notice, the table would silently become an archive with no media.
+    """
     cells = [(name, value) for row in rows for name, value in row.items()]
     if columns.links or any(type(value) is bytes or is_media_cell(value) for _, value in cells):
         return []
-    paths = [path for name, value in cells if name not in columns.types and (path := _path_in(value))]
-    if any(
-        "://" not in path and BY_EXTENSION.get(split_extension(path)[1], ("", ""))[1] in MEDIA_FIELDS for path in paths
-    ):
+    paths = filter(None, (_path_in(value) for name, value in cells if name not in columns.types))
+    if any("://" not in path and field_of(path) in MEDIA_FIELDS for path in paths):
         return [Notice(table, "a table that names media which is not found from its folder: only the names are stored")]
     return []
 
 
 @contextmanager
 def following(table: SourceFile, settings: SourceSettings) -> Iterator[Callable[[str], bytes | Path]]:
-    """Give a function that reads the file at a cell's path. Those files must not change until the block ends."""
+    """Provide a function that loads the file at a cell's path, or raises ValueError if it is missing or private.
+
+    When the `with` block ends, raise if a file that was loaded has changed.
+    """
     followed: list[ListedFile] = []
     rule_for = _privacy_rule(table, settings)
 
@@ -103,80 +115,120 @@ def following(table: SourceFile, settings: SourceSettings) -> Iterator[Callable[
 def add_shards(
     listing: Listing, found: SourceFiles, tables: list[SourceFile], columns: Columns, settings: SourceSettings
 ) -> None:
-    followed: set[str] = set()
-    private: dict[str, str] = {}
-    numbers: dict[str | None, int] = {}
+    """Read tables that name media, and add shards to the listing that carry their rows.
+
+    The shards are cut by the size of the media. A file that a row names stops counting as skipped, and a private file
+    that a row names is counted as skipped.
+    """
+    media_locations: set[str] = set()
+    private_rules: dict[str, str] = {}
+    last_number_of_split: dict[str | None, int] = {}
     for split, file in files_by_split(found, tables, settings):
-        number = numbers[split] = numbers.get(split, -1) + 1
+        number = last_number_of_split[split] = last_number_of_split.get(split, -1) + 1
         with open_table(file, None, settings, found.parts.get(file.name)) as table:
-            encoded, first_row = _encoded(table.rows(), file, columns, settings, private), 0
-            for run in batched_by_size(
-                encoded, attrgetter("size"), SHARD_BYTES, SHARD_SAMPLES, attrgetter("is_numbered")
+            encoded_rows = _encoded_rows(table.rows(), file, columns, settings, private_rules)
+            first_row = 0
+            for batch in batched_by_size(
+                encoded_rows, attrgetter("size"), SHARD_BYTES, SHARD_SAMPLES, attrgetter("is_numbered")
             ):
-                rows, size = [one.row for one in run], sum(one.size for one in run)
-                stamps = [stamp for one in run for stamp in one.stamps]
-                place = {"number": number, "first_row": first_row, "rows": rows, "features": table.features}
-                place["columns"] = msgspec.to_builtins(columns)
+                size = sum(encoded.size for encoded in batch)
+                stamps = [stamp for encoded in batch for stamp in encoded.stamps]
+                media = [listed for encoded in batch for listed in encoded.media]
+                media_locations.update(listed.location for listed in media)
+                versioned_spec = {
+                    "number": number,
+                    "first_row": first_row,
+                    "rows": [encoded.row for encoded in batch],
+                    "features": table.features,
+                    "columns": msgspec.to_builtins(columns),
+                }
+                version = version_of(split, versioned_spec, stamps)
+                spec = versioned_spec | {"file": msgspec.to_builtins(file), "media": msgspec.msgpack.encode(media)}
                 name = f"{file.name} (from row {first_row:,})" if first_row else file.name
-                media = [listed for one in run for listed in one.media]
-                followed.update(listed.location for listed in media)
-                spec = place | {"file": msgspec.to_builtins(file), "media": msgspec.msgpack.encode(media)}
-                listing.shards.append(Shard(name, "table", split, size, version_of(split, place, stamps), spec))
-                first_row += sum(one.is_numbered for one in run)
+                listing.shards.append(Shard(name, "table", split, size, version, spec))
+                first_row += sum(encoded.is_numbered for encoded in batch)
     root = tables[0].root
     listing.remarks = [
         remark
         for remark in listing.remarks
-        if not isinstance(remark, Skip) or os.path.realpath(root + remark.key) not in followed
+        if not isinstance(remark, Skip) or os.path.realpath(root + remark.key) not in media_locations
     ]
     skipped = {remark.key for remark in listing.remarks if isinstance(remark, Skip)}
-    listing.remarks += [Skip(name, rule) for name, rule in private.items() if name not in skipped]
+    listing.remarks += [Skip(name, rule) for name, rule in private_rules.items() if name not in skipped]
 
 
 def listed_files(shard: Shard) -> list[ListedFile]:
+    """Return the media files that a shard's rows name, as the listing saw them."""
     return msgspec.msgpack.decode(shard.spec["media"], type=list[ListedFile])
 
 
 def read(
     shard: Shard, settings: SourceSettings, converters: Callable[[str, Columns, dict[str, Any]], dict[str, Converter]]
 ) -> Iterator[Record]:
+    """Yield the samples of the rows that a shard carries, with their media loaded.
+
+    `converters` gives the columns' converters from the table's name, its columns and its features.
+    """
     spec = shard.spec
-    file, columns = msgspec.convert(spec["file"], SourceFile), msgspec.convert(spec["columns"], Columns)
+    file = msgspec.convert(spec["file"], SourceFile)
+    columns = msgspec.convert(spec["columns"], Columns)
     only = msgspec.convert(spec.get("only"), SplitRows | None)
     with following(file, settings) as follow:
-        sampler = RowConverter(columns, converters(file.name, columns, spec["features"]), settings, follow)
-        yield from sampler.samples(rows_of(shard), shard.split, spec["number"], spec["first_row"], only)
+        row_converter = RowConverter(columns, converters(file.name, columns, spec["features"]), settings, follow)
+        yield from row_converter.samples(rows_of(shard), shard.split, spec["number"], spec["first_row"], only)
 
 
 def rows_of(shard: Shard) -> Iterator[Row]:
-    return (decode_values(row) if isinstance(row, bytes) else _NOT_ROWS[row[0]](row[1]) for row in shard.spec["rows"])
+    """Yield the rows that a shard carries in its spec, decoded."""
+    for row in shard.spec["rows"]:
+        if isinstance(row, bytes):
+            yield decode_values(row)
+        else:
+            tag, text = row
+            yield _NOT_ROWS[tag](text)
 
 
-class _Encoded(NamedTuple):
+class _EncodedRow(NamedTuple):
+    """A row as a shard's spec stores it, with what is known of the media that it names."""
+
+    # The encoded values, or the tag and the text of a non-row.
     row: Any
+    # Whether it takes a row number, as good and bad rows do.
     is_numbered: bool
-    # With the files that it names.
+    # The row's bytes and those of its media.
     size: int
+    # The stamp of each file that the row names, or None for one that is missing or private.
     stamps: list[int | None]
     media: list[ListedFile]
 
 
-def _encoded(
+def _encoded_rows(
     rows: Iterator[Row], table: SourceFile, columns: Columns, settings: SourceSettings, private: dict[str, str]
-) -> Iterator[_Encoded]:
-    """`private` gets the name of each private file that a row names, with the rule that leaves it out."""
-    count, most, rule_for = 0, settings.first_rows, _privacy_rule(table, settings)
+) -> Iterator[_EncodedRow]:
+    """Yield each row encoded for a shard's spec, with the sizes and stamps of the media that it names.
+
+    `private` gains the name of each private file that a row names, with the rule that leaves it out.
+    """
+    count = 0
+    row_limit = settings.first_rows
+    rule_for = _privacy_rule(table, settings)
     for row in rows:
-        if most and count >= most:
+        if row_limit and count >= row_limit:
             row = SkippedRow("past source.first_rows")
-        count += (is_numbered := isinstance(row, dict | BadRow))
-        size, stamps, listed = 0, list[int | None](), []
+        is_numbered = isinstance(row, dict | BadRow)
+        if is_numbered:
+            count += 1
+        size = 0
+        stamps: list[int | None] = []
+        listed = []
         if isinstance(row, dict):
             for path in filter(None, map(_path_in, map(row.get, columns.links))):
-                media = _found(table, path)
+                media = _try_locate(table, path)
                 if media is None:
                     stamps.append(None)
-                elif rule := rule_for(media):
+                    continue
+                rule = rule_for(media)
+                if rule:
                     stamps.append(None)
                     private[media.name] = rule
                 else:
@@ -184,57 +236,78 @@ def _encoded(
                     stamps.append(listed[-1].stamp)
                     size += media.status.st_size
             try:
-                yield _Encoded(values := encode_values(row), True, size + len(values), stamps, listed)
+                values = encode_values(row)
+                yield _EncodedRow(values, True, size + len(values), stamps, listed)
                 continue
             except ValueError as error:
                 row = BadRow(str(error))
-        yield _Encoded([_TAGS[type(row)], *msgspec.structs.astuple(row)], is_numbered, size, stamps, listed)
+        yield _EncodedRow([_TAGS[type(row)], *msgspec.structs.astuple(row)], is_numbered, size, stamps, listed)
 
 
 def _path_in(value: Any) -> str | None:
+    """Return the path that a cell could be: a short string, or the path of a media cell with no bytes. Else None."""
     if is_media_cell(value):
         return None if value.get("bytes") is not None else value.get("path")
     return value if type(value) is str and len(value) < 4096 else None
 
 
-def _privacy_rule(table: SourceFile, settings: SourceSettings) -> Callable[[_Media], str | None]:
-    """Return a function that gives the rule which leaves a file out. The table's own folder has been asked for."""
+def _privacy_rule(table: SourceFile, settings: SourceSettings) -> Callable[[_MediaFile], str | None]:
+    """Return a function that gives the privacy rule which leaves a media file out, or None if the file may be taken.
+
+    The table's own folder counts as asked for, even if it is hidden.
+    """
     privacy = Privacy([*(settings.include or ()), glob_for(os.path.dirname(table.path))])
     root = os.path.join(os.path.realpath(table.root), "")
     return lambda media: privacy.rule_for(media.name, media.status.st_size, media.location.removeprefix(root))
 
 
-def _found(table: SourceFile, path: str) -> _Media | None:
+def _try_locate(table: SourceFile, path: str) -> _MediaFile | None:
+    """Return the file that a cell's path names, or None if it is not to be found inside the source."""
     try:
         return _locate(table, path)
     except ValueError:
         return None
 
 
-def _locate(table: SourceFile, path: str) -> _Media:
-    """A path counts from the table's folder, or else the source's. Tables come from anyone, so it stays inside."""
+def _locate(table: SourceFile, path: str) -> _MediaFile:
+    """Return the file at a cell's path, from the table's folder or else from the source's. Raise ValueError if none.
+
+    A table can come from anyone, so only a local table's paths are followed, and never out of the source.
+    """
     if table.remote or table.member or "://" in path:
         raise ValueError(
             f"its media is given by a path, {_shown(path)}, and only a local table's local paths are followed"
         )
     root = os.path.join(os.path.realpath(table.root), "")
-    outside = False
-    for meant in paths_meant(path, os.path.dirname(table.location), table.root):
+    leads_outside = False
+    for candidate in paths_meant(path, os.path.dirname(table.location), table.root):
         try:
-            location = os.path.realpath(meant)
+            location = os.path.realpath(candidate)
             if not location.startswith(root):
-                outside = True
-            elif stat.S_ISREG((status := os.stat(location)).st_mode):
-                spelt = os.path.normpath(meant)
-                name = spelt.removeprefix(table.root) if spelt.startswith(table.root) else location[len(root) :]
-                return _Media(name, location, status)
+                leads_outside = True
+                continue
+            status = os.stat(location)
+            if stat.S_ISREG(status.st_mode):
+                written_path = os.path.normpath(candidate)
+                name = (
+                    written_path.removeprefix(table.root)
+                    if written_path.startswith(table.root)
+                    else location[len(root) :]
+                )
+                return _MediaFile(name, location, status)
         except (OSError, ValueError):
             continue
-    raise ValueError(f"its media, {_shown(path)}, {'lies outside the source' if outside else 'does not exist'}")
+    problem = "lies outside the source" if leads_outside else "does not exist"
+    raise ValueError(f"its media, {_shown(path)}, {problem}")
 
 
 def _shown(path: str) -> str:
-    """A reason goes into the archive, and a full path or a URL would tell of the machine or hold a signature."""
+    """Return a cell's path as a reject's reason may show it. A full path or a URL is cut to its file's name.
+
+    The reason goes into the archive, where a full path would tell of this machine, and a URL could hold a signature.
+    """
     if Privacy(None).rule_for(path):
         return "a hidden file or a file of keys"
-    return repr(path.partition("?")[0].rpartition("/")[2] if path.startswith("/") or "://" in path else path)
+    if path.startswith("/") or "://" in path:
+        path = path.partition("?")[0].rpartition("/")[2]
+    return repr(path)

@@ -4,9 +4,10 @@ from collections.abc import Iterator
 
 from nra_reader.errors import UsageError
 from nra_reader.limits import MAX_FIELDS
+from nra_reader.text import INVALID
 from nra_writer.manifest.source import SourceSettings
 from nra_writer.sources.table.rows import BLANK, BadRow, Row, SkippedRow
-from nra_writer.sources.text.lines import INVALID, Span, TextFile
+from nra_writer.sources.text.lines import Span, TextFile
 
 
 def columns_of(text: TextFile, settings: SourceSettings) -> list[str]:
@@ -26,13 +27,18 @@ def columns_of(text: TextFile, settings: SourceSettings) -> list[str]:
 
 
 def list_rows(text: TextFile, span: Span, settings: SourceSettings) -> Iterator[Row]:
+    """Yield a row for each line in the span, cut at white space. A short line gives only its first columns."""
     columns = columns_of(text, settings)
-    header_line = settings.header_line or (0 if settings.columns else 1)
+    default_header_line = 0 if settings.columns else 1
+    header_line = settings.header_line or default_header_line
+    is_first_piece = not span[0]
     with text.lines(span) as lines:
         for number, line in enumerate(lines, 1):
-            if not span[0] and number <= header_line:
-                yield from [SkippedRow("a line above the header")] if number < header_line else []
+            if is_first_piece and number <= header_line:
+                if number < header_line:
+                    yield SkippedRow("a line above the header")
             elif INVALID in line:
                 yield BadRow(text.invalid)
             else:
-                yield dict(zip(columns, line.strip().split(None, len(columns) - 1), strict=False)) or BLANK
+                cells = line.strip().split(None, len(columns) - 1)
+                yield dict(zip(columns, cells, strict=False)) or BLANK

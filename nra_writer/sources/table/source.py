@@ -37,6 +37,7 @@ class TablePreview(msgspec.Struct):
 
     name: str = ""
     columns: list[str] = []
+    # Whether the format states all of its columns. Rows of JSON and XML may have more than the first ones show.
     complete: bool = False
     features: dict[str, Any] = {}
     label_columns: list[str] = []
@@ -44,6 +45,7 @@ class TablePreview(msgspec.Struct):
 
 
 def list_shards(found: SourceFiles, settings: SourceSettings) -> Listing:
+    """List tables as shards. The first table's start settles the label, the types and the columns of media paths."""
     listing = Listing([], found.origin, found.commit, remarks=found.remarks)
     if any(len(group.names) > 1 for group in take_matching(found, settings)):
         raise UsageError(
@@ -51,78 +53,92 @@ def list_shards(found: SourceFiles, settings: SourceSettings) -> Listing:
             settings=["files"],
         )
     files = [file for _, file in files_by_split(found, found.files, settings)]
-    seen = preview_table(found, files, settings)
-    columns = _settle_columns(seen, found, settings)
-    linked = (
-        bool(seen.rows) and not (files[0].remote or files[0].member) and links.find_links(seen.rows, files[0], columns)
-    )
-    if seen.complete:
-        _require_columns(seen.name, seen.columns + list(columns.links.values()), settings)
-    elif seen.columns:
-        # Rows of JSON may differ, but a label or a key that none of the first has is misspelt.
-        _require_columns(seen.name, seen.columns, SourceSettings(label=settings.label, key=settings.key))
-    listing.label_field, listing.label_in_ids = columns.label, settings.key is None
+    preview = preview_table(found, files, settings)
+    columns = _settle_columns(preview, found, settings)
+    is_local = bool(preview.rows) and not files[0].remote and not files[0].member
+    names_media = is_local and links.find_links(preview.rows, files[0], columns)
+    if preview.complete:
+        _require_columns(preview.name, preview.columns + list(columns.links.values()), settings)
+    elif preview.columns:
+        # Rows of JSON may differ, but a label or a key that none of the first rows has is misspelt.
+        _require_columns(preview.name, preview.columns, SourceSettings(label=settings.label, key=settings.key))
+    listing.label_field = columns.label
+    listing.label_in_ids = settings.key is None
     listing.features = {name: {"type": "label", "names": names} for name, names in columns.names.items()}
-    for name, feature in seen.features.items():
-        if names := _class_names(feature[0] if isinstance(feature, list) else feature.get("feature")):
+    for name, feature in preview.features.items():
+        # `datasets` writes the feature of a list as `[item]` or as `{"feature": item}`.
+        item_feature = feature[0] if isinstance(feature, list) else feature.get("feature")
+        names = _class_names(item_feature)
+        if names:
             listing.features[name] = {"type": "tensor", "names": names}
     listing.split_in_ids = settings.key is None
-    listing.example = f"the first row of {seen.name}, with {', '.join(seen.columns[:12])}" if seen.columns else ""
-    listing.remarks += links.not_followed(seen.name, seen.rows, columns)
-    if linked:
+    listing.example = (
+        f"the first row of {preview.name}, with {', '.join(preview.columns[:12])}" if preview.columns else ""
+    )
+    listing.remarks += links.not_followed(preview.name, preview.rows, columns)
+    if names_media:
         links.add_shards(listing, found, files, columns, settings)
     else:
         _add_shards(listing, found, files, columns, settings)
-    column = settings.split_column
-    if column is None and not any(shard.split for shard in listing.shards):
-        column = next((name for name in seen.columns if name.lower() == "split"), None)
-    if column and split_by_column(listing, column, settings):
-        listing.joined.append(f'splits from the column "{column}"')
+    split_column = settings.split_column
+    if split_column is None and not any(shard.split for shard in listing.shards):
+        split_column = next((name for name in preview.columns if name.lower() == "split"), None)
+    if split_column and split_by_column(listing, split_column, settings):
+        listing.joined.append(f'splits from the column "{split_column}"')
     return listing
 
 
 def _add_shards(
     listing: Listing, found: SourceFiles, files: list[SourceFile], columns: Columns, settings: SourceSettings
 ) -> None:
+    """Add the shards of tables that name no media by path, cutting each large file in the way its format allows."""
+
     def is_by_line(file: SourceFile) -> bool:
         return format_of(file) == "json" or (format_of(file) == "csv" and settings.delimiter == WHITESPACE)
 
     cut_lines = pieces_of(list(filter(is_by_line, files)))
 
     def cut(file: SourceFile) -> list[Span]:
+        """Return the spans of bytes that a table is cut into. One with `source.records`, XML or Arrow stays whole."""
         if is_packed(file) or settings.records:
             return [WHOLE]
-        if (format := format_of(file)) == "parquet":
+        if format_of(file) == "parquet":
             starts = list(range(0, max(1, file.size - SHARD_BYTES), _PARQUET_PIECE_BYTES))
             return list(zip(starts, [*starts[1:], None], strict=True))
-        return cut_lines(file) if is_by_line(file) else csv_rows.cut(file, settings) if format == "csv" else [WHOLE]
+        if is_by_line(file):
+            return cut_lines(file)
+        if format_of(file) == "csv":
+            return csv_rows.cut(file, settings)
+        return [WHOLE]
 
-    more = msgspec.to_builtins(columns)
     listing.shards += shards_of(
         "table",
         found,
         files,
         settings,
         cut,
-        more,
+        more=msgspec.to_builtins(columns),
         counts_from_file_start=lambda file: format_of(file) == "parquet",
         rows_in=_rows_in,
     )
 
 
 def _rows_in(file: SourceFile) -> int:
-    if (format := format_of(file)) in ("json", "csv"):
+    """Estimate a table's number of rows, from its first lines or its footer. Return 0 where that cannot be told."""
+    table_format = format_of(file)
+    if table_format in ("json", "csv"):
         return lines_in(file)
-    if format == "parquet" and not is_packed(file):
+    if table_format == "parquet" and not is_packed(file):
         from pyarrow import ArrowException, parquet
 
-        # Reading the file itself finds the damage again, and says where.
+        # Damage is ignored here, since reading the file finds it again and says where.
         with suppress(ArrowException, OSError, DamagedShardError), file.open() as opened:
             return int(parquet.read_metadata(opened).num_rows)
     return 0
 
 
 def listed_files(shard: Shard) -> list[ListedFile]:
+    """Return the local files that a shard reads: the media of the rows that it carries, or else its table."""
     if "rows" in shard.spec:
         return links.listed_files(shard)
     return msgspec.convert(shard.spec, Piece).file.listed
@@ -131,6 +147,8 @@ def listed_files(shard: Shard) -> list[ListedFile]:
 def read(
     shard: Shard, settings: SourceSettings, local: Mapping[str, Path], in_batches: bool = False
 ) -> Iterator[Record | Rows]:
+    """Yield the records of one piece of a table. With `in_batches`, consecutive plain rows come as one `Rows`."""
+    # A shard of a table that names media by path carries its rows.
     if "rows" in shard.spec:
         yield from links.read(shard, settings, _converters)
         return
@@ -142,58 +160,76 @@ def read(
     ):
         if table.columns is not None:
             _require_columns(piece.file.name, table.columns, settings)
-        only = msgspec.convert(shard.spec.get("only"), SplitRows | None)
-        needed = [columns.label or "", settings.key or "", only.column if only else ""]
-        wanted = {*settings.fields, *needed} if settings.fields else None
+        split_rows = msgspec.convert(shard.spec.get("only"), SplitRows | None)
+        wanted_columns = None
+        if settings.fields:
+            wanted_columns = {*settings.fields, columns.label or "", settings.key or ""}
+            if split_rows:
+                wanted_columns.add(split_rows.column)
         converters = _converters(piece.file.name, columns, table.features)
-        sampler = RowConverter(columns, converters, settings, follow)
-        if in_batches and not only:
-            batches = table.batches(piece.span, wanted)
-            yield from sampler.batches(batches, shard.split, piece.number, table.first_row)
+        row_converter = RowConverter(columns, converters, settings, follow)
+        if in_batches and not split_rows:
+            batches = table.batches(piece.span, wanted_columns)
+            yield from row_converter.batches(batches, shard.split, piece.number, table.first_row)
             return
-        rows = table.rows(piece.span, wanted)
+        rows = table.rows(piece.span, wanted_columns)
         yield from first_rows(
-            sampler.samples(rows, shard.split, piece.number, table.first_row, only), settings.first_rows
+            row_converter.samples(rows, shard.split, piece.number, table.first_row, split_rows), settings.first_rows
         )
 
 
 def preview_table(found: SourceFiles, files: list[SourceFile], settings: SourceSettings) -> TablePreview:
+    """Return the columns, features and first rows of the first table that can be read and has any columns.
+
+    The rows of a remote Parquet or Arrow file are not fetched, since its schema says enough.
+    """
     if found.features and files and not found.parts and format_of(files[0]) == "parquet":
         # The card says enough, so an unchanged dataset is listed without touching its files.
-        simple = [name for name, feature in found.features.items() if _could_be_label(feature)]
-        return TablePreview(found.origin, list(found.features), True, found.features, simple)
+        label_columns = [name for name, feature in found.features.items() if _could_be_label(feature)]
+        return TablePreview(found.origin, list(found.features), True, found.features, label_columns)
     for file in files:
         try:
             with open_table(file, None, settings, found.parts.get(file.name)) as table:
                 binary_and_remote = file.remote and table.label_columns is not None
                 rows = [] if binary_and_remote else _first_rows(table.rows())
         except DamagedShardError:
-            continue  # It fails the build when its turn comes, after the others are done.
+            continue  # The damaged file fails the build when its turn comes, after the others are done.
         names = table.columns or list(dict.fromkeys(name for row in rows for name in row))
         if names:
-            stated = names if table.label_columns is None else table.label_columns
-            simple = [name for name in stated if all(_is_label(row.get(name)) for row in rows)]
+            typed_as_labels = names if table.label_columns is None else table.label_columns
+            label_columns = [name for name in typed_as_labels if all(_is_label(row.get(name)) for row in rows)]
             # A CSV's header is read in lower case, and its card's names must follow.
             spelling = {name.lower(): name for name in names}
-            features = {
-                name if name in names else spelling.get(name.lower(), name): feature
-                for name, feature in (found.features or table.features).items()
-            }
-            return TablePreview(file.name, names, table.columns is not None, features, simple, rows)
+            features = {}
+            for name, feature in (found.features or table.features).items():
+                column = name if name in names else spelling.get(name.lower(), name)
+                features[column] = feature
+            return TablePreview(file.name, names, table.columns is not None, features, label_columns, rows)
     return TablePreview()
 
 
 def _first_rows(rows: Iterator[Row]) -> list[dict[str, Any]]:
-    """With the row that first gives a value to each column that the others leave empty."""
-    first = [row for row in islice(rows, 32) if isinstance(row, dict)]
-    empty = {name for row in first for name in row if all(_is_empty(other.get(name)) for other in first)}
+    """Return a table's first 32 rows, and for each column that they leave empty the first later row that fills it.
+
+    Up to 10,000 later rows are searched.
+    """
+    first_rows = [row for row in islice(rows, 32) if isinstance(row, dict)]
+    empty_columns = {
+        name for row in first_rows for name in row if all(_is_empty(other.get(name)) for other in first_rows)
+    }
+    if not empty_columns:
+        return first_rows
     with suppress(DamagedShardError):
-        for row in islice(rows, _ROWS_TO_SEARCH if empty else 0):
-            if isinstance(row, dict) and (filled := {name for name in empty if not _is_empty(row.get(name))}):
-                first.append(row)
-                if not (empty := empty - filled):
+        for row in islice(rows, _ROWS_TO_SEARCH):
+            if not isinstance(row, dict):
+                continue
+            filled_columns = {name for name in empty_columns if not _is_empty(row.get(name))}
+            if filled_columns:
+                first_rows.append(row)
+                empty_columns -= filled_columns
+                if not empty_columns:
                     break
-    return first
+    return first_rows
 
 
 def _is_empty(value: Any) -> bool:
@@ -201,43 +237,57 @@ def _is_empty(value: Any) -> bool:
 
 
 def _is_label(value: Any) -> bool:
+    """Tell whether a cell could be a class: missing, an integer or a short string."""
     return value is None or type(value) is int or (type(value) is str and len(value) <= _LONGEST_LABEL)
 
 
 def _could_be_label(feature: Any) -> bool:
+    """Tell whether a `datasets` feature could hold a class: a ClassLabel, an integer or a string."""
     return isinstance(feature, dict) and (
         feature.get("_type") == "ClassLabel" or any(word in str(feature.get("dtype")) for word in ("int", "string"))
     )
 
 
 def _class_names(feature: Any) -> list[str] | None:
+    """Return the class names of a `datasets` ClassLabel feature, or None for any other feature."""
     if isinstance(feature, dict) and feature.get("_type") == "ClassLabel" and isinstance(feature.get("names"), list):
         return [str(name) for name in feature["names"]]
     return None
 
 
-def _settle_columns(seen: TablePreview, found: SourceFiles, settings: SourceSettings) -> Columns:
-    seen.features = {
-        name: feature for name, feature in seen.features.items() if feature and isinstance(feature, dict | list)
+def _settle_columns(preview: TablePreview, found: SourceFiles, settings: SourceSettings) -> Columns:
+    """Decide the label column, each column's classes and each column's type, for all of a source's tables.
+
+    The settings override the features of a card or a file. If they name no label, it is the column `label`, or else the
+    first column that has classes. Malformed features are dropped from the preview.
+    """
+    preview.features = {
+        name: feature for name, feature in preview.features.items() if feature and isinstance(feature, dict | list)
     }
     columns = Columns(from_card=bool(found.features) and not settings.label_names)
     # A card states the types of its CSV's columns, so these are no guess.
-    states_types = bool(found.features and seen.rows)
-    for name, feature in seen.features.items():
-        if names := _class_names(feature):
+    states_types = bool(found.features and preview.rows)
+    for name, feature in preview.features.items():
+        names = _class_names(feature)
+        if names:
             columns.names[name] = names
-        elif isinstance(feature, dict) and (kind := _KINDS_OF_FEATURE.get(str(feature.get("_type")))):
-            columns.types[name] = kind
-        elif states_types and isinstance(feature, dict) and (stated := _NUMBER_TYPE.match(str(feature.get("dtype")))):
-            columns.types[name] = stated[1]
+        elif isinstance(feature, dict):
+            media_kind = _KINDS_OF_FEATURE.get(str(feature.get("_type")))
+            number_type = _NUMBER_TYPE.match(str(feature.get("dtype")))
+            if media_kind:
+                columns.types[name] = media_kind
+            elif states_types and number_type:
+                columns.types[name] = number_type[1]
     columns.types |= settings.types or {}
     if isinstance(settings.label, str):
         columns.label = settings.label
     elif settings.label is None:
-        plain = "label" in seen.label_columns and columns.types.get("label", "int") in ("int", "string")
-        candidates = ["label"] * plain + list(columns.names)
+        candidates = list(columns.names)
+        if "label" in preview.label_columns and columns.types.get("label", "int") in ("int", "string"):
+            candidates.insert(0, "label")
         columns.label = next((name for name in candidates if not settings.fields or name in settings.fields), None)
-    if (classes := classes_in_paths(found, settings)) and columns.label:
+    classes = classes_in_paths(found, settings)
+    if classes and columns.label:
         columns.names[columns.label] = classes
     if settings.label_names:
         if columns.label is None:
@@ -250,7 +300,8 @@ def _settle_columns(seen: TablePreview, found: SourceFiles, settings: SourceSett
 
 
 def _require_columns(name: str, present: list[str], settings: SourceSettings) -> None:
-    named: dict[str, Iterable[object] | None] = {
+    """Raise if the settings name a column that is not among those `present` in the table called `name`."""
+    columns_by_setting: dict[str, Iterable[object] | None] = {
         "label": [settings.label],
         "key": [settings.key],
         "split_column": [settings.split_column],
@@ -258,25 +309,31 @@ def _require_columns(name: str, present: list[str], settings: SourceSettings) ->
         "rename": settings.rename,
         "types": settings.types,
     }
-    for key, wanted in named.items():
-        for column in wanted or ():
+    for setting, columns in columns_by_setting.items():
+        for column in columns or ():
             if column and column not in present:
                 raise UsageError(
                     f'{name} has no column "{column}" (it has: {", ".join(present[:50])}).\n'
-                    f"Set source.{key} to the right column.",
-                    settings=[key],
+                    f"Set source.{setting} to the right column.",
+                    settings=[setting],
                 )
 
 
 def _converters(name: str, columns: Columns, features: dict[str, Any]) -> dict[str, Converter]:
+    """Return the converter of each typed or labelled column, for the file called `name` that has these `features`.
+
+    A file that numbers its classes in its own order is renumbered to the listing's. Raise if it has a class that the
+    listing lacks.
+    """
     converters = converters_for(columns.types)
     for column, names in columns.names.items():
-        own = None if columns.from_card else _class_names(features.get(column))
-        if own and (unknown := [label for label in own if label not in names]):
+        file_classes = None if columns.from_card else _class_names(features.get(column))
+        unknown = [label for label in file_classes or () if label not in names]
+        if unknown:
             raise UsageError(
                 f'{name} has the class "{unknown[0]}" in column "{column}", and the first file does not. '
                 "List every class in source.label_names.",
                 settings=["label_names"],
             )
-        converters[column] = label_converter(names, own, numbered=columns.from_card)
+        converters[column] = label_converter(names, file_classes, numbered=columns.from_card)
     return converters

@@ -21,8 +21,10 @@ _NUMBERED = re.compile(r"[^0-9]*([0-9]{1,10})(-of-[0-9]+)?(\.[a-z][a-z0-9]*)*")
 
 
 class Piece(Struct):
+    """The spec of a shard of a table or of text: one span of one file."""
+
     file: SourceFile
-    # The first half of its rows' keys.
+    # The number that the rows' keys start with: `00002` in `00002-000017`.
     number: int
     span: Span
     # What the kind's reader needs besides.
@@ -34,6 +36,7 @@ class Piece(Struct):
 def data_files(
     found: SourceFiles, listing: Listing, is_data: Callable[[SourceFile], bool], rule: str
 ) -> list[SourceFile]:
+    """Return the files that `is_data` accepts, and count the others in the listing as skipped by `rule`."""
     listing.remarks += [Skip(file.name, rule) for file in found.files if not is_data(file)]
     return [file for file in found.files if is_data(file)]
 
@@ -49,49 +52,67 @@ def shards_of(
     counts_from_file_start: Callable[[SourceFile], bool] = lambda file: False,
     rows_in: Callable[[SourceFile], int] = lambda file: 0,
 ) -> Iterator[Shard]:
-    numbers: dict[str | None, int] = {}
-    rows = _rows_of_each(files, rows_in) if found.room and len(files) > 1 and not settings.first_rows else {}
-    by_name = bool(found.room and rows) and not (
-        found.room and found.room.holds(sum(file.size for file in files), sum(rows.values()))
-    )
-    taken: set[tuple[str | None, int]] = set()
+    """Yield a shard for each span that `cut` makes of each file, with the number that its rows' keys start with.
+
+    Pieces are numbered in order within each split, or by their files' names in a source of several volumes. `more` goes
+    into each Piece. `counts_from_file_start` says that a file's rows are numbered through the whole file, so its pieces
+    share a number. `rows_in` estimates a file's rows, for cutting volumes.
+    """
+    last_number_of_split: dict[str | None, int] = {}
+    row_estimates: dict[str, int] = {}
+    is_numbered_by_name = False
+    if found.room and len(files) > 1 and not settings.first_rows:
+        row_estimates = _rows_of_each(files, rows_in)
+        is_numbered_by_name = not found.room.holds(sum(file.size for file in files), sum(row_estimates.values()))
+    taken_numbers: set[tuple[str | None, int]] = set()
     for split, file in files_by_split(found, files, settings):
         spans = [WHOLE] if settings.first_rows else cut(file)
         for index, (start, end) in enumerate(spans):
             if index == 0 or not counts_from_file_start(file):
-                numbers[split] = (
-                    _number_by_name(split, file.name, index, taken) if by_name else numbers.get(split, -1) + 1
-                )
-            piece = Piece(file, numbers[split], (start, end), more, found.parts.get(file.name, {}))
+                if is_numbered_by_name:
+                    last_number_of_split[split] = _number_by_name(split, file.name, index, taken_numbers)
+                else:
+                    last_number_of_split[split] = last_number_of_split.get(split, -1) + 1
+            piece = Piece(file, last_number_of_split[split], (start, end), more, found.parts.get(file.name, {}))
             facts = [split, file.name, file.size, file.stamp, piece.number, piece.span, more]
-            size = (file.size if end is None else end) - start
+            if piece.parts:
+                facts.append(piece.parts)
+            size = file.size - start if end is None else end - start
+            name = file.name if len(spans) == 1 else f"{file.name} (part {index + 1} of {len(spans)})"
             yield Shard(
-                name=file.name if len(spans) == 1 else f"{file.name} (part {index + 1} of {len(spans)})",
+                name=name,
                 kind=kind,
                 split=split,
                 size=size,
-                version=version_of(*facts, piece.parts) if piece.parts else version_of(*facts),
+                version=version_of(*facts),
                 spec=msgspec.to_builtins(piece, builtin_types=(bytes,)),
                 downloads=file.downloads,
-                files=rows.get(file.name, 0) * size // max(file.size, 1),
+                files=row_estimates.get(file.name, 0) * size // max(file.size, 1),
             )
 
 
 def _rows_of_each(files: list[SourceFile], rows_in: Callable[[SourceFile], int]) -> dict[str, int]:
-    """Estimates, by name. Of remote files only the first is looked at."""
+    """Estimate each file's number of rows, by its name. Remote files are all judged by the first of them.
+
+    Files of too few bytes to fill a volume with rows are not looked at, and count as 0.
+    """
     if sum(file.size for file in files) < FILES_A_VOLUME:
         return {file.name: 0 for file in files}
-    first = next((file for file in files if file.downloads), None)
-    rows = rows_in(first) if first else 0
-    # A power of two, so that an edit of that file seldom changes the estimates of the others.
-    row_bytes = 1 << (first.size // rows).bit_length() if first and rows else math.inf
+    first_remote = next((file for file in files if file.downloads), None)
+    rows = rows_in(first_remote) if first_remote else 0
+    # The row size is rounded to a power of two, so that an edit of that file seldom changes the others' estimates.
+    row_bytes = 1 << (first_remote.size // rows).bit_length() if first_remote and rows else math.inf
     return {file.name: int(file.size / row_bytes) if file.downloads else rows_in(file) for file in files}
 
 
 def _number_by_name(split: str | None, name: str, index: int, taken: set[tuple[str | None, int]]) -> int:
-    """Not a count of the files before it, or one more file would change the keys in all later volumes."""
-    own = None if index else _NUMBERED.fullmatch(name.rpartition("/")[2])
-    number = int(own[1]) if own else None
+    """Return a number for piece `index` of a file that no other piece in its split has, and add it to `taken`.
+
+    A first piece takes the number in its file's name, as in part_7.jsonl, and any other a 12-digit hash. A count of the
+    files before it would not do, since one more file would change the keys in all later volumes.
+    """
+    numbered_name = None if index else _NUMBERED.fullmatch(name.rpartition("/")[2])
+    number = int(numbered_name[1]) if numbered_name else None
     while number is None or (split, number) in taken:
         number = 10**11 + rank_of(name, str(index), str(number)) % (9 * 10**11)
     taken.add((split, number))
@@ -99,13 +120,18 @@ def _number_by_name(split: str | None, name: str, index: int, taken: set[tuple[s
 
 
 def first_rows(records: Iterable[Record], count: int | None) -> Iterable[Record]:
+    """Return the records with all those after the first `count` rows turned into skips. None sets no limit."""
     if count is None:
         return records
 
     def limited() -> Iterator[Record]:
-        left = count
+        rows_left = count
         for record in records:
-            yield record if left > 0 else Skip(record.key, "past source.first_rows")
-            left -= isinstance(record, Sample | Reject)
+            if rows_left <= 0:
+                yield Skip(record.key, "past source.first_rows")
+                continue
+            yield record
+            if isinstance(record, Sample | Reject):
+                rows_left -= 1
 
     return limited()
