@@ -17,6 +17,7 @@ from concurrent.futures import (
 )
 from contextlib import suppress
 from functools import partial
+from multiprocessing.process import BaseProcess
 from typing import Any, TypeVar
 
 from nra_reader.errors import BuildError, TransientError
@@ -31,8 +32,30 @@ _TRANSFERS_AT_ONCE = 6
 _TRIES_AFTER_A_DEAD_WORKER = 3
 
 
+class _RecordingContext:
+    """A multiprocessing context that adds each process that it creates to a list.
+
+    A pool creates its workers through its context, and before Python 3.14 it has no public way to kill them.
+    """
+
+    def __init__(self, context: Any, processes: list[BaseProcess]) -> None:
+        self._context = context
+        self._created = processes
+
+    def Process(self, *arguments: Any, **options: Any) -> BaseProcess:
+        process: BaseProcess = self._context.Process(*arguments, **options)
+        self._created.append(process)
+        return process
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._context, name)
+
+
 class LocalExecutor:
-    """`key` reaches the workers through a pipe. Without it they look the key up themselves."""
+    """An Executor that runs computing steps in a pool of processes on this machine, and transfers in threads.
+
+    The encryption `key` reaches the workers through a pipe. Without it they look the key up themselves.
+    """
 
     is_local = True
 
@@ -44,57 +67,78 @@ class LocalExecutor:
         in_process: bool = False,
         delays: Sequence[float] = (),
     ) -> None:
-        """`delays` are for `pack`, which has no Prefect to try a transfer again."""
+        """`delays` are the pauses before each retry of a transfer.
+
+        They are for `pack`, which has no Prefect to retry.
+        """
         self.workers = workers or usable_cores()
-        self._key, self._in_process, self._delays = key, in_process, delays
-        self._lock, self._closed = threading.Lock(), threading.Event()
+        self._key = key
+        self._in_process = in_process
+        self._delays = delays
+        self._lock = threading.Lock()
+        self._closed = threading.Event()
         self._transfers = threading.Semaphore(_TRANSFERS_AT_ONCE)
         self._pool: Any = None
+        self._worker_processes: list[BaseProcess] = []
         self._may_fork = True
         hold_key(key)
 
     def __enter__(self) -> "LocalExecutor":
-        # Now, before this process has threads. Other pools start with the first step.
-        self._pool = self._start_pool() if self._may_fork and _can_fork_pool() else None
+        # A forked pool starts here, before this process has threads. Any other pool starts with the first step.
+        if self._may_fork and _can_fork_pool():
+            self._pool = self._start_pool()
+        else:
+            self._pool = None
         return self
 
     def work_in_new_processes(self) -> None:
-        """Never fork the workers. Call this before entering."""
+        """Start the workers as new processes, and never fork them. Call this before entering the executor."""
         self._may_fork = False
 
     def work_in_process(self) -> None:
-        """Before the first step, for a build that turns out too small to be worth processes."""
+        """Run the steps in this process, for a build that is too small to be worth workers.
+
+        Call this before any step.
+        """
         if self._pool:
             self._pool.shutdown()
-        self._pool, self._in_process = None, True
+        self._pool = None
+        self._worker_processes.clear()
+        self._in_process = True
 
     def __exit__(self, error: object, *details: object) -> None:
         with self._lock:
             self._closed.set()
-        pool = self._pool
         if error:
             # Steps are safe to repeat, so there is nothing to wait for.
-            for process in list((getattr(pool, "_processes", None) or {}).values()):
-                with suppress(ProcessLookupError):
-                    os.kill(process.pid, signal.SIGKILL)
-        if pool:
-            pool.shutdown(wait=True)
+            self._kill_workers()
+        if self._pool:
+            self._pool.shutdown(wait=True)
+        self._worker_processes.clear()
 
     def compute(self, label: str, step: Callable[..., T], *arguments: Any) -> Future[T]:
+        """Start a step in a worker process, and try it again if a worker dies."""
+        call = partial(step, *arguments)
+        delays = (0,) * (_TRIES_AFTER_A_DEAD_WORKER - 1)
         # The first try is queued from this thread, so that steps start in order.
-        queued = [self._submit(call := partial(step, *arguments))]
+        first_try = [self._submit(call)]
 
         def attempt() -> T:
             try:
-                return (queued.pop() if queued else self._submit(call)).result()
+                future = first_try.pop() if first_try else self._submit(call)
+                return future.result()
             except BrokenExecutor:
-                raise (_died(label) if len(tries.failures) == len(delays) else TransientError()) from None
+                is_last_try = len(tries.failures) == len(delays)
+                if is_last_try:
+                    raise _died(label) from None
+                raise TransientError() from None
 
-        delays = (0,) * (_TRIES_AFTER_A_DEAD_WORKER - 1)
         tries = Attempts(label, attempt, delays, self._closed)
         return _in_thread(label, tries.run)
 
     def transfer(self, label: str, step: Callable[..., T], *arguments: Any) -> Future[T]:
+        """Start a step in a thread, once one of the few places for transfers is free, and retry transient failures."""
+
         def attempt() -> T:
             with self._transfers:
                 if self._closed.is_set():
@@ -103,7 +147,15 @@ class LocalExecutor:
 
         return _in_thread(label, Attempts(label, attempt, self._delays, self._closed).run)
 
+    def _kill_workers(self) -> None:
+        """Kill the pool's processes. One that has ended is skipped, since another process may have its id by now."""
+        for process in self._worker_processes.copy():
+            if process.pid and process.exitcode is None:
+                with suppress(ProcessLookupError):
+                    os.kill(process.pid, signal.SIGKILL)
+
     def _submit(self, call: Callable[[], T]) -> Future[T]:
+        """Queue `call` on the pool. A new pool is started if there is none, or if a dead worker has broken it."""
         with self._lock:
             if self._closed.is_set():
                 raise CancelledError
@@ -116,27 +168,41 @@ class LocalExecutor:
         return future
 
     def _start_pool(self) -> Any:
+        """Return a new pool of forked workers, or of new processes if forking is unsafe.
+
+        If the steps run in this process, the pool is one thread.
+        """
         if self._in_process:
             return ThreadPoolExecutor(1)
+        self._worker_processes = []
         options: dict[str, Any] = {"initializer": _start_worker, "initargs": (os.getpid(), self._key)}
         if self._may_fork and _can_fork_pool():
-            # A fork starts in a millisecond, with everything imported. All workers are forked at the first call.
-            pool = ProcessPoolExecutor(self.workers, multiprocessing.get_context("fork"), **options)
-            pool.submit(int)
+            # A fork starts in a millisecond, with everything imported.
+            context: Any = _RecordingContext(multiprocessing.get_context("fork"), self._worker_processes)
+            pool = ProcessPoolExecutor(self.workers, context, **options)
+            # The pool forks all its workers at its first call, so a call that does nothing makes it fork them here.
+            pool.submit(_do_nothing)
             return pool
         # Unlike spawn, loky does not run the caller's script again.
         import loky
+        from loky.backend import get_context
 
-        return loky.ProcessPoolExecutor(self.workers, **options)
+        context = _RecordingContext(get_context(), self._worker_processes)
+        return loky.ProcessPoolExecutor(self.workers, context=context, **options)
+
+
+def _do_nothing() -> None:
+    pass
 
 
 def _can_fork_pool() -> bool:
+    """Return whether this process can safely fork a pool of workers at this moment."""
     # Before 3.11.5, the standard pool can hang when its workers are killed.
     return can_fork() and not multiprocessing.current_process().daemon and sys.version_info >= (3, 11, 5)
 
 
 def _in_thread(label: str, call: Callable[[], T]) -> Future[T]:
-    """The future stays pending until the call ends, so that it can always be cancelled."""
+    """Run `call` in a new thread, and return its future. That stays pending until the end, so it can be cancelled."""
     future: Future[T] = Future()
 
     def run() -> None:
@@ -146,12 +212,13 @@ def _in_thread(label: str, call: Callable[[], T]) -> Future[T]:
             except BaseException as error:
                 future.set_exception(error)
 
-    # A daemon, since an executor's thread would keep a failed build alive until its download had ended.
+    # The thread is a daemon, since a pool's thread would keep a failed build alive until its download had ended.
     threading.Thread(target=run, name=label, daemon=True).start()
     return future
 
 
 def _died(label: str) -> BuildError:
+    """Return the error for a step whose worker process died at every try."""
     return BuildError(
         f"A worker process died {_TRIES_AFTER_A_DEAD_WORKER} times at or beside the step `{label}`. If memory ran "
         "out, lower --workers. Otherwise a file there crashes its decoder: find it with --workers 1, or use --check "
@@ -160,6 +227,8 @@ def _died(label: str) -> BuildError:
 
 
 def _start_worker(parent: int, key: Key | None) -> None:
+    """Prepare a new worker process to ignore Ctrl-C, to hold the encryption key, and to end with its parent."""
+
     def end_with_the_parent() -> None:
         while os.getppid() == parent:
             time.sleep(0.1)
