@@ -27,10 +27,11 @@ class Dependencies(Struct, frozen=True):
 
     @property
     def version(self) -> list[str]:
-        """It holds no path, so that a project can move to another folder or machine."""
+        """Return the entries' hashes without their paths, so that a project can move to another folder or machine."""
         return list(self.hashes.values())
 
     def require_unchanged(self) -> None:
+        """Hash each entry again, and raise if it has changed since the build was planned."""
         for entry, planned in self.hashes.items():
             if _hash_entry(entry, self.own_paths) != planned:
                 raise SourceError(
@@ -40,11 +41,13 @@ class Dependencies(Struct, frozen=True):
 
 
 def read_dependencies(entries: Sequence[str], exclude: Sequence[Path | str]) -> Dependencies:
+    """Hash each entry of `depends_on`, leaving out the build's own output and work, which `exclude` names."""
     own_paths = frozenset(map(os.path.realpath, exclude))
     return Dependencies({entry: _hash_entry(entry, own_paths) for entry in entries}, own_paths)
 
 
 def _hash_entry(entry: str, own_paths: Collection[str]) -> str:
+    """Return one hash of the names and content of all the files that an entry of `depends_on` matches."""
     if is_remote(entry):
         raise UsageError(f"depends_on names the address {public_address(entry)}. Download it, and name the local file.")
     base, matches = _matches(Path(entry).expanduser().absolute())
@@ -69,15 +72,18 @@ def _matches(entry: Path) -> tuple[Path, list[Path]]:
     base = next(folder for folder in entry.parents if folder.exists())
     names: set[str] = set()
     for pattern in expand_braces(str(entry.relative_to(base))):
-        found = glob.glob(pattern, root_dir=base, recursive=True, include_hidden=True)
-        if not found:
+        matched_names = glob.glob(pattern, root_dir=base, recursive=True, include_hidden=True)
+        if not matched_names:
             return base, []
-        names.update(found)
+        names.update(matched_names)
     return base, [base / name for name in sorted(names) if set(Path(name).parts).isdisjoint(_IGNORED_FOLDERS)]
 
 
 def _files_under(path: Path, own_paths: Collection[str], above: tuple[Path, ...]) -> Iterator[Path]:
-    """Yield a file, or the files under a folder in order. Links are followed, but never round a loop."""
+    """Yield a file, or the files under a folder in order, apart from the build's own.
+
+    Links are followed. `above` holds the real paths of the folders on the way here, so that a loop of links ends.
+    """
     real = Path(os.path.realpath(path))
     if real in above or any(str(place) in own_paths for place in (real, *real.parents)):
         return

@@ -18,12 +18,13 @@ _REASON = "it was purged from the target"
 
 
 class Erased(Struct, frozen=True, kw_only=True):
-    """What one build leaves out."""
+    """The purged samples that one build leaves out, as marks and hashes."""
 
     marks: tuple[Mark, ...] = ()
-    # Those of the marks that a sample is also tried against before it is converted.
+    # The marks that a sample is also tried against before it is converted.
     source_marks: tuple[Mark, ...] = ()
-    # Each of these decides by itself where there is no mark to go by: a `key_hash`, a `place_hash` or a `files_hash`.
+    # A sample that has one of these hashes is erased, with no need of a mark. Each is a `key_hash`, a `place_hash` or a
+    # `files_hash`.
     hashes: frozenset[bytes] = frozenset()
     # The version of the source's files, if `hashes` has places in these very files.
     source_version: str = ""
@@ -36,26 +37,33 @@ class Erased(Struct, frozen=True, kw_only=True):
 
 
 def is_position(key: str) -> bool:
-    """Whether it has the form of the keys that are made up for rows."""
+    """Return whether a sample key has the form of the keys that are made up from a row's position."""
     return bool(_POSITION.search(key))
 
 
 def key_hash(key: str) -> bytes:
+    """Return the hash by which the record of a purge knows a sample key without showing it."""
     return hash_of("key", key.encode(errors="surrogatepass"))
 
 
 def files_hash(files: Iterable[bytes]) -> bytes:
-    """Of a row's stored files. A record of a purge that has no marks knows its rows by this."""
+    """Return a hash of a row's stored files, in any order. The record of a purge with no marks knows rows by it."""
     return hash_of("content", b"".join(sorted(blake3(content).digest() for content in files)))
 
 
 def place_hash(source_version: str, key: str = "") -> bytes:
-    """Of a key in these source files. With no key, it says that there are such hashes for these files."""
+    """Return a hash of a sample key within one version of the source's files.
+
+    The hash of the empty key records that a purge has such hashes for that version.
+    """
     return hash_of("position", ascii((source_version, key)).encode())
 
 
 def drop_before_converting(records: Iterator[Record], erased: Erased, naming: Naming) -> Iterator[Record]:
-    """A sample that is in doubt goes on, since what is made of it may leave no doubt."""
+    """Yield the source's records, with a Drop in place of each sample that surely matches a purged one.
+
+    A sample that is in doubt goes on, since its converted form may leave no doubt.
+    """
     matcher = Matcher(erased.source_marks)
     for record in records:
         is_marked = isinstance(record, Sample) and matcher.verdict(record, naming.label_field) == "marked"
@@ -63,9 +71,11 @@ def drop_before_converting(records: Iterator[Record], erased: Erased, naming: Na
 
 
 def _drop_marked(records: Iterator[Record], erased: Erased, naming: Naming) -> Iterator[Record]:
+    """Yield the records, with a Drop in place of each sample that matches a mark. Raise for a sample in doubt."""
     matcher = Matcher(erased.marks)
     for record in records:
-        if not isinstance(record, Sample) or (verdict := matcher.verdict(record, naming.label_field)) == "unmarked":
+        verdict = matcher.verdict(record, naming.label_field) if isinstance(record, Sample) else "unmarked"
+        if verdict == "unmarked":
             yield record
         elif verdict == "marked":
             yield Drop(record.key, _REASON)
@@ -78,9 +88,14 @@ def _drop_marked(records: Iterator[Record], erased: Erased, naming: Naming) -> I
 
 
 def drop_erased(records: Iterator[Record], erased: Erased, naming: Naming, *, counts_rows: bool) -> Iterator[Record]:
-    """`counts_rows` says that the keys are rows' positions, which pass to other rows when the source changes."""
+    """Yield the converted records, with a Drop in place of each that a purge has erased.
+
+    Other content under a purged sample's key stays, with a Notice. `counts_rows` says that the keys are rows'
+    positions, which pass to other rows when the source changes.
+    """
 
     def is_listed(record: Sample | Reject) -> bool:
+        """Return whether the purges' hashes name this record: by its place, by its key, or, for a row, by its files."""
         if erased.source_version and place_hash(erased.source_version, record.key) in erased.hashes:
             return True
         if not (counts_rows and is_position(record.key)):

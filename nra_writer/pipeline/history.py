@@ -27,24 +27,33 @@ from nra_writer.sources.base import makes_up_keys
 
 
 class _Packed(Struct):
+    """The receipts of the volumes that `pack` last wrote for one output. They are kept in the user's cache folder."""
+
     volumes: list[ShortReceipt]
 
 
 def read_previous(address: str, key: Key | None, volumes: Sequence[ShortReceipt] = ()) -> Previous:
-    """Nothing, where no archive opens. One under another key is opened with that, if this machine has it."""
+    """Return what a build takes over from the archive at `address`: its label names and how it was cut into volumes.
+
+    The result is empty if no archive opens there. An archive under another key is opened with that key, if this machine
+    has it. `volumes` are the receipts of its volumes, where the caller has them.
+    """
     try:
         with closing(open_storage(address)) as storage:
             head, _ = read_head(storage)
             if not isinstance(head, Head):
                 return Previous()
-            own = key if key and key.fingerprint == head.key_fingerprint else None
-            index = PagedIndex(storage, head, crypto_for(head, own, address))
-            names = index.features.get(index.label_field or "", {}).get("names", ())
-            previous = Previous(address, list(map(str, names)), list(volumes), "one volume")
+            matching_key = key if key and key.fingerprint == head.key_fingerprint else None
+            index = PagedIndex(storage, head, crypto_for(head, matching_key, address))
+            label_names = index.features.get(index.label_field or "", {}).get("names", ())
+            previous = Previous(address, list(map(str, label_names)), list(volumes), "one volume")
             if not head.volumes:
                 return previous
             previous = replace(previous, volume_digests=frozenset(member.volume.digest for member in index.members))
-            return replace(previous, layout="cut by name" if index.members[0].number else "filled in turn")
+            # Volumes that are filled in turn are numbered from 0.
+            if index.members[0].number:
+                return replace(previous, layout="cut by name")
+            return replace(previous, layout="filled in turn")
     except TransientError:
         raise
     except (ArchiveError, StorageError, EncryptionKeyError):
@@ -52,78 +61,100 @@ def read_previous(address: str, key: Key | None, volumes: Sequence[ShortReceipt]
 
 
 def of_output(output: str, key: Key | None, volumes: Collection[str]) -> Previous:
-    """For `pack`, which has no catalogue. `volumes` are those that the output names now."""
-    packed = receipts.load(_record_of(output), _Packed) if volumes else None
-    kept = [one for one in packed.volumes if volume_name(one.digest) in volumes] if packed else []
-    return read_previous(output, key, kept)
+    """Return what `pack` takes over from the archive at `output`. With no catalogue, its receipts come from the cache.
+
+    `volumes` are the names of the volumes that the output has now. Receipts of any others are ignored.
+    """
+    packed = receipts.load(_packed_file(output), _Packed) if volumes else None
+    current_receipts = (
+        [receipt for receipt in packed.volumes if volume_name(receipt.digest) in volumes] if packed else []
+    )
+    return read_previous(output, key, current_receipts)
 
 
 def remember(output: str, volumes: Sequence[VolumeFile]) -> None:
+    """Save the volumes' receipts in the cache, so that the next `pack` to this output can keep those volumes."""
     # Without the record, the next `pack` only takes longer.
     with suppress(OSError):
-        if kept := [volume.receipt for volume in volumes if volume.receipt]:
-            receipts.save(_record_of(output), _Packed(kept))
+        volume_receipts = [volume.receipt for volume in volumes if volume.receipt]
+        if volume_receipts:
+            receipts.save(_packed_file(output), _Packed(volume_receipts))
 
 
 def reading_of(output: str, manifest: Manifest, key: Key | None) -> bytes:
-    """Return how `pack` has last read these paths for this output. Another key or another source has no record."""
+    """Return the encoded reading that `pack` last used for this output. It is empty for another key or source."""
     with suppress(OSError, FailedCheck):
-        return Crypto(key).open_page(_reading_file(output).read_bytes(), _place_of(manifest))
+        return Crypto(key).open_page(_reading_file(output).read_bytes(), _source_id(manifest))
     return b""
 
 
 def remember_reading(output: str, plan: Plan) -> None:
-    """The record names folders and columns, so it is sealed with the archive's key."""
+    """Save how the source was read, so that the next `pack` to this output notices if it would read it otherwise.
+
+    The record names folders and columns, so it is sealed with the archive's key.
+    """
     with suppress(OSError):
         file = _reading_file(output)
         file.parent.mkdir(parents=True, exist_ok=True)
-        write_whole(file, plan.context.crypto().seal_page(plan.listing.reading, _place_of(plan.manifest)))
+        write_whole(file, plan.context.crypto().seal_page(plan.listing.reading, _source_id(plan.manifest)))
 
 
 def new_labels(plan: Plan) -> dict[str, int]:
-    before, names = plan.previous.label_names, plan.label_names
+    """Return the labels that this build adds after those of the archive that it replaces, with their numbers.
+
+    The result is empty if that archive had no labels, or if its labels do not keep their numbers.
+    """
+    before = plan.previous.label_names
+    names = plan.label_names
     if not before or names[: len(before)] != before:
         return {}
     return {name: number for number, name in enumerate(names[len(before) :], len(before))}
 
 
 def warnings(plan: Plan, name: str) -> list[str]:
-    """What the user must hear before this build replaces the archive of this name."""
-    said = []
+    """Return the warnings that the user must see before this build replaces the archive `name`."""
+    messages = []
     if plan.reuse.resumes and plan.reuse.has_unknown_inputs:
-        said.append(f"{name} resumes from a run that was stopped. If what your code reads has changed, use --force.")
-    counts_rows = plan.cuts_by_name and makes_up_keys(plan.tasks[0].shard, plan.manifest.source)
-    keys = (
-        " The keys that are made up for its rows may change, since they now come from their files' names." * counts_rows
-    )
-    if keys and plan.previous.layout == "one volume":
-        said.append(f"{name} has outgrown one volume.{keys}")
+        messages.append(
+            f"{name} resumes from a run that was stopped. If what your code reads has changed, use --force."
+        )
+    keys_may_change = plan.cuts_by_name and makes_up_keys(plan.tasks[0].shard, plan.manifest.source)
+    about_keys = ""
+    if keys_may_change:
+        about_keys = " The keys that are made up for its rows may change, since they now come from their files' names."
+    if keys_may_change and plan.previous.layout == "one volume":
+        messages.append(f"{name} has outgrown one volume.{about_keys}")
     if plan.previous.layout == "unreadable" and plan.label_names and not plan.previous.label_names:
-        said.append(f"{name} does not open here, so its labels are numbered afresh. source.label_names can state them.")
+        messages.append(
+            f"{name} does not open here, so its labels are numbered afresh. source.label_names can state them."
+        )
     if plan.cuts_by_name and plan.previous.layout == "filled in turn":
-        said.append(
+        messages.append(
             f"Every volume of {name} is written again, this once: they were filled in turn, and are now cut by "
-            f"names, so that a later change rewrites only its own.{keys}"
+            f"names, so that a later change rewrites only its own.{about_keys}"
         )
     numbers = {label: number for number, label in enumerate(plan.label_names)}
-    for old, label in enumerate(plan.previous.label_names):
-        if numbers.get(label, old) != old:
-            said.append(
+    for old_number, label in enumerate(plan.previous.label_names):
+        if numbers.get(label, old_number) != old_number:
+            messages.append(
                 f"The labels of {name} get other numbers, as the source or source.label_names states them: "
-                f"{label} was {old} and is {numbers[label]}. A model trained on the old numbers will be wrong."
+                f"{label} was {old_number} and is {numbers[label]}. A model trained on the old numbers will be wrong."
             )
             break
-    return said
+    return messages
 
 
-def _record_of(output: str) -> Path:
+def _packed_file(output: str) -> Path:
+    """Return the cache file that holds the volume receipts of this output."""
     return cache_folder() / "packed" / signature_of(output)
 
 
 def _reading_file(output: str) -> Path:
-    return _record_of(output).with_suffix(".reading")
+    """Return the cache file that holds how this output's source was read."""
+    return _packed_file(output).with_suffix(".reading")
 
 
-def _place_of(manifest: Manifest) -> bytes:
+def _source_id(manifest: Manifest) -> bytes:
+    """Return a hash of the source's paths. A reading is sealed under it, so that it opens for that source alone."""
     paths = [path if "://" in path else os.path.abspath(path) for path in manifest.source.paths]
     return signature_of("reading", paths).encode()

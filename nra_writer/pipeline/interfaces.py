@@ -22,11 +22,11 @@ class Executor(Protocol):
 
     @property
     def workers(self) -> int:
-        """How many computing steps can run at once. On a cluster that changes."""
+        """Return how many computing steps can run at once. On a cluster that number changes."""
 
     @property
     def is_local(self) -> bool:
-        """Whether every step runs on this machine, and so can use the coordinator's memory."""
+        """Return whether every step runs on this machine, and so can use the coordinator's memory."""
 
     def compute(self, label: str, step: Callable[..., T], *arguments: Any) -> Future[T]:
         """Start a step that keeps a core busy: convert, assemble, verify."""
@@ -45,7 +45,7 @@ class VolumeStore(Protocol):
     commit_interval: float
 
     def held(self) -> dict[str, int]:
-        """The size of each committed volume, by name."""
+        """Return the size of each committed volume, by name."""
 
     def upload(self, name: str, path: Path) -> None:
         """Send one volume's bytes. `path` stays as it is."""
@@ -55,10 +55,12 @@ class VolumeStore(Protocol):
 
 
 class VolumeFile(Struct, frozen=True):
+    """A volume that has been committed to a store."""
+
     name: str
     size: int
     sha256: str
-    # What lets a later build keep it.
+    # The receipt lets a later build keep this volume.
     receipt: ShortReceipt | None = None
 
 
@@ -102,6 +104,7 @@ class Summary(Struct):
 
     @classmethod
     def of(cls, contents: Contents, records: RecordCounts, **rest: Any) -> "Summary":
+        """Return a summary of an archive's contents and of its source's record counts. `rest` sets other fields."""
         counts = asdict(records) | asdict(contents.totals) | {"splits": contents.splits, "missing": contents.missing}
         return convert(counts | {"skipped": sum(records.skipped_by_rule.values())} | rest, cls)
 
@@ -110,10 +113,11 @@ class Summary(Struct):
         volumes = f" in {counted(self.volumes, 'volume')}" if self.volumes > 1 else ""
         volumes += f" ({self.kept_volumes:,} kept)" if self.kept_volumes else ""
         added = f"{self.added:,} added, " if self.added else ""
+        by_split = f" ({splits})" if splits else ""
         lines = [
             *self.read_as,
             *self.source_notes,
-            f"{counted(self.samples, 'sample')}{f' ({splits})' if splits else ''}: {self.rejected:,} rejected, "
+            f"{counted(self.samples, 'sample')}{by_split}: {self.rejected:,} rejected, "
             f"{self.skipped:,} skipped, {self.dropped:,} dropped, {added}{counted(self.duplicates, 'duplicate file')}",
             f"{format_size(self.source_bytes)} of source became {format_size(self.archive_bytes)}{volumes}, "
             f"in {format_duration(self.seconds)}",
@@ -129,7 +133,9 @@ class Summary(Struct):
         ):
             if counts:
                 lines.append(f"{title}: " + "; ".join(f"{name}: {count:,}" for name, count in counts.items()))
-        return "\n".join([*lines, f"Found {describe_duplicates(self.quality)}"] if self.quality else lines)
+        if self.quality:
+            lines.append(f"Found {describe_duplicates(self.quality)}")
+        return "\n".join(lines)
 
 
 class Built(Struct):
@@ -137,7 +143,7 @@ class Built(Struct):
 
     # The root file's path in the work folder. With no `volumes`, that file is the whole archive.
     root: Path
-    # Committed to the VolumeStore already.
+    # These volumes are committed to the VolumeStore already.
     volumes: list[VolumeFile]
     summary: Summary
     # The list of records that were rejected, skipped, dropped or found odd, if any were. It is never published.

@@ -14,7 +14,7 @@ from nra_reader.threads import usable_threads
 
 
 def volumes_of(root: Path | str) -> set[str]:
-    """The names of a root file's volumes. It takes no key."""
+    """Return the names of the volumes that a root file lists. Reading them needs no key."""
     with closing(open_storage(root)) as storage:
         head, _ = read_head(storage)
         return set(volume_names(storage, head)) if isinstance(head, Head) and head.volumes else set()
@@ -45,44 +45,54 @@ def _size_of(output: Path | str) -> int:
 
 
 class OutputStore:
-    """It deletes only volumes that it noted in `ours`: a root that was renamed may still need the others."""
+    """The base of the stores for an output of `pack`, which keeps track of the volumes that it may delete.
+
+    A store deletes only the volumes that it has noted in the file `volume_list`, since a root file that was renamed may
+    still need the others.
+    """
 
     commit_interval: float = 0
 
-    def __init__(self, root: Path | str, ours: Path) -> None:
-        self._output, self._ours = root, ours
+    def __init__(self, root: Path | str, volume_list: Path) -> None:
+        self._output = root
+        self._volume_list = volume_list
 
     def of_root(self) -> set[str]:
-        """The volumes of the root file that is in place."""
+        """Return the names of the volumes that the output lists now, or none if there is no readable archive."""
         with suppress(ArchiveError, StorageError):
             return volumes_of(self._output)
         return set()
 
     def note(self, names: Iterable[str]) -> None:
-        with self._ours.open("a") as file:
+        """Record that these volumes belong to this output, so that `keep_only` may delete them."""
+        with self._volume_list.open("a") as file:
             file.writelines(f"{name}\n" for name in names)
 
     def _noted(self) -> set[str]:
-        return set(self._ours.read_text(errors="replace").split()) if self._ours.exists() else set()
+        """Return the names of all the volumes that `note` has recorded, in this run or in an unfinished earlier one."""
+        return set(self._volume_list.read_text(errors="replace").split()) if self._volume_list.exists() else set()
 
 
 class LocalVolumeStore(OutputStore):
-    def __init__(self, root: Path, ours: Path) -> None:
-        super().__init__(root, ours)
+    """The volumes of an archive on this machine. They lie in a folder beside its root file."""
+
+    def __init__(self, root: Path, volume_list: Path) -> None:
+        super().__init__(root, volume_list)
         self.folder = root.with_name(volume_folder(root.name))
         self._root = root
 
     def check_access(self) -> None:
-        """The work folder lies beside the output, and has shown it."""
+        """Do nothing. The work folder lies beside the output, so creating it shows that the output can be written."""
 
     def held(self) -> dict[str, int]:
-        """Each is hashed, since packing again is how a damaged archive is mended."""
+        """Return the size of each undamaged volume, by name. Each is hashed, since packing again mends an archive."""
         return {path.name: path.stat().st_size for path in self.folder.glob("*.nra") if self._is_sound(path)}
 
     def upload(self, name: str, path: Path) -> None:
-        """It is on this disk already."""
+        """Do nothing, since the volume is on this disk already and `commit` moves it."""
 
     def commit(self, volumes: Mapping[str, Path]) -> None:
+        """Move the volumes into the archive's folder, and note the new ones as ours to delete."""
         self.folder.mkdir(exist_ok=True)
         self.note(name for name in volumes if not (self.folder / name).exists())
         for name, path in volumes.items():
@@ -90,10 +100,12 @@ class LocalVolumeStore(OutputStore):
         sync_folder(self.folder.parent)
 
     def put_root(self, path: Path) -> None:
+        """Move the finished root file to the output, which replaces any earlier archive."""
         move_into_place(path, self._root)
 
     def keep_only(self, names: set[str]) -> None:
-        if self._ours.exists():
+        """Delete the noted volumes that are not in `names`, and their folder if that leaves it empty."""
+        if self._volume_list.exists():
             unwanted = self._noted() - names
             for path in self.folder.glob("*.nra"):
                 if path.name in unwanted:
@@ -102,6 +114,7 @@ class LocalVolumeStore(OutputStore):
                 self.folder.rmdir()
 
     def _is_sound(self, path: Path) -> bool:
+        """Return whether a volume's content has the digest that its file name states."""
         from nra_reader.verification.block_checks import has_digest
 
         with suppress(ValueError):

@@ -1,7 +1,7 @@
-"""Knowing a sample by its content, whatever its key, its label or its place.
+"""Recognizing a sample by its content, whatever its key, its label or its place.
 
 A mark is a hash that a sample matches or does not. A short value is hashed together with others, since anyone who can
-read a mark could find a single one by trying them all.
+read a mark could find a single short value by trying them all.
 """
 
 import datetime
@@ -68,33 +68,44 @@ class Mark(Struct, frozen=True, order=True, array_like=True):
     file_size: int = 0
 
     def is_in_doubt_among(self, values: int) -> bool:
-        """Whether a match may be chance, as when a row with more fields has the same few digits somewhere."""
-        is_common = max(self.sizes, default=0) < DISTINCTIVE_BYTES
-        return self.kind == "renamed" and is_common and values > len(self.sizes)
+        """Return whether a match in a sample with this many values may be chance.
+
+        That is so when a row with more fields could have the same few digits somewhere.
+        """
+        are_all_short = max(self.sizes, default=0) < DISTINCTIVE_BYTES
+        return self.kind == "renamed" and are_all_short and values > len(self.sizes)
 
 
 def content_of(sample: Sample, label_field: str | None) -> Content:
-    """Raises ValueError for a value that no archive can store."""
+    """Return a sample's values by field, without its label, its key and its empty values.
+
+    Raise ValueError for a value that no archive can store.
+    """
     parts = {name: _part_of(value) for name, value in sample.fields.items() if name not in (label_field, KEY_FIELD)}
     return {name: part for name, part in parts.items() if part.size}
 
 
 def values_mark(parts: Sequence[Part]) -> Mark:
+    """Return a mark that matches a sample with these values in this order, in any fields."""
     return Mark("values", _values_digest(parts), tuple(part.size for part in parts), file_size=_file_size(parts))
 
 
 def fields_mark(content: Content, fields: Collection[str], lacking: Collection[str] = ()) -> Mark:
+    """Return a mark that matches a sample whose `fields` are as in `content`, and that has none of `lacking`."""
     names = tuple(sorted(fields))
     file_size = _file_size(content[name] for name in names if name in content)
-    return Mark("fields", _fields_digest(content, names), (), names, tuple(sorted(lacking)), file_size)
+    digest = _fields_digest(content, names)
+    return Mark("fields", digest, fields=names, lacking=tuple(sorted(lacking)), file_size=file_size)
 
 
 def renamed_mark(content: Content, fields: Collection[str]) -> Mark:
+    """Return a mark that matches this content after a field is renamed. `fields` are the names in its own archive."""
     mark = values_mark(list(content.values()))
     return replace(mark, kind="renamed", fields=tuple(sorted(fields)), lacking=tuple(sorted(content)))
 
 
 def hash_of(purpose: str, content: bytes) -> bytes:
+    """Return a short BLAKE3 hash of `content`. Hashes for different purposes never equal each other."""
     return blake3(content, derive_key_context=f"nra-pipeline 1 erased {purpose}").digest(HASH_BYTES)
 
 
@@ -113,10 +124,11 @@ class Matcher:
             self._file_sizes.add(mark.file_size)
 
     def may_match(self, file_sizes: Iterable[int]) -> bool:
-        """Whether a sample with files of these sizes has to be read."""
+        """Return whether a sample with files of these sizes could match a mark, and so has to be read."""
         return 0 in self._file_sizes or not self._file_sizes.isdisjoint(file_sizes)
 
     def verdict(self, sample: Sample, label_field: str | None) -> Literal["marked", "in doubt", "unmarked"]:
+        """Return whether a sample matches a mark. It is in doubt if it may match by chance, or quotes a marked text."""
         may_hold_files = any(isinstance(value, list | tuple | dict) for value in sample.fields.values())
         if not may_hold_files and not self.may_match(map(_size_of, sample.fields.values())):
             return "unmarked"
@@ -128,36 +140,44 @@ class Matcher:
         marks = self.marks_of(content)
         if any(not mark.is_in_doubt_among(len(content)) for mark in marks):
             return "marked"
-        return "in doubt" if marks or self.quoted_in(content) else "unmarked"
+        if marks or self.quoted_in(content):
+            return "in doubt"
+        return "unmarked"
 
     def marks_of(self, content: Content) -> list[Mark]:
-        found = []
+        """Return the marks that a sample's content matches."""
+        matches = []
         for size in {0, *(part.size for part in all_parts(content))}:
             for shape in self._shapes.get(size, ()):
                 for digest in _digests_for(shape, content):
-                    found += self._marks[shape].get(digest, [])
-        return found
+                    matches += self._marks[shape].get(digest, [])
+        return matches
 
     def quoted_in(self, content: Content) -> list[Mark]:
-        """The marks of single values that are one line of a longer text here, as a paragraph is in its article."""
-        found = []
+        """Return the marks of single values that are one line of a longer text here, like a paragraph in an article."""
+        matches = []
         for part in content.values():
             for line in lines_of(part):
-                if (shape := Mark("values", b"", (len(line),))) in self._marks:
-                    found += self._marks[shape].get(_values_digest([part_of_text(line)]), [])
-        return found
+                shape = Mark("values", b"", (len(line),))
+                if shape in self._marks:
+                    matches += self._marks[shape].get(_values_digest([part_of_text(line)]), [])
+        return matches
 
 
 def all_parts(content: Content) -> list[Part]:
-    return [one for part in content.values() for one in (part, *part.inner)]
+    """Return each field's value, followed by the files and longer texts that are nested inside it."""
+    return [part_or_inner for part in content.values() for part_or_inner in (part, *part.inner)]
 
 
 def lines_of(part: Part) -> list[bytes]:
-    """The lines of a text that has several."""
-    return [line.strip() for line in part.text.split(b"\n")] if b"\n" in part.text.strip() else []
+    """Return the stripped lines of a text that has several, and nothing for any other value."""
+    if b"\n" not in part.text.strip():
+        return []
+    return [line.strip() for line in part.text.split(b"\n")]
 
 
 def _digests_for(shape: Mark, content: Content) -> set[bytes]:
+    """Return each digest with which a mark of this shape would match `content`. A shape is a mark with no digest."""
     names = content.keys()
     if shape.kind == "fields":
         return {_fields_digest(content, shape.fields)} if names.isdisjoint(shape.lacking) else set()
@@ -165,11 +185,11 @@ def _digests_for(shape: Mark, content: Content) -> set[bytes]:
         return set()
     parts = all_parts(content) if shape.kind == "values" else list(content.values())
     choices = _choices(parts, shape.sizes)
-    return {_values_digest(parts) for parts in islice(choices, _MOST_CHOICES)}
+    return {_values_digest(choice) for choice in islice(choices, _MOST_CHOICES)}
 
 
 def _choices(parts: list[Part], sizes: tuple[int, ...]) -> Iterator[list[Part]]:
-    """Each way to take parts of these sizes, in their order."""
+    """Yield each way to pick, in order, parts that have these sizes. The search is depth-first, with a stack."""
     # This is the last place that each size can take, so that no choice leads to a dead end.
     last_places: list[int] = []
     end = len(parts)
@@ -182,28 +202,36 @@ def _choices(parts: list[Part], sizes: tuple[int, ...]) -> Iterator[list[Part]]:
     beginnings: list[list[int]] = [[]]
     while beginnings:
         places = beginnings.pop()
-        if (taken := len(places)) == len(sizes):
+        taken = len(places)
+        if taken == len(sizes):
             yield [parts[place] for place in places]
             continue
-        possible = range(places[-1] + 1 if places else 0, last_places[taken] + 1)
+        first_place = places[-1] + 1 if places else 0
+        possible = range(first_place, last_places[taken] + 1)
         beginnings += [[*places, place] for place in reversed(possible) if parts[place].size == sizes[taken]]
 
 
 def _fields_digest(content: Content, fields: Sequence[str]) -> bytes:
+    """Return one hash of the values of these fields, in which a field that is absent counts as zeros."""
     absent = bytes(blake3.digest_size)
     return hash_of("fields", b"".join(content[name].digest if name in content else absent for name in fields))
 
 
 def _values_digest(parts: Iterable[Part]) -> bytes:
+    """Return one hash of these values, in their order."""
     return hash_of("values", b"".join(part.digest for part in parts))
 
 
 def _file_size(parts: Iterable[Part]) -> int:
-    """A smaller file may be stored among a sample's plain values, where the index does not tell its size."""
+    """Return the size of the largest value that is surely stored as a file of its own, or 0 if there is none.
+
+    A smaller file may be stored among a sample's plain values, where the index does not tell its size.
+    """
     return max((part.size for part in parts if part.kind == "file" and part.size >= OWN_FILE_BYTES), default=0)
 
 
 def _size_of(value: Any) -> int:
+    """Return the size of a field's value if it is a file or bytes, and otherwise 0."""
     content = value.content if isinstance(value, Blob) else value
     if isinstance(content, Path):
         return content.stat().st_size
@@ -211,6 +239,7 @@ def _size_of(value: Any) -> int:
 
 
 def _part_of(value: Any) -> Part:
+    """Return the digest, size and kind of a field's value. A number, a list or a dict counts as its JSON text."""
     if value is None:
         return part_of_text(b"")
     if isinstance(value, Blob):
@@ -229,6 +258,7 @@ def _part_of(value: Any) -> Part:
 
 
 def _contents_in(value: Any) -> Iterator[bytes | str]:
+    """Yield the bytes and texts within a nested value that are long enough not to recur by chance."""
     if isinstance(value, bytes | str) and len(value) >= DISTINCTIVE_BYTES:
         yield value
     elif isinstance(value, dict | list | tuple):
@@ -237,6 +267,7 @@ def _contents_in(value: Any) -> Iterator[bytes | str]:
 
 
 def _part_of_file(blob: Blob) -> Part:
+    """Return the digest, size and kind of a file. A text or JSON file counts as its text, unless it is huge."""
     size = _size_of(blob)
     if blob.kind in ("text", "json") and size <= _LARGEST_TEXT:
         return part_of_text(blob.read())
@@ -251,14 +282,20 @@ def _part_of_file(blob: Blob) -> Part:
 
 
 def part_of_text(text: bytes) -> Part:
-    """Text that an editor has saved with other line ends, or with a space at its end, is the same text."""
+    """Return the digest and size of a text in its normal form.
+
+    A text that an editor has saved with other line ends, a byte order mark or a space at its end stays the same text.
+    """
     text = text.removeprefix(BOM_UTF8).replace(b"\r\n", b"\n")
     usual = _usual_spelling(text.strip()) if len(text) <= LONGEST_SCALAR else text.strip()
     return Part(blake3(usual).digest(), len(usual), "text", text)
 
 
 def _usual_spelling(text: bytes) -> bytes:
-    """A cell may be text in one version and typed in the next, as "7.50" and 7.5 are."""
+    """Return one spelling for all the ways to write a boolean, a number or a time. Other text is unchanged.
+
+    A cell may be text in one version of a source and typed in the next, as "7.50" and 7.5 are.
+    """
     if text.lower() in (b"true", b"false"):
         return text.lower()
     if match := _TRAILING_ZEROS.fullmatch(text) or _TIME.fullmatch(text):

@@ -15,6 +15,7 @@ from nra_writer.manifest.normalize import Check
 from nra_writer.pipeline.interfaces import Summary
 from nra_writer.pipeline.run import PathLike, pack_manifest
 
+# The keys of a manifest's `source` that `pack` has a flag for.
 _FLAGS = frozenset(
     {"unit", "encoding", "label", "split", "salvage", "kind", "records", "join", "split_column"}
     | {"delimiter", "header_line", "columns", "quoted", "include", "exclude", "files", "zip_encoding"}
@@ -74,10 +75,14 @@ def pack(
 
 
 def paths_of(sources: PathLike | Sequence[PathLike]) -> list[str]:
-    return [os.fspath(sources)] if isinstance(sources, str | os.PathLike) else [os.fspath(one) for one in sources]
+    """Return one path, or a sequence of paths, as a list of strings."""
+    if isinstance(sources, str | os.PathLike):
+        return [os.fspath(sources)]
+    return [os.fspath(source) for source in sources]
 
 
 def with_dependencies(manifest: Manifest, depends_on: PathLike | Sequence[PathLike] | None) -> Manifest:
+    """Return the manifest with a call's `depends_on` argument checked and set. None leaves the manifest as it is."""
     if depends_on is None:
         return manifest
     try:
@@ -99,6 +104,7 @@ def manifest_of(
     volume_size: int | str,
     rows: str = "files",
 ) -> Manifest:
+    """Return the manifest that stands for the options of `pack` or `write`, or raise for an invalid option."""
     settings = {
         "name": "pack",
         "source": source,
@@ -115,7 +121,7 @@ def manifest_of(
 
 @contextmanager
 def in_words_of_pack() -> Iterator[None]:
-    """Sources explain themselves in a manifest's words."""
+    """Add to an error that names manifest settings which flags of `pack` set them, or that it takes a manifest."""
     try:
         yield
     except NraError as error:

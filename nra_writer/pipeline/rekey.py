@@ -24,22 +24,26 @@ def plan_rekey(
     allow_unauthenticated: bool,
     announce: Callable[[str], object],
 ) -> tuple[Manifest, str]:
-    """The manifest, and the new key's name. With none given, a key is made in the key folder."""
+    """Return the manifest that copies the archive at `address`, and the name of the key to encrypt the copy with.
+
+    If `new_key` is None, a key is made in the key folder. Raise if the archive has the new key already.
+    """
     with nra_reader.open(address, key=old_key, allow_unauthenticated=allow_unauthenticated) as archive:
-        info, old = archive.info, archive.index.content.crypto.key
+        info = archive.info
+        current_key = archive.index.content.crypto.key
     if new_key is None:
         new_key = _key_of_this_run(output)
         fingerprint = load_key(new_key).fingerprint
         announce(
             f"The new key is {key_path(new_key)} (fingerprint {fingerprint}). Back it up: no other opens {output}."
         )
-    if old and old.fingerprint == load_key(new_key).fingerprint:
+    if current_key and current_key.fingerprint == load_key(new_key).fingerprint:
         raise UsageError(f"{address} has that key already. Make another with `nra-pipeline keygen NAME`.")
     return manifest_of_copy(address, info, old_key, allow_unauthenticated), new_key
 
 
 def manifest_of_copy(address: str, info: Info, key: str | None = None, allow_unauthenticated: bool = False) -> Manifest:
-    """For a build that writes an archive's samples again as they are."""
+    """Return the manifest of a build that writes an archive's samples again as they are."""
     source = SourceSettings(address, "archive", archive_key=key, allow_unauthenticated=allow_unauthenticated)
     return Manifest(
         name="pack",
@@ -52,7 +56,10 @@ def manifest_of_copy(address: str, info: Info, key: str | None = None, allow_una
 
 
 def _key_of_this_run(output: Path | str) -> str:
-    """Its name is kept in the work folder, so that only a run that was killed gets the same one again."""
+    """Make a new key for this output, and return its name.
+
+    The name is kept in the work folder, so that a run that was killed resumes with the same key, and no other run does.
+    """
     record = work_folder_of(output).path / "new-key"
     if not (record.exists() and key_path(record.read_text()).exists()):
         name = f"rekeyed-{os.urandom(6).hex()}"

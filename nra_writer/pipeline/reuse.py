@@ -20,6 +20,8 @@ ERRORS_TO_MEND = (UserCodeError, BrokenRuleError, SourceError, UsageError)
 
 
 class _UnfinishedRun(Struct):
+    """The record that a run keeps in its work folder until it has succeeded."""
+
     # The signature of the code that made the work in the folder. It is empty if no run may resume from that work.
     signature: str
     forced: bool
@@ -39,30 +41,37 @@ class Reuse(Struct, frozen=True):
 
     @property
     def is_forced(self) -> bool:
+        """Return whether `--force` was given, to this run or to an earlier one that has not finished."""
         return self.unfinished is not None and self.unfinished.forced
 
     @property
     def has_unknown_inputs(self) -> bool:
+        """Return whether the build runs code of the user's without `depends_on`, so that it may read any file."""
         return self.has_code and self.dependencies is None
 
     @property
     def allows_finished_work(self) -> bool:
+        """Return whether this run may keep what an earlier, finished build has made or published."""
         return not (self.is_forced or self.has_unknown_inputs)
 
     @property
     def resumes(self) -> bool:
+        """Return whether this run carries on from an unfinished run with the same code and dependencies."""
         return self.unfinished is not None and self.unfinished.signature == self.signature
 
     @property
     def starts_afresh(self) -> bool:
-        """Whether the work that lies in the work folder is discarded."""
+        """Return whether this run discards the work that lies in the work folder."""
         if self.unfinished is None:
             return self.has_unknown_inputs
         return not self.resumes
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        """Enclose the building of a plan. The caller holds the work folder's lock."""
+        """Enclose a build: first clear the work that may not be reused, and record that a run is unfinished.
+
+        Afterwards, raise if the dependencies changed meanwhile. The caller holds the work folder's lock.
+        """
         if self.starts_afresh:
             for folder in (self.work.parts, self.work.first_pass, self.work.volumes):
                 self.work.clear(folder)
@@ -81,6 +90,7 @@ class Reuse(Struct, frozen=True):
             self._discard_work()
 
     def _require_unchanged_dependencies(self) -> None:
+        """Raise if a file in `depends_on` changed during the build, and keep the next run from resuming its work."""
         if self.dependencies is None:
             return
         try:
@@ -90,12 +100,14 @@ class Reuse(Struct, frozen=True):
             raise
 
     def _discard_work(self) -> None:
+        """Record that no run may resume from the work in the folder. The next run deletes that work."""
         # An error here must not hide the one that ended the run.
         with suppress(NraError, OSError):
             _save(self.work, _UnfinishedRun("", self.is_forced))
 
 
 def read_reuse(work: WorkFolder, signature: str, has_code: bool, dependencies: Dependencies | None) -> Reuse:
+    """Return what a run with this code may reuse, given the record that an unfinished run left in `work`, if any."""
     return Reuse(work, signature, has_code, dependencies, work.load(work.run_record, _UnfinishedRun))
 
 
@@ -107,7 +119,7 @@ def force_next_run(work: WorkFolder) -> None:
 
 
 def is_work_discarded(work: WorkFolder) -> bool:
-    """Whether the last run in this local folder left work from which no run may resume."""
+    """Return whether the last run in this local folder left work from which no run may resume."""
     record = work.load(work.run_record, _UnfinishedRun)
     return record is not None and not record.signature
 

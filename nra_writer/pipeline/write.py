@@ -56,6 +56,7 @@ def write(
     splits = _splits(samples, split)
 
     def list_shards(scratch: Path) -> Listing:
+        """List the caller's samples as shards, and settle which field is the label."""
         listing = python.list_samples(splits, scratch, is_transformed=transform is not None)
         if label is not False:
             listing.label_field = label or views.label_field_of(splits.values()) or _usual_label(listing)
@@ -79,6 +80,7 @@ def write(
 
 
 def _splits(samples: Any, split: str | None) -> dict[str | None, Any]:
+    """Return the caller's samples by split name, whether they are an archive, a dict of splits or one collection."""
     if isinstance(samples, Samples):
         return views.by_split(samples, split)
     if not isinstance(samples, Mapping):
@@ -92,17 +94,28 @@ def _splits(samples: Any, split: str | None) -> dict[str | None, Any]:
             f"A split's name has letters, digits, `_`, `.` and `-`. Rename: {list(samples)!r:.200}"
         ) from None
     splits: dict[str | None, Any] = {}
-    for name, part in zip(names, samples.values(), strict=True):
-        splits |= views.by_split(part, name) if isinstance(part, Samples) else {name: part}
+    for name, split_samples in zip(names, samples.values(), strict=True):
+        if isinstance(split_samples, Samples):
+            splits |= views.by_split(split_samples, name)
+        else:
+            splits[name] = split_samples
     return splits
 
 
 def _usual_label(listing: Listing) -> str:
-    classes = [name for name, feature in listing.features.items() if feature.get("type") == "label"]
-    return classes[0] if classes and "label" not in classes else "label"
+    """Return the field to take as the label: `label`, unless only other fields have the label type.
+
+    Then it is the first.
+    """
+    label_fields = [name for name, feature in listing.features.items() if feature.get("type") == "label"]
+    return label_fields[0] if label_fields and "label" not in label_fields else "label"
 
 
 def _require_label(listing: Listing, *, is_named: bool) -> None:
+    """Check that the first sample has the label field.
+
+    If not, raise if the user asked for a label, or else unset it.
+    """
     fields = fields_of(python.first_value(listing), listing.shards[0].name.rpartition(" ")[2])
     if listing.label_field not in fields:
         if is_named:

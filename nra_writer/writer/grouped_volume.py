@@ -14,7 +14,7 @@ from nra_writer.writer.volume import Overview, Placement, VolumeWriter, repeated
 
 
 class GroupedVolumeWriter(VolumeWriter):
-    """Its base counts groups as samples, until `finish` puts the rows in their place."""
+    """A VolumeWriter for grouped rows. The base class counts groups as samples, until `finish` counts the rows."""
 
     def __init__(self, output: Output, number: int, naming: Naming, opaque_names: bool) -> None:
         super().__init__(output, number, naming, opaque_names)
@@ -23,13 +23,18 @@ class GroupedVolumeWriter(VolumeWriter):
         self._row_names = HashSet()
 
     def add_part(self, table: PartTable, placement: Placement) -> Iterator[Described]:
-        """It describes no sample, since the part has its rows' statistics in columns."""
-        rows, first = table.grouped_rows(), self._rows.totals.samples
+        """Index a part's groups, and count its rows.
+
+        It describes no sample, since the part has its statistics in columns.
+        """
+        rows = table.grouped_rows()
+        first = self._rows.totals.samples
         if any(series.stem is None for series, _ in rows.series):
             name_hash = self._output.crypto.name_hash
             for row, key in rows.keys.items():
                 if not self._row_names.add(name_hash(key), (first + row).to_bytes(4)):
                     raise repeated("samples have the key", key)
+        # The base class indexes the groups only as its descriptions are consumed.
         deque(super().add_part(table, placement), maxlen=0)
         self._series += rows.series
         self._rows.totals.samples += table.samples
@@ -40,10 +45,14 @@ class GroupedVolumeWriter(VolumeWriter):
         return iter(())
 
     def finish(self, overview: Overview | None) -> tuple[Head, Volume]:
-        self.contents.totals.samples, self._names = self._rows.totals.samples, self._row_names
-        self.contents.runs, self.contents.fields = self._rows.runs, self._rows.fields
+        """Replace the groups' counts and names with those of the rows, and finish the volume."""
+        self.contents.totals.samples = self._rows.totals.samples
+        self.contents.runs = self._rows.runs
+        self.contents.fields = self._rows.fields
+        self._names = self._row_names
         return super().finish(overview)
 
     def _more_tables(self) -> dict[str, Table]:
+        """Write the table of groups: one page that lists every series, and then a page with each series' layout."""
         contents = [[series for series, _ in self._series], *(layout for _, layout in self._series)]
         return {GROUPS: self._output.add_table(GROUPS, contents)}

@@ -39,17 +39,24 @@ _ADVICE = "Store each sample as files of its own: leave out `--rows grouped`, or
 
 
 class GroupWriter:
-    """With `computes_keys`, every key is `[SPLIT/][CLASS/]STEM-NUMBER`, and no two have one split, stem and number."""
+    """Writes a shard's samples as lines of JSON, in groups of about 16 KiB that are each stored as one file.
+
+    With `computes_keys`, every key is `[SPLIT/][CLASS/]STEM-NUMBER`, and no two have the same split, stem and number.
+    Such keys are not stored. A series is a stretch of rows with one stem and rising numbers.
+    """
 
     def __init__(
         self, write: WriteBlocks, crypto: Crypto, split: str | None, naming: Naming, kind: str, computes_keys: bool
     ) -> None:
         self._part = PartWriter(write, crypto, split, naming, threads=1)
-        self._naming, self._folder = naming, f"{split}/" if split else ""
-        self._computes_keys, self._value_kinds = computes_keys, _VALUES_IN_FILES.get(kind, ())
+        self._naming = naming
+        self._folder = f"{split}/" if split else ""
+        self._computes_keys = computes_keys
+        self._value_kinds = _VALUES_IN_FILES.get(kind, ())
         # The counts of duplicates need no more than a fast hash. Whatever drops a sample compares BLAKE3.
         self._seed = int.from_bytes(crypto.chunk_hash(b"rows")[:8])
-        self._contents, self._rows = Contents(), GroupedRows()
+        self._contents = Contents()
+        self._rows = GroupedRows()
         self._labels: dict[Label, int] = {}
         self._keys: set[str] = set()
         self._digests = bytearray()
@@ -57,8 +64,9 @@ class GroupWriter:
         self._start_series(None, 0)
 
     def add(self, sample: Sample) -> str | None:
-        """Store a sample, or give the reason why it cannot be stored."""
-        key, name = sample.key, self._naming.label_field
+        """Store a sample as one line and return None, or return the reason why it cannot be stored."""
+        key = sample.key
+        label_field = self._naming.label_field
         try:
             require_storable_names(sample)
             fields = {
@@ -71,16 +79,19 @@ class GroupWriter:
             return str(error)
         if key in self._keys:
             return "an earlier sample has the same key"
-        label, compared = None, fields
-        if name in fields and (fields[name] is None or values.fits_the_index(fields[name])):
-            label = fields[name]
+        label = None
+        # These are the fields by which duplicate rows are found. An empty row gets a digest of zeros.
+        compared = fields
+        if label_field in fields and (fields[label_field] is None or values.fits_the_index(fields[label_field])):
+            label = fields[label_field]
             if self._naming.label_in_ids and len(fields) > 1:
-                compared = {field: value for field, value in fields.items() if field != name}
+                compared = {field: value for field, value in fields.items() if field != label_field}
         content = line if compared is fields else values.encode_values(compared)
         is_empty = len(compared) < 2 and all(type(value) is str and not value for value in compared.values())
         self._digests += bytes(_DIGEST_BYTES) if is_empty else xxh3_128_digest(content, self._seed)[:_DIGEST_BYTES]
-        number = self._number(key, label) if self._computes_keys else 0
+        number = self._enter_row(key, label) if self._computes_keys else 0
         if not self._computes_keys or key != self._series.key(self._class_folder(label), number):
+            # A reader could not compute this key, so the line holds it.
             self._rows.keys[len(self._rows.label_codes)] = key
             self._keys.add(key)
             line = values.encode_values({KEY_FIELD: key} | fields)
@@ -90,43 +101,46 @@ class GroupWriter:
         return None
 
     def add_batch(self, rows: Rows) -> bool:
-        """False, with nothing stored, if some row needs the care that `add` takes."""
-        name, count = self._naming.label_field, len(rows)
-        labels = rows.fields.get(name, ()) if name is not None else ()
+        """Store a batch of rows column by column, with the same result as `add` for each, and return True.
+
+        Return False, with nothing stored, if some row needs the checks of `add`.
+        """
+        label_field = self._naming.label_field
+        count = len(rows)
+        labels = rows.fields.get(label_field, ()) if label_field is not None else ()
         types = {field: set(map(type, column)) for field, column in rows.fields.items()}
         if not all(map(_is_plain, rows.fields.values(), types.values())) or not self._computes_keys:
             return False
         # True and 1.0 would pass for the label 1.
-        if labels and not types[str(name)] <= {int, str, type(None)}:
+        if labels and not types[str(label_field)] <= {int, str, type(None)}:
             return False
-        distinct = dict.fromkeys(labels or [None])
+        distinct_labels = dict.fromkeys(labels or [None])
         compared = dict(rows.fields)
         if labels and self._naming.label_in_ids and len(compared) > 1:
-            del compared[str(name)]
-        if rows.label != (name if labels else None) or not all(
-            label is None or values.fits_the_index(label) for label in distinct
-        ):
+            del compared[str(label_field)]
+        expected_label_field = label_field if labels else None
+        if rows.label != expected_label_field:
+            return False
+        if not all(label is None or values.fits_the_index(label) for label in distinct_labels):
             return False
         try:
-            lines = _encoded(rows.fields)
-            contents = lines if len(compared) == len(rows.fields) else _encoded(compared)
+            lines = _encode_rows(rows.fields)
+            contents = lines if len(compared) == len(rows.fields) else _encode_rows(compared)
         except ValueError:
             return False
-        self._go_to(rows.stem, rows.first)
-        folders = [(label, rows.class_folder(label)) for label in distinct if label is not None]
+        self._continue_or_start_series(rows.stem, rows.first)
+        folders = [(label, rows.class_folder(label)) for label in distinct_labels if label is not None]
         if any(self._class_folders.get(label, folder) != folder for label, folder in folders):
             return False
         self._class_folders.update(folders)
 
-        hashed = map(xxh3_128_digest, contents, repeat(self._seed))
-        digests = b"".join(map(itemgetter(slice(_DIGEST_BYTES)), hashed))
-        if len(compared) == 1:
-            empty = xxh3_128_digest(values.encode_values(dict.fromkeys(compared, "")), self._seed)
-            digests = digests.replace(empty[:_DIGEST_BYTES], bytes(_DIGEST_BYTES))
-        self._digests += digests
-        for label in distinct:
+        self._digests += self._digests_of(contents, list(compared))
+        for label in distinct_labels:
             self._labels.setdefault(label, len(self._labels))
-        self._rows.label_codes += map(self._labels.__getitem__, labels) if labels else [self._labels[None]] * count
+        if labels:
+            self._rows.label_codes += map(self._labels.__getitem__, labels)
+        else:
+            self._rows.label_codes += [self._labels[None]] * count
         self._count_shapes()
         for field, column in rows.fields.items():
             present = count - column.count(None) if type(None) in types[field] else count
@@ -137,100 +151,156 @@ class GroupWriter:
         return True
 
     def finish(self) -> PartTable:
+        """Close the last group, and return the part's table, which also holds the rows' labels and digests."""
         self._close_series()
         self._count_shapes()
-        table, rows = self._part.finish(), self._rows
-        rows.fields, rows.labels, rows.digests = self._contents.fields, list(self._labels), bytes(self._digests)
-        table.samples, table.grouped = len(rows.label_codes), msgspec.Raw(msgspec.msgpack.encode(rows))
+        rows = self._rows
+        rows.fields = self._contents.fields
+        rows.labels = list(self._labels)
+        rows.digests = bytes(self._digests)
+        table = self._part.finish()
+        table.samples = len(rows.label_codes)
+        table.grouped = msgspec.Raw(msgspec.msgpack.encode(rows))
         return table
 
+    def _digests_of(self, encoded_rows: list[bytes], fields: list[str]) -> bytes:
+        """Return the rows' digests, joined. A row whose only field is an empty text gets zeros, as in `add`."""
+        hashes = map(xxh3_128_digest, encoded_rows, repeat(self._seed))
+        digests = b"".join(map(itemgetter(slice(_DIGEST_BYTES)), hashes))
+        if len(fields) == 1:
+            empty = xxh3_128_digest(values.encode_values(dict.fromkeys(fields, "")), self._seed)
+            digests = digests.replace(empty[:_DIGEST_BYTES], bytes(_DIGEST_BYTES))
+        return digests
+
     def _value_of(self, blob: Blob, key: str) -> Any:
-        if blob.kind in self._value_kinds and isinstance(content := blob.content, bytes):
+        """Return the text, array or bytes that a file stands for.
+
+        Raise for a real file, which a grouped row cannot hold.
+        """
+        content = blob.content
+        if blob.kind in self._value_kinds and isinstance(content, bytes):
+            if blob.kind == "tensor":
+                return values.decode_array(content)
             if blob.kind != "text":
-                return values.decode_array(content) if blob.kind == "tensor" else content
-            if (text := decode_text(content)).encode() == content:
+                return content
+            text = decode_text(content)
+            if text.encode() == content:
                 return text
         raise UsageError(
             f"Grouped rows hold only values, and the sample {key!r} has the {blob.kind} file {blob.id!r}. {_ADVICE}"
         )
 
     def _count_shapes(self) -> None:
+        """Count the fields of the samples that `add` has stored since the last call."""
         for shape, count in self._shapes.items():
             for name, kind in shape:
                 self._contents.add_field(name, kind, 0 if kind == "null" else count)
         self._shapes.clear()
 
-    def _number(self, key: str, label: Label) -> int:
-        if not (key.startswith(self._folder) and (parts := groups.stem_and_number(key))):
+    def _enter_row(self, key: str, label: Label) -> int:
+        """Return the row number in a key, after moving to the key's series and recording its label's class folder."""
+        stem_and_number = groups.stem_and_number(key) if key.startswith(self._folder) else None
+        if not stem_and_number:
             raise BuildError(f"The key {key!r} has no row number, so it cannot be computed. {_ADVICE}")
-        self._go_to(*parts)
+        stem, number = stem_and_number
+        self._continue_or_start_series(stem, number)
         if label is not None:
             self._class_folders.setdefault(label, key.removeprefix(self._folder).rpartition("/")[0])
-        return parts[1]
+        return number
 
     def _class_folder(self, label: Label) -> str:
+        """Return the folder that the keys of this label's rows have in the open series."""
         return "" if label is None else self._class_folders[label]
 
-    def _go_to(self, stem: str, number: int) -> None:
-        if stem != self._series.stem or number < self._end:
+    def _continue_or_start_series(self, stem: str, number: int) -> None:
+        """Start a new series, unless the row with this stem and number can follow the rows of the open one."""
+        if stem != self._series.stem or number < self._next_number:
             self._close_series()
             self._start_series(stem, number)
 
     def _start_series(self, stem: str | None, first: int) -> None:
-        self._series, self._end = Series(0, 0, self._folder, stem, first), first
+        """Open an empty series whose rows are numbered from `first`. `stem` is None if its keys are stored."""
+        self._series = Series(0, 0, self._folder, stem, first)
+        self._next_number = first
         self._layout = SeriesLayout()
         self._class_folders: dict[int | str, str] = {}
         # The group that is open, and the key that names it.
         self._lines: list[bytes] = []
-        self._size, self._name = 0, ""
+        self._group_bytes = 0
+        self._group_name = ""
 
     def _close_series(self) -> None:
+        """Close the open group, and record the open series with its layout, unless it has no rows."""
         self._close_group()
-        layout, known = self._layout, self._series
+        layout = self._layout
+        opened = self._series
         if layout.sizes:
-            layout.class_folders = [pair for pair in self._class_folders.items() if pair[1] != str(pair[0])]
-            series = Series(sum(layout.sizes), len(layout.sizes), known.folder, known.stem, known.first, self._end)
+            # A folder that is spelt like its label need not be stored.
+            layout.class_folders = [
+                (label, folder) for label, folder in self._class_folders.items() if folder != str(label)
+            ]
+            series = Series(
+                sum(layout.sizes), len(layout.sizes), opened.folder, opened.stem, opened.first, self._next_number
+            )
             self._rows.series.append((series, layout))
 
     def _add_lines(self, lines: Sequence[bytes], number: int) -> None:
-        """A group ends with the line that takes it to its size, not counting line ends."""
+        """Add the lines of consecutive rows, the first of which has this number, and close each group as it fills.
+
+        A group ends with the line that takes it to its size, not counting line ends.
+        """
         if self._computes_keys:
-            runs, passed = self._layout.runs, number - self._end
-            earlier = runs.pop() if runs and not passed else (passed, 0)
-            runs.append((earlier[0], earlier[1] + len(lines)))
-            self._end = number + len(lines)
-        ends, start = list(accumulate(map(len, lines), initial=0)), 0
+            # Each pair is a count of row numbers that were skipped, and a count of the rows that follow them.
+            stretches = self._layout.runs
+            skipped = number - self._next_number
+            earlier_rows = 0
+            if stretches and not skipped:
+                skipped, earlier_rows = stretches.pop()
+            stretches.append((skipped, earlier_rows + len(lines)))
+            self._next_number = number + len(lines)
+        ends = list(accumulate(map(len, lines), initial=0))
+        start = 0
         while start < len(lines):
             if not self._lines:
-                self._name = self._name_of_group(number + start)
-            end = min(bisect_left(ends, ends[start] + GROUP_BYTES - self._size, start), len(lines))
+                self._group_name = self._name_of_group(number + start)
+            end = min(bisect_left(ends, ends[start] + GROUP_BYTES - self._group_bytes, start), len(lines))
             if len(lines[end - 1]) > MAX_ROW_BYTES:
                 raise UsageError(
-                    f"A row in the group {self._name!r} has {format_size(len(lines[end - 1]))}, and a grouped row "
-                    f"holds {MAX_ROW_BYTES // MiB} MiB. {_ADVICE}"
+                    f"A row in the group {self._group_name!r} has {format_size(len(lines[end - 1]))}, and a grouped "
+                    f"row holds {MAX_ROW_BYTES // MiB} MiB. {_ADVICE}"
                 )
             self._lines += lines[start:end]
-            self._size += ends[end] - ends[start]
-            if self._size >= GROUP_BYTES:
+            self._group_bytes += ends[end] - ends[start]
+            if self._group_bytes >= GROUP_BYTES:
                 self._close_group()
             start = end
 
     def _name_of_group(self, number: int) -> str:
+        """Return the name of a new group, which comes from the key of its first row. That row has this number."""
         if self._computes_keys:
             return self._series.key("", number)
         return groups.id_stem(self._rows.keys[len(self._rows.label_codes) - 1], self._folder, self._naming)
 
     def _close_group(self) -> None:
+        """Store the open group's lines as one file in a block of its own, if it has any."""
         if self._lines:
             self._layout.sizes.append(len(self._lines))
             content = b"\n".join([*self._lines, b""])
-            if not self._part.add_unshared(self._name, VALUES, GROUP_KIND, self._name + GROUP_EXTENSION, content):
-                raise UsageError(f"Two groups would be named {self._name!r}. Rename one of the samples with that key.")
-            self._lines, self._size = [], 0
+            if not self._part.add_unshared(
+                self._group_name, VALUES, GROUP_KIND, self._group_name + GROUP_EXTENSION, content
+            ):
+                raise UsageError(
+                    f"Two groups would be named {self._group_name!r}. Rename one of the samples with that key."
+                )
+            self._lines = []
+            self._group_bytes = 0
 
 
 def _is_plain(column: Iterable[Any], types: set[type]) -> bool:
-    """Whether JSON has a form for every value."""
+    """Return whether JSON can hold every value of a column as it is. `types` are the types of those values.
+
+    Floats must be finite, and may be mixed only with None.
+    """
     if not types <= _PLAIN_TYPES.keys():
         return False
     if float in types and types - {float, type(None)}:
@@ -238,13 +308,17 @@ def _is_plain(column: Iterable[Any], types: set[type]) -> bool:
     return float not in types or next(filterfalse(math.isfinite, filter(None, column)), None) is None
 
 
-def _encoded(fields: dict[str, list[Any]]) -> list[bytes]:
+def _encode_rows(fields: dict[str, list[Any]]) -> list[bytes]:
+    """Return a line of JSON for each row of these columns."""
     return list(map(msgspec.json.Encoder().encode, map(_row_type(tuple(fields)), *fields.values())))
 
 
 @lru_cache(maxsize=16)
 def _row_type(names: tuple[str, ...]) -> type[msgspec.Struct]:
-    """Raises ValueError for names that need escaping, a tag or a check."""
+    """Return a Struct class that msgspec encodes as a JSON object with these field names.
+
+    Raise ValueError for names that need escaping, a tag or a check, which only `GroupWriter.add` gives them.
+    """
     if not 0 < len(names) <= MAX_FIELDS or any(
         name[:1] in ("", "$") or name == KEY_FIELD or not name.isprintable() or len(name) > 1000 for name in names
     ):

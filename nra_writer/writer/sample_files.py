@@ -14,8 +14,13 @@ Shape = tuple[tuple[str, str], ...]
 
 
 def files_of(sample: Sample, naming: Naming) -> tuple[Label, list[tuple[str, Blob]], Shape]:
-    """The label for the index, each file with its field, and the shape. Raises ValueError if it cannot be stored."""
-    key, label_field = sample.key, naming.label_field
+    """Return a sample's label for the index, the files that store it, each with its field, and its shape.
+
+    A file stays a file, an array becomes a .npy file, and all other values share one text or JSON file. Raise
+    ValueError if the sample cannot be stored.
+    """
+    key = sample.key
+    label_field = naming.label_field
     label: Label = None
     files: list[tuple[str, Blob]] = []
     plain: dict[str, Any] = {}
@@ -58,7 +63,9 @@ def files_of(sample: Sample, naming: Naming) -> tuple[Label, list[tuple[str, Blo
 
 
 def require_storable_names(sample: Sample) -> None:
-    key, fields = sample.key, sample.fields
+    """Raise ValueError if the format cannot hold a sample's key, its field names or its number of fields."""
+    key = sample.key
+    fields = sample.fields
     if not (key.isascii() and 0 < len(key) <= MAX_NAME_BYTES):
         _require_storable(key, "key")
     if len(fields) > MAX_FIELDS:
@@ -71,6 +78,10 @@ def require_storable_names(sample: Sample) -> None:
 
 
 def _require_storable(name: str, what: str) -> None:
+    """Raise ValueError unless `name` is valid UTF-8 of a length that the format holds.
+
+    `what` names it in the message.
+    """
     try:
         length = len(name.encode())
     except UnicodeEncodeError:
@@ -80,14 +91,17 @@ def _require_storable(name: str, what: str) -> None:
 
 
 def _file_of_values(key: str, plain: dict[str, Any], others: list[tuple[str, Blob]]) -> tuple[str, Blob]:
+    """Return the field and the file that hold a sample's plain values: .txt for a lone text, and otherwise JSON."""
     if len(plain) == 1:
         ((name, text),) = plain.items()
-        if (content := values.as_text_file(name, text)) is not None:
+        content = values.as_text_file(name, text)
+        if content is not None:
             return name, Blob("text", _free_id(key, ".txt", others), content)
     return VALUES, Blob("json", _free_id(key, ".json", others), values.encode_values(plain))
 
 
 def _free_id(key: str, extension: str, others: list[tuple[str, Blob]]) -> str:
+    """Return the key plus the extension as a file id. `.fields` goes between them until no other file has that id."""
     while others and any(blob.id == key + extension for _, blob in others):
         extension = ".fields" + extension
     return key + extension

@@ -63,14 +63,21 @@ class Overview(Struct):
 
 
 class VolumeWriter:
+    """Writes one volume's index and stock manifest, from the tables of its parts in order."""
+
     def __init__(self, output: Output, number: int, naming: Naming, opaque_names: bool) -> None:
         self.contents = Contents()
-        # For the table of names, here and in the root.
+        # The sorted rows of the table of names, which `finish` sets. The root's table is made from them too.
         self.name_rows = b""
-        self._output, self._number, self._naming, self._opaque_names = output, number, naming, opaque_names
+        self._output = output
+        self._number = number
+        self._naming = naming
+        self._opaque_names = opaque_names
         self._manifest = output.new_manifest()
-        self._names, self._listed_chunks, self._ids = HashSet(), HashSet(), HashSet()
-        # What belongs to the page that is open.
+        self._names = HashSet()
+        self._listed_chunks = HashSet()
+        self._ids = HashSet()
+        # These four lists hold what belongs to the open page.
         self._chunks: list[Chunk] = []
         self._files: list[StockFile] = []
         self._entries: list[Entry] = []
@@ -81,8 +88,12 @@ class VolumeWriter:
         self._rejects: list[Rejected] = []
 
     def add_part(self, table: PartTable, placement: Placement) -> Iterator[Described]:
-        """Index a part's samples, as the caller takes their descriptions."""
-        totals, name_hash = self.contents.totals, self._output.crypto.name_hash
+        """Add a part's samples to the index, and yield a description of each. Raise for a repeated key or file name.
+
+        The work is done only as the caller iterates, so the caller must take every description.
+        """
+        totals = self.contents.totals
+        name_hash = self._output.crypto.name_hash
         extents = dict(placement.moved)
         rows = table.rows()
         # A small file may equal a photo of an earlier volume. It is in a shared block here all the same.
@@ -90,10 +101,12 @@ class VolumeWriter:
         if placement.dropped_rows:
             rows = [sample for row, sample in enumerate(rows) if row not in placement.dropped_rows]
         for row, sample in enumerate(rows, totals.samples):
-            key, position = sample.key, row.to_bytes(4)
+            key = sample.key
+            position = row.to_bytes(4)
             if not self._names.add(name_hash(key), position):
                 raise repeated("samples have the key", key)
-            files, described = [], []
+            files = []
+            described = []
             facts: list[Facts] = []
             for file in sample.files:
                 if not self._ids.add(xxh3_128_digest(file.id.encode())[:12]):
@@ -109,7 +122,9 @@ class VolumeWriter:
                     file_extents, size = self._add_file(file, table, placement.block_offsets, extents)
                     facts.append(file.facts)
                 name = file.id.removeprefix(key)
-                if not (follows_key := name != file.id and names.is_extension(name)):
+                # An id that is the key plus an extension is stored as that extension alone.
+                follows_key = name != file.id and names.is_extension(name)
+                if not follows_key:
                     name = file.id
                     # The prefix keeps an id apart from a key that is spelt the same.
                     self._names.add(name_hash("\0" + name), position)
@@ -123,17 +138,21 @@ class VolumeWriter:
                 self._close_page()
             yield Described(key, table.split, sample.label, described)
         totals.samples += len(rows)
-        self._add_up(table, placement, Counter([sample.shape for sample in rows]))
+        self._add_totals(table, placement, Counter([sample.shape for sample in rows]))
 
     def finish(self, overview: Overview | None) -> tuple[Head, Volume]:
-        """With an overview, this volume is the whole archive."""
+        """Write the index's tables and finish the file. Return its head, and its record for a root file.
+
+        `overview` is given only if this volume is the whole archive.
+        """
         output = self._output
         self._close_page()
         del self._ids, self._listed_chunks
         self.name_rows = self._names.sorted_rows(names.ROW_BYTES)
-        rejects = (overview.rejects if overview else []) + self._rejects
+        overview = overview or Overview()
+        rejects = overview.rejects + self._rejects
         self.contents.totals.rejected = len(rejects)
-        self.contents.totals.dropped += overview.dropped if overview else 0
+        self.contents.totals.dropped += overview.dropped
         tables = {
             "entries": self._write_pages("entries"),
             "facts": self._write_pages("facts") if self._has_facts else Table(),
@@ -141,25 +160,35 @@ class VolumeWriter:
             "rejects": _add_rejects(output, rejects),
             **self._more_tables(),
         }
-        features = overview.features if overview else {}
-        descriptor = Descriptor(self.contents, tables, self._naming, features, self._number)
+        descriptor = Descriptor(self.contents, tables, self._naming, overview.features, self._number)
         head = output.finish(descriptor, self._manifest, self._opaque_names)
         return head, head.as_volume(descriptor)
 
     def _add_file(
-        self, file: PartFile, table: PartTable, offsets: list[int], known: dict[int, Extent]
+        self, file: PartFile, table: PartTable, block_offsets: list[int], chunk_extents: dict[int, Extent]
     ) -> tuple[list[Extent], int]:
-        extents, hashes, size, new_bytes = [], [], 0, 0
+        """List a file in the stock manifest, count its bytes as new or duplicate, and return its extents and its size.
+
+        `block_offsets` are where the part's blocks lie in the volume. `chunk_extents` holds the chunks that have a
+        place already, by number, and gains this file's new ones.
+        """
+        extents = []
+        hashes = []
+        size = new_bytes = 0
         for number in file.chunks:
             digest, block, start, length = table.chunks[number]
-            hashes.append(spelt := digest.hex())
-            if number not in known:
-                offset, stored = offsets[block], table.block_sizes[block]
-                known[number] = Extent(self._number, offset, stored, table.block_checks[block], start, length)
+            hex_digest = digest.hex()
+            hashes.append(hex_digest)
+            if number not in chunk_extents:
+                offset = block_offsets[block]
+                stored_size = table.block_sizes[block]
+                chunk_extents[number] = Extent(
+                    self._number, offset, stored_size, table.block_checks[block], start, length
+                )
                 new_bytes += length
                 if self._listed_chunks.add(digest[:16]):
-                    self._chunks.append(Chunk(spelt, offset, stored, length, start, table.block_crcs[block]))
-            extents.append(known[number])
+                    self._chunks.append(Chunk(hex_digest, offset, stored_size, length, start, table.block_crcs[block]))
+            extents.append(chunk_extents[number])
             size += length
         if new_bytes:
             self.contents.totals.unique_bytes += new_bytes
@@ -169,12 +198,16 @@ class VolumeWriter:
         self._files.append(StockFile(stock_id, size, hashes))
         return extents, size
 
-    def _add_up(self, table: PartTable, placement: Placement, shapes: Counter[int]) -> None:
+    def _add_totals(self, table: PartTable, placement: Placement, shapes: Counter[int]) -> None:
+        """Add a part's counts, rejects, split and fields to the volume's.
+
+        `shapes` counts its stored samples by shape.
+        """
         totals = self.contents.totals
         totals.tensors += table.tensors
         totals.dropped += table.dropped + len(placement.dropped_rows)
         totals.block_bytes += sum(
-            size for size, at in zip(table.block_sizes, placement.block_offsets, strict=True) if at
+            size for size, offset in zip(table.block_sizes, placement.block_offsets, strict=True) if offset
         )
         self._rejects += table.rejects
         self.contents.add_run(table.split, shapes.total())
@@ -184,14 +217,17 @@ class VolumeWriter:
         require_few_fields(self.contents)
 
     def _more_tables(self) -> dict[str, Table]:
+        """Write and return any further tables of the index. A subclass overrides this."""
         return {}
 
     def _write_pages(self, table: str) -> Table:
+        """Copy a table's sealed pages from their temporary file into the index, and return where they lie."""
         file, sizes = self._pages[table]
         file.seek(0)
         return pages.write_table(map(file.read, sizes), self._output.append)
 
     def _close_page(self) -> None:
+        """Seal the open pages of entries and facts into temporary files, and list their files in the stock manifest."""
         if self._entries:
             self._has_facts = self._has_facts or any(map(any, self._facts))
             for table, content in (("entries", self._entries), ("facts", self._facts)):
@@ -209,8 +245,12 @@ def write_root(
     opaque_names: bool,
     shared: Places,
 ) -> tuple[Head, Contents]:
-    """Each volume comes with its contents and its file of name rows. Raises RepeatedName."""
-    contents, name_files = Contents(), []
+    """Write the root file of an archive with several volumes, and return its head and the whole archive's contents.
+
+    Each volume comes with its contents and its file of name rows. Raise RepeatedName if two volumes share a name.
+    """
+    contents = Contents()
+    name_files = []
     for _, volume_contents, name_file in volumes:
         name_files.append((name_file, contents.totals.samples))
         contents.add(volume_contents)
@@ -218,7 +258,7 @@ def write_root(
     contents.totals.dropped += overview.dropped
     records = [volume for volume, _, _ in volumes]
     output.list_volumes(b"".join(VOLUME_LINK.pack(volume.digest, volume.size) for volume in records))
-    # Version 1 has no place for a number, not even a nil.
+    # Format version 1 has no place for a volume's number, which is the last field, not even for a nil.
     rows = [astuple(volume)[:-1] if volume.number is None else volume for volume in records]
     tables = {
         "volumes": output.add_table("volumes", [rows]),
@@ -236,6 +276,7 @@ def write_root(
 
 
 def require_few_fields(contents: Contents) -> None:
+    """Raise if the samples together have more distinct fields than the format holds."""
     if len(contents.fields) > MAX_FIELDS:
         raise BrokenRuleError(
             f"The samples have more than {MAX_FIELDS:,} different fields, such as {next(reversed(contents.fields))!r}. "
@@ -245,9 +286,11 @@ def require_few_fields(contents: Contents) -> None:
 
 
 def repeated(what: str, name: str) -> BrokenRuleError:
+    """Return the error for a key or a file name that occurs twice. `what` is such as `samples have the key`."""
     return BrokenRuleError(f"Two {what} {name!r}. {UNIQUE_KEYS_ADVICE}")
 
 
 def _add_rejects(output: Output, rejects: list[Rejected]) -> Table:
+    """Append the table of rejected samples to the index, and return where it lies."""
     starts = range(0, len(rejects), _REJECTS_PER_PAGE)
     return output.add_table("rejects", (rejects[start : start + _REJECTS_PER_PAGE] for start in starts))

@@ -17,6 +17,7 @@ _RETRY_DELAYS = "2,10,30,90,300"
 
 
 def retry_delays() -> tuple[float, ...]:
+    """Return the seconds to wait before each retry of a step, from NRA_RETRY_DELAYS or the default."""
     text = os.environ.get("NRA_RETRY_DELAYS", "").strip() or _RETRY_DELAYS
     try:
         delays = tuple(float(part) for part in text.replace(",", " ").split())
@@ -38,15 +39,24 @@ class Attempts(Generic[T]):
         stop: threading.Event,
         warn: Callable[[str], object] = lambda text: None,
     ) -> None:
-        self.label, self._attempt, self._delays, self._stop, self._warn = label, attempt, delays, stop, warn
+        self.label = label
+        self._attempt = attempt
+        self._delays = delays
+        self._stop = stop
+        self._warn = warn
         self.failures: list[TransientError] = []
         self.value: T
 
     @property
     def is_spent(self) -> bool:
+        """Return whether the first try and every retry have failed."""
         return len(self.failures) > len(self._delays)
 
     def run_once(self) -> None:
+        """Try the step once, and keep its result in `value`. A transient failure is recorded and raised.
+
+        A retry first waits for its delay, with some jitter, and raises CancelledError if `stop` is set meanwhile.
+        """
         if self.failures:
             delay = self._delays[len(self.failures) - 1] * random.SystemRandom().uniform(1, 1.25)
             self._warn(f"{self.label}: {self.failures[-1]} Trying again in {format_duration(delay)}.")
@@ -61,6 +71,7 @@ class Attempts(Generic[T]):
             raise explain_os_error(error) from error
 
     def run(self) -> T:
+        """Try the step until it succeeds, and return its result. The last try's transient failure is raised."""
         for _ in self._delays:
             with suppress(TransientError):
                 self.run_once()

@@ -41,18 +41,21 @@ class BucketWorkFolder(WorkFolder, frozen=True):
     has_limited_room: ClassVar[bool] = False
 
     def sizes(self, folder: Path) -> dict[Path, int]:
+        """Return the size of each file that the bucket has in `folder`, as it is when unsealed."""
         objects, _ = bucket.list_folder(self._object(folder))
         if self.key_fingerprint:
             return {folder / name: sealing.content_size(listed.size) for name, listed in objects.items()}
         return {folder / name: listed.size for name, listed in objects.items()}
 
     def local_copies(self, paths: Iterable[Path]) -> list[Path]:
+        """Download these files from the bucket into the mirror, and return their paths."""
         paths = list(paths)
         bucket.side_by_side(self._refresh, paths)
         return paths
 
     @contextmanager
     def writing(self, path: Path) -> Iterator[None]:
+        """Upload the file at `path` once the block has written it."""
         yield
         self.upload([path])
 
@@ -71,6 +74,7 @@ class BucketWorkFolder(WorkFolder, frozen=True):
                 self._upload(path, self._object(path))
 
     def remove(self, paths: Iterable[Path]) -> None:
+        """Delete these files from the mirror and from the bucket."""
         paths = list(paths)
         super().remove(paths)
         self._delete([self._object(path) for path in paths])
@@ -95,6 +99,7 @@ class BucketWorkFolder(WorkFolder, frozen=True):
         self._remove_unsealed()
 
     def why_unseen(self) -> str:
+        """Return why a worker does not see the coordinator's probe file, as the end of a sentence."""
         return "sees another work bucket of the same name. Give it the coordinator's AWS_ENDPOINT_URL."
 
     def require_lease(self) -> None:
@@ -104,19 +109,19 @@ class BucketWorkFolder(WorkFolder, frozen=True):
 
     def _remove_unsealed(self) -> None:
         """Empty the folder unless all its work is sealed with this build's key, and record that key."""
-        mark = self.address.child(_SEALED_WITH)
+        key_record = self.address.child(_SEALED_WITH)
         if self.key_fingerprint is None:
             # This build is about to leave work in clear, which the next encrypted one must remove.
-            self._delete([mark])
+            self._delete([key_record])
             return
-        stored = bucket.get(mark)
+        stored = bucket.get(key_record)
         if stored and stored.content == self.key_fingerprint.encode():
             return
         for folder in (self.parts, self.first_pass, self.volumes):
             self.clear(folder)
         self.remove([self.pinned_commit])
         self.require_lease()
-        bucket.put(mark, self.key_fingerprint.encode())
+        bucket.put(key_record, self.key_fingerprint.encode())
 
     def _refresh(self, path: Path) -> None:
         """Replace the mirror's file with the bucket's, unsealed, or delete the file if the bucket has none."""
@@ -133,28 +138,35 @@ class BucketWorkFolder(WorkFolder, frozen=True):
                     sealing.unseal(stored, content, key, self.name_of(path))
 
     def _upload(self, file: Path, address: S3Address) -> None:
+        """Upload a file, unless another build has taken the folder over."""
         self.require_lease()
         uploads.upload(address, file)
 
     def _delete(self, addresses: list[S3Address]) -> None:
+        """Delete these objects, unless another build has taken the folder over."""
         self.require_lease()
         bucket.delete(addresses)
 
     def _object(self, path: Path) -> S3Address:
+        """Return the address in the bucket of a path in the mirror."""
         return self.address if path == self.path else self.address.child(self.name_of(path))
 
 
 def _download(address: S3Address, path: Path) -> None:
     """Copy the object to `path`, if it exists."""
     if address.key.endswith(_STREAMED):
-        if stored := bucket.head(address):
+        stored = bucket.head(address)
+        if stored:
             fetch(Download(str(address), stored.size, validator=stored.etag), path)
-    elif stored := bucket.get(address):
-        write_whole(path, stored.content)
+    else:
+        stored = bucket.get(address)
+        if stored:
+            write_whole(path, stored.content)
 
 
 @contextmanager
 def _temporary_beside(path: Path) -> Iterator[Path]:
+    """Yield an unused path in the same folder as `path`, and delete its file afterwards."""
     temporary = path.with_name(f".{os.urandom(8).hex()}{PARTIAL_SUFFIX}")
     try:
         yield temporary

@@ -45,40 +45,55 @@ _taken: list[Lease] = []
 
 @contextmanager
 def leased(folder: S3Address, local: Path) -> Iterator[None]:
-    """The caller holds the lock of `local`, the folder's copy here. So a lease that was taken from there is dead."""
-    if not (name_file := local / "holder").exists():
-        write_whole(name_file, os.urandom(16).hex().encode())
-    address, name, ended = folder.child(LEASE_FILE), name_file.read_bytes(), threading.Event()
-    # Each run has a token of its own, so the steps that outlive a killed run stop too.
-    lease = Lease(folder, b"%b %b" % (name, os.urandom(8).hex().encode()))
+    """Hold the lease on a work folder in a bucket for the block, and renew it from a thread.
 
-    def renewed(over: str) -> str | None:
+    Raise AlreadyRunningError if a live build holds it. The caller holds the lock of `local`, the folder's mirror on
+    this machine, so a lease that was taken from that mirror belongs to a dead run and is taken over at once.
+    """
+    holder_file = local / "holder"
+    if not holder_file.exists():
+        write_whole(holder_file, os.urandom(16).hex().encode())
+    holder = holder_file.read_bytes()
+    address = folder.child(LEASE_FILE)
+    ended = threading.Event()
+    # Each run has a token of its own, so the steps that outlive a killed run stop too.
+    lease = Lease(folder, b"%b %b" % (holder, os.urandom(8).hex().encode()))
+
+    def write_lease(over: str) -> str | None:
+        """Write the lease if its ETag is still `over`, and return the new ETag, or None if another build wrote first.
+
+        A random ending gives each renewal a new ETag, by which a waiting build sees that the holder is alive.
+        """
         return bucket.put(address, b"%b %b" % (lease.token, os.urandom(8).hex().encode()), over=over)
 
     bucket.require_conditional_puts(folder)
-    etag = None if (free := _when_free(address, name)) is None else renewed(free)
+    free_etag = _wait_until_free(address, holder)
+    etag = None if free_etag is None else write_lease(free_etag)
     if not etag:
         raise AlreadyRunningError(f"Another build is using {folder}. Wait for it to end, or stop it.")
 
-    def keep() -> None:
+    def keep_renewing() -> None:
+        """Renew the lease every few seconds, until the block ends or another build has taken the lease."""
         nonlocal etag
         while etag and not ended.wait(RENEWAL_SECONDS):
             # An outage costs the lease only if someone takes it meanwhile.
             with suppress(NraError):
                 stored = bucket.get(address)
-                etag = renewed(stored.etag) if stored and stored.content.startswith(lease.token) else None
+                etag = write_lease(stored.etag) if stored and stored.content.startswith(lease.token) else None
 
     _taken.append(lease)
-    (keeper := threading.Thread(target=keep, name="nra-lease", daemon=True)).start()
+    renewer = threading.Thread(target=keep_renewing, name="nra-lease", daemon=True)
+    renewer.start()
     try:
         yield
     finally:
         _taken.remove(lease)
         ended.set()
-        keeper.join(RENEWAL_SECONDS)
+        renewer.join(RENEWAL_SECONDS)
         with suppress(NraError):
             if etag:
-                # It stays, since it also tells a source around this folder to pass it over.
+                # The object is freed and not deleted, since it also tells a source around this folder to skip the
+                # folder.
                 bucket.put(address, _FREE, over=etag)
 
 
@@ -90,12 +105,17 @@ def lease_over(folder: S3Address) -> Lease | None:
     return None
 
 
-def _when_free(lease: S3Address, name: bytes) -> str | None:
-    """The ETag to replace, or None once the holder has shown that it lives."""
-    first = stored = bucket.get(lease)
-    while stored and stored.content != _FREE and not stored.content.startswith(name) and stored.age <= EXPIRY_SECONDS:
+def _wait_until_free(address: S3Address, holder: bytes) -> str | None:
+    """Wait until the lease is absent, freed, expired or this holder's own, and return the ETag to write over.
+
+    Return None as soon as another holder renews the lease, which shows that it is alive.
+    """
+    first = stored = bucket.get(address)
+    while stored:
+        if stored.content == _FREE or stored.content.startswith(holder) or stored.age > EXPIRY_SECONDS:
+            return stored.etag
         if first and stored.etag != first.etag:
             return None
         time.sleep(RENEWAL_SECONDS / 5)
-        stored = bucket.get(lease)
-    return stored.etag if stored else ABSENT
+        stored = bucket.get(address)
+    return ABSENT

@@ -1,4 +1,4 @@
-"""A work folder in a bucket has a local copy for the coordinator's small files, whose path says which bucket it is."""
+"""The mirror: this machine's copy of a work folder in a bucket. Its path in the cache says which bucket it copies."""
 
 import os
 from contextlib import suppress
@@ -12,18 +12,19 @@ from nra_reader.storage.addresses import S3Address, is_s3, parse_s3_address
 def cache_folder() -> Path:
     """Return this user's cache folder, which is made here and closed to other users."""
     folder = _cache_path()
-    # A read-only home folder stops only those who go on to write there.
+    # A read-only home folder is an error only for the callers that go on to write there.
     with suppress(OSError):
         make_private_folder(folder)
     return folder
 
 
 def _cache_path() -> Path:
+    """Return the path of this user's cache folder, without creating it."""
     return user_path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").absolute() / "nra-pipeline"
 
 
 def work_path(work: str) -> Path:
-    """Where on this machine a work folder is, given as a path or as s3://BUCKET/PATH."""
+    """Return the local path of a work folder. For s3://BUCKET/PATH, that is its mirror in the cache."""
     if not is_s3(work):
         return user_path(work).absolute()
     address = parse_s3_address(work)
@@ -34,7 +35,7 @@ def work_path(work: str) -> Path:
 
 
 def bucket_of(path: Path) -> S3Address | None:
-    """What `path` is the local copy of, if anything."""
+    """Return the address in a bucket that `path` mirrors, or None if it is an ordinary local path."""
     top = _cache_path() / "buckets"
     parts = path.relative_to(top).parts if path.is_relative_to(top) else ()
     return S3Address(parts[0], "/".join(parts[1:])) if parts else None

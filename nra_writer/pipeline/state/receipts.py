@@ -1,4 +1,4 @@
-"""Records of finished work. One that is damaged counts as missing, and its work is done again."""
+"""Receipts: records of finished work. A damaged receipt counts as missing, and its work is done again."""
 
 from collections import Counter
 from pathlib import Path
@@ -109,9 +109,11 @@ class VolumeReceipt(Struct):
 
     @property
     def shards(self) -> range:
+        """Return the numbers of the volume's shards."""
         return range(self.first, self.end)
 
     def short(self) -> ShortReceipt:
+        """Return the part of this receipt that a catalogue keeps."""
         return ShortReceipt(
             number=self.number,
             shard_count=len(self.shards),
@@ -128,11 +130,13 @@ class VolumeReceipt(Struct):
 
 
 def save(path: Path, record: Struct) -> None:
+    """Write a record to `path` in one atomic step, with a version and a checksum."""
     body = bytes([RECEIPT_VERSION]) + msgspec.msgpack.encode(record)
     write_whole(path, _MAGIC + blake3(body).digest(_DIGEST_BYTES) + body)
 
 
 def load(path: Path, kind: type[T]) -> T | None:
+    """Return the record at `path`, or None if it is missing, damaged or not of this kind. Raise for a newer version."""
     try:
         content = memoryview(path.read_bytes())
     except FileNotFoundError:
@@ -152,12 +156,15 @@ def load(path: Path, kind: type[T]) -> T | None:
 
 
 def require(path: Path, kind: type[T]) -> T:
-    if (record := load(path, kind)) is None:
+    """Return the record at `path`, which this build has written, or raise if it is missing or damaged."""
+    record = load(path, kind)
+    if record is None:
         raise lost(path)
     return record
 
 
 def lost(path: Path) -> BuildError:
+    """Return the error for a work file that went missing or was damaged during the build."""
     return BuildError(
         f"{path} went missing or was damaged while the build ran. Run it again to redo that part. "
         "On a cluster, check that every worker sees the work folder: at this path, or in the same bucket."
@@ -165,7 +172,7 @@ def lost(path: Path) -> BuildError:
 
 
 def hash_of_file(path: Path) -> str:
-    """Empty for a file that is missing."""
+    """Return the checksum of a file in hex, or an empty string if the file is missing."""
     hasher = blake3()
     try:
         with path.open("rb") as file:

@@ -16,7 +16,7 @@ _LISTED_A_RULE = 1000
 
 
 class RecordLog:
-    """Those of one shard, or of the listing."""
+    """The remarks of one shard, or of the listing: their counts, the rejects, and a line of JSON for each."""
 
     def __init__(self, shard: str) -> None:
         self.counts = RecordCounts()
@@ -25,10 +25,11 @@ class RecordLog:
         self._shard = printable(shard)
 
     def add(self, remark: Reject | Skip | Notice | Drop | Added) -> None:
+        """Count a remark under its kind, and list it. Samples that a transform added are only counted."""
         if isinstance(remark, Reject):
             self.counts.rejected += 1
             self.rejects.append(Rejected(printable(remark.key), self._shard, printable(remark.reason)))
-            self._list("rejected", remark.key, remark.reason)
+            self._add_line("rejected", remark.key, remark.reason)
         elif isinstance(remark, Drop):
             self.drop(remark.key, remark.reason)
         elif isinstance(remark, Added):
@@ -39,21 +40,27 @@ class RecordLog:
             self._count(self.counts.notices, "noticed", remark.key, printable(remark.topic))
 
     def drop(self, key: str, reason: str) -> None:
+        """Count and list a sample that was dropped on request."""
         self.counts.dropped += 1
-        self._list("dropped", key, reason)
+        self._add_line("dropped", key, reason)
 
     def _count(self, counts: dict[str, int], what: str, key: str, reason: str) -> None:
+        """Count a skip or a notice under its reason, and list it unless that reason has been listed often enough."""
         counts[reason] = counts.get(reason, 0) + 1
         if counts[reason] <= _LISTED_A_RULE:
-            self._list(what, key, reason)
+            self._add_line(what, key, reason)
 
-    def _list(self, what: str, key: str, reason: str) -> None:
+    def _add_line(self, what: str, key: str, reason: str) -> None:
+        """Add a remark's line of JSON to the list. `what` is the kind of remark, such as `rejected`."""
         line = {"what": what, "key": printable(key), "shard": self._shard, "reason": printable(reason)}
         self.lines += msgspec.json.encode(line) + b"\n"
 
 
 def write_list(path: Path, pieces: Iterable[bytes]) -> Path | None:
-    """The list's path, or None if there was nothing to list."""
+    """Join the pieces into the list of remarks at `path`, and return that path.
+
+    If all are empty, leave no file and return None.
+    """
     with written_aside(path) as file:
         file.writelines(pieces)
     if path.stat().st_size:
@@ -73,7 +80,7 @@ def skips_in_shards(path: Path | None, rules: Iterable[str]) -> list[Skip]:
 
 
 def printable(value: Any) -> Any:
-    """With the bytes of names that are not UTF-8 spelt out."""
+    """Return a text, list or dict with the bytes of names that are not UTF-8 escaped, so that JSON can hold it."""
     if isinstance(value, str):
         return value if value.isascii() else value.encode(errors="backslashreplace").decode()
     if isinstance(value, dict):

@@ -65,4 +65,5 @@ def content_size(sealed_size: int) -> int:
 
 
 def _cipher(key: Key, header: bytes, name: str) -> AESGCM:
+    """Return the cipher for one sealed file. Its key comes from the build's key, the header and the file's name."""
     return AESGCM(blake3(header + name.encode(), key=key.derive("work file")).digest())

@@ -25,50 +25,61 @@ from nra_writer.writer.part import PartTable, PartWriter
 from nra_writer.writer.sample_files import Shape
 
 _LARGEST_FILE = 256 * MiB
-# The catalogue holds them, for every shard.
+# The catalogue holds the shapes of every shard, so they must be small.
 _MOST_SHAPE_BYTES = 1024
 
 
 class PublishedPart(NamedTuple):
+    """Where a shard's samples lie in a published archive, and what else is needed to make its part again."""
+
     address: str
-    # The digest of its volume, and its first row there.
+    # The digest of the part's volume, and the part's first row in that volume.
     volume: bytes
     row: int
     part: ShortPart
 
 
 class _CannotCopy(Exception):
-    pass
+    """The published archive cannot give the part again, so its shard has to be converted."""
 
 
 def short_part(signature: str, receipt: PartReceipt, table: PartTable) -> ShortPart:
+    """Return what the catalogue keeps of a part.
+
+    If its shapes are too large to keep, the part cannot be carried over.
+    """
     numbers = [row.shape for row in table.rows()] if len(table.shapes) > 1 else []
     shapes = zstandard.compress(msgspec.msgpack.encode((table.shapes, numbers)))
-    kept = shapes if len(shapes) <= _MOST_SHAPE_BYTES else b""
-    return ShortPart(signature, blake3(receipt.table).digest(16), receipt.counts, kept)
+    if len(shapes) > _MOST_SHAPE_BYTES:
+        shapes = b""
+    return ShortPart(signature, blake3(receipt.table).digest(16), receipt.counts, shapes)
 
 
 def published_parts(root_address: str, volumes: Sequence[ShortReceipt]) -> dict[str, PublishedPart]:
     """Return the parts that can be copied out of these published volumes, by signature."""
-    found = {}
+    parts = {}
     for volume in volumes:
         row = 0
         for part in volume.parts:
             if part.shapes:
-                found[part.signature] = PublishedPart(root_address, volume.digest, row, part)
+                parts[part.signature] = PublishedPart(root_address, volume.digest, row, part)
             row += part.counts.samples
-    return found
+    return parts
 
 
 def carry_over(context: BuildContext, task: ShardTask, published: PublishedPart) -> Converted | None:
-    """None unless it is the very part that converting gave. The shard is then converted like any other."""
+    """Make a shard's part and its receipt by copying its samples out of the published archive.
+
+    Return None unless the copy is exactly the part that converting gave. The shard is then converted like any other.
+    """
     try:
         with (
             nra_reader.open(published.address, key=context.crypto().key) as archive,
             BlockFile(context.work, task.signature) as file,
         ):
-            table = _copy(context, task, archive, published, file)
-            if blake3(encoded := msgspec.msgpack.encode(table)).digest(16) != published.part.table_hash:
+            table = _copy_samples(context, task, archive, published, file)
+            encoded = msgspec.msgpack.encode(table)
+            if blake3(encoded).digest(16) != published.part.table_hash:
                 raise _CannotCopy
     except TransientError:
         raise
@@ -77,39 +88,52 @@ def carry_over(context: BuildContext, task: ShardTask, published: PublishedPart)
     remarks = RecordLog(task.shard.name)
     for reject in table.rejects:
         remarks.add(Reject(reject.key, reject.reason))
-    path, counts = context.work.part_file(task.signature, "receipt"), published.part.counts
+    path = context.work.part_file(task.signature, "receipt")
+    counts = published.part.counts
     receipts.save(path, PartReceipt(counts, bytes(remarks.lines), msgspec.Raw(encoded), file.start))
     return Converted(counts, sum(table.block_sizes) + path.stat().st_size)
 
 
-def _copy(
+def _copy_samples(
     context: BuildContext, task: ShardTask, archive: Archive, published: PublishedPart, file: BlockFile
 ) -> PartTable:
-    index, part = archive.index, published.part
-    members = index.members if isinstance(index, PagedIndex) else []
-    member = next((one for one in members if one.volume.digest == published.volume), None)
-    if member is None or not isinstance(index, PagedIndex):
+    """Write the part's samples from `archive` to `file` as new blocks, and return the part's table.
+
+    Raise _CannotCopy if the archive lacks the part's volume, or if a file is too large to hold in memory.
+    """
+    index = archive.index
+    part = published.part
+    if not isinstance(index, PagedIndex):
+        raise _CannotCopy
+    member = next((member for member in index.members if member.volume.digest == published.volume), None)
+    if member is None:
         raise _CannotCopy
     shapes, numbers = msgspec.msgpack.decode(zstandard.decompress(part.shapes), type=tuple[list[Shape], list[int]])
-    shape_numbers, facts = chain(numbers, repeat(0)), index.facts(member, published.row)
+    # A part with one shape lists no numbers.
+    shape_numbers = chain(numbers, repeat(0))
+    facts = index.facts(member, published.row)
     writer = PartWriter(file.write, context.crypto(), task.shard.split, context.naming, context.threads)
     first = member.first + published.row
     for batch in in_batches(index.scan(first, first + part.counts.samples)):
-        if any(one.size > _LARGEST_FILE for entry in batch for one in entry.files):
+        if any(stored.size > _LARGEST_FILE for entry in batch for stored in entry.files):
             raise _CannotCopy
         for entry, contents in archive.fetch_entries(batch):
             files = [
-                (one.field, Blob(one.kind, one.id(entry.key), content, known))  # type: ignore[arg-type]
-                for one, content, known in zip(entry.files, contents, _as_converted(next(facts)), strict=False)
+                (stored.field, Blob(stored.kind, stored.id(entry.key), content, file_facts))  # type: ignore[arg-type]
+                for stored, content, file_facts in zip(entry.files, contents, _as_converted(next(facts)), strict=False)
             ]
             writer.add_files(entry.key, entry.label, files, shapes[next(shape_numbers)])
-    table, name = writer.finish(), printable(task.shard.name)
+    table = writer.finish()
+    name = printable(task.shard.name)
     table.rejects = [reject for reject in index.own_rejects(member) if reject.shard == name]
     table.dropped = part.counts.dropped
     return table
 
 
 def _as_converted(facts: list[Facts]) -> Iterator[Facts]:
-    """A volume adds the digest of a file that it shares, and lists nothing after the last file with facts."""
-    for known in chain(facts, repeat(None)):
-        yield {name: fact for name, fact in (known or {}).items() if name != "digest"} or None
+    """Yield the facts of a sample's files as converting gave them, and then None without end.
+
+    A volume adds the digest of a file that it shares, and lists nothing after the last file that has facts.
+    """
+    for file_facts in chain(facts, repeat(None)):
+        yield {name: fact for name, fact in (file_facts or {}).items() if name != "digest"} or None

@@ -16,28 +16,29 @@ from nra_writer.writer.part import WriteBlocks
 
 _KINDS_OF_ROWS = ("table", "text")
 _NOT_VALUES = frozenset(("image", "audio", "weights", "json", "mixed"))
-# Below this, nobody minds the size.
+# An archive with fewer samples is too small for its size to matter.
 _SAMPLES_WORTH_ADVICE = 10_000
 
 
 def writer_for(write: WriteBlocks, context: BuildContext, shard: Shard) -> GroupWriter:
+    """Return the writer that stores this shard's samples as grouped rows."""
     return GroupWriter(write, context.crypto(), shard.split, context.naming, shard.kind, _computes_keys(context, shard))
 
 
 def can_batch(context: BuildContext, task: ShardTask) -> bool:
-    """Whether nothing has to look at each sample."""
-    unchanged = context.normalize == NormalizeSettings(context.normalize.check)
+    """Return whether the shard's rows can be stored a batch at a time, since nothing has to look at each sample."""
+    changes_samples = context.normalize != NormalizeSettings(context.normalize.check)
+    leaves_rows_out = task.take is not None or task.drops or context.erased or context.source.first_rows
     # A batch that meets damage is lost whole, and salvage keeps every row before the damage.
-    whole = task.take is None and not (
-        task.drops or context.erased or context.source.first_rows or context.source.salvage
-    )
-    return unchanged and whole and task.shard.kind in _KINDS_OF_ROWS and _computes_keys(context, task.shard)
+    if changes_samples or leaves_rows_out or context.source.salvage:
+        return False
+    return task.shard.kind in _KINDS_OF_ROWS and _computes_keys(context, task.shard)
 
 
 def store_batches(
     writer: GroupWriter, context: BuildContext, shard: Shard, downloaded: Mapping[str, Path], remarks: RecordLog
 ) -> Iterator[Sample]:
-    """Store the shard's batches, and give in their turn the samples that must be stored one at a time."""
+    """Store the shard's batches of rows, and yield in their turn the samples that the caller must store singly."""
     for record in read_batches(shard, context.source, downloaded):
         if isinstance(record, Rows):
             if not writer.add_batch(record):
@@ -49,7 +50,9 @@ def store_batches(
 
 
 def would_gain_from_groups(plan: Plan, contents: Contents, archive_bytes: int) -> bool:
-    totals, archive = contents.totals, plan.manifest.archive
+    """Return whether to advise grouped rows: the archive has many samples of plain values, and is mostly index."""
+    totals = contents.totals
+    archive = plan.manifest.archive
     return (
         (archive.rows, archive.drop_duplicates) == ("files", "none")
         and all(shard.kind in (*_KINDS_OF_ROWS, "python") for shard in plan.listing.shards)
@@ -60,7 +63,10 @@ def would_gain_from_groups(plan: Plan, contents: Contents, archive_bytes: int) -
 
 
 def _computes_keys(context: BuildContext, shard: Shard) -> bool:
-    """The same for all the shards of a source, so that a stored key can never repeat a computed one unseen."""
+    """Return whether the shard's keys follow from its rows' positions, so that they need not be stored.
+
+    The answer is the same for all the shards of a source, so that a stored key can never repeat a computed one unseen.
+    """
     if context.transform or context.source_code or context.normalize.tokens:
         return False
     if shard.kind == "archive":

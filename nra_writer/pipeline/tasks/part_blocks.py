@@ -37,63 +37,89 @@ class BufferAddress(NamedTuple):
 
 
 class Pieces(Struct):
-    """The blocks of a part that has no file of its own, in order: a file among the parts, an offset and a size."""
+    """Where the blocks of a part with no file of its own lie. Each piece is a file's name, an offset and a size."""
 
     pieces: list[tuple[str, int, int]]
 
 
 class BlockFile:
-    """Takes a part's blocks. They stay in `buffer` if they fit, and otherwise go to the part's own file."""
+    """The destination of a part's blocks.
+
+    They stay in `buffer` if they fit, and otherwise go to the part's own file.
+    """
 
     def __init__(self, work: WorkFolder, signature: str, buffer: BufferAddress | None = None) -> None:
-        self.in_buffer, self.size = False, 0
-        self._work, self._signature, self._buffer = work, signature, buffer
+        self.in_buffer = False
+        self.size = 0
+        self._work = work
+        self._signature = signature
+        self._buffer = buffer
 
     @property
     def start(self) -> int:
-        """A file leaves room for a head, so that it can become a volume."""
+        """Return the offset of the first block.
+
+        A part's own file leaves room for a head, so that it can become a volume.
+        """
         return 0 if self.in_buffer else HEAD_BYTES
 
     def __enter__(self) -> "BlockFile":
         self._files = ExitStack()
-        buffer = self._buffer and _opened(self._buffer, self._files)
-        # A part's own file is replaced whole, since a cluster may repeat this step while its volume is assembled.
-        for kind in ("pieces", "blocks") if buffer else ("pieces",):
-            self._work.part_file(self._signature, kind).unlink(missing_ok=True)
-        self._file, self.in_buffer = buffer or self._own_file(), bool(buffer)
+        buffer = _open_buffer(self._buffer, self._files) if self._buffer else None
+        self._work.part_file(self._signature, "pieces").unlink(missing_ok=True)
+        if buffer:
+            self._work.part_file(self._signature, "blocks").unlink(missing_ok=True)
+            self._file = buffer
+        else:
+            # An old file is replaced whole and not deleted first, since a cluster may repeat this step while the
+            # part's volume is being assembled.
+            self._file = self._open_own_file()
+        self.in_buffer = bool(buffer)
         return self
 
     def __exit__(self, *error: object) -> None:
         self._files.__exit__(*error)  # type: ignore[arg-type]
 
     def write(self, pieces: list[bytes]) -> None:
+        """Append these bytes. When the buffer cannot take them, first move all that it holds to the part's own file."""
         size = sum(map(len, pieces))
-        if self.in_buffer and not self._fits_in_buffer(pieces, size):
-            buffer, self._file, self.in_buffer = self._file, self._own_file(), False
+        if self.in_buffer and not self._write_to_buffer(pieces, size):
+            buffer = self._file
+            self._file = self._open_own_file()
+            self.in_buffer = False
             self._file.write(os.pread(buffer.fileno(), self.size, 0))
             self._file.flush()
-        if not self.in_buffer and (written := os.writev(self._file.fileno(), pieces)) < size:
-            # A short write says nothing of its cause. Writing the rest does.
-            self._file.write(b"".join(pieces)[written:])
-            self._file.flush()
+        if not self.in_buffer:
+            written = os.writev(self._file.fileno(), pieces)
+            if written < size:
+                # A short write does not say why it was short. Writing the rest raises the real error, if any.
+                self._file.write(b"".join(pieces)[written:])
+                self._file.flush()
         self.size += size
 
-    def _fits_in_buffer(self, pieces: list[bytes], size: int) -> bool:
+    def _write_to_buffer(self, pieces: list[bytes], size: int) -> bool:
+        """Append the pieces to the buffer if they fit, and return whether all `size` bytes were written."""
         with suppress(OSError):
             return self.size + size <= BUFFER_BYTES and os.writev(self._file.fileno(), pieces) == size
         return False
 
-    def _own_file(self) -> BinaryIO:
+    def _open_own_file(self) -> BinaryIO:
+        """Open the part's own file, past the room for a head.
+
+        It gets its name when this BlockFile closes with no error.
+        """
         file = self._files.enter_context(written_aside(self._work.part_file(self._signature, "blocks")))
         file.seek(HEAD_BYTES)
         return file
 
 
-def _opened(buffer: BufferAddress, files: ExitStack) -> BinaryIO | None:
+def _open_buffer(buffer: BufferAddress, files: ExitStack) -> BinaryIO | None:
+    """Open and lock the coordinator's buffer until `files` closes. Return None if the buffer cannot be reached."""
     with suppress(OSError):
         file = files.enter_context(open(buffer.path, "r+b", buffering=0))  # noqa: SIM115
-        # Once the coordinator has closed it, its path may name any other file.
-        if ((status := os.fstat(file.fileno())).st_dev, status.st_ino) == (buffer.device, buffer.inode):
+        status = os.fstat(file.fileno())
+        # Once the coordinator has closed the buffer, its path may name any other file.
+        if (status.st_dev, status.st_ino) == (buffer.device, buffer.inode):
             # An earlier try of this step may not be dead yet.
             fcntl.flock(file, fcntl.LOCK_EX)
             # A child of the user's code may still have the descriptor, so closing it would not be enough.
@@ -128,8 +154,12 @@ def blocks_of_volume(work: WorkFolder, plan: VolumePlan) -> tuple[list[Stretch],
 
 
 def _locate(work: WorkFolder, signature: str, stretches: Iterable[tuple[int, int]]) -> Iterator[Stretch]:
-    """Where these stretches of a part's blocks are on disk."""
-    if (record := receipts.load(work.part_file(signature, "pieces"), Pieces)) is None:
+    """Yield the file, offset and size on disk of these stretches of a part's blocks.
+
+    Each stretch is an offset and a size. It is split where it crosses from one of the part's pieces into the next.
+    """
+    record = receipts.load(work.part_file(signature, "pieces"), Pieces)
+    if record is None:
         blocks = work.part_file(signature, "blocks")
         yield from ((blocks, offset, size) for offset, size in stretches)
         return
@@ -139,14 +169,19 @@ def _locate(work: WorkFolder, signature: str, stretches: Iterable[tuple[int, int
         while size:
             number = bisect_right(starts, offset) - 1
             name, place, length = record.pieces[number]
-            taken = min(size, length - (skipped := offset - starts[number]))
+            skipped = offset - starts[number]
+            taken = min(size, length - skipped)
             yield paths[name], place + skipped, taken
-            offset, size = offset + taken, size - taken
+            offset += taken
+            size -= taken
 
 
 def read_blocks(work: WorkFolder, signature: str, start: int, sizes: list[int]) -> Iterator[bytes]:
-    """No block lies in two pieces."""
+    """Yield a part's blocks, which have these sizes and begin at `start`.
+
+    One read each will do: no block spans pieces.
+    """
     places = _locate(work, signature, zip(accumulate(sizes, initial=start), sizes, strict=False))
-    for path, some in groupby(places, itemgetter(0)):
+    for path, places_in_file in groupby(places, itemgetter(0)):
         with path.open("rb", buffering=0) as file:
-            yield from (os.pread(file.fileno(), size, offset) for _, offset, size in some)
+            yield from (os.pread(file.fileno(), size, offset) for _, offset, size in places_in_file)

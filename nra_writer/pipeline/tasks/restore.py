@@ -74,12 +74,15 @@ def _write_side_files(context: BuildContext, index: PagedIndex) -> dict[bytes, l
     from nra_writer.pipeline.state.dedup_index import write_dedup_index
     from nra_writer.quality.duplicates.counts import write_stats
 
-    work, number, name_hash = context.work, index.descriptor.number, index.crypto.name_hash
+    work = context.work
+    number = index.descriptor.number
+    name_hash = index.crypto.name_hash
     names: list[bytes] = []
     owned: dict[bytes, list[Extent]] = {}
     borrowed: dict[bytes, list[int]] = {}
 
     def samples() -> Iterator[Described]:
+        """Yield each sample's description, and fill `names`, `owned` and `borrowed` in the same pass over the index."""
         entries = index.scan(0, index.contents.totals.samples)
         for row, (entry, sample) in enumerate(zip(entries, index.describe(), strict=True)):
             ids = ("\0" + file.name for file in entry.files if not file.follows_key)
