@@ -19,15 +19,20 @@ from nra_writer import publish
 def audit(to: str | None = None, level: Literal["structure", "sample", "full"] = "sample") -> Result:
     """Check a target's files against its catalogue, and verify its archives. Default: every manifest's target."""
     hide_names()
-    damaged = False
+    found_damage = False
     lines: list[str] = []
     reports: list[dict[str, Any]] = []
-    for address in [to] if to else targets_of(find_specs()[0]):
+    if to:
+        addresses = [to]
+    else:
+        specs, _ = find_specs()
+        addresses = targets_of(specs)
+    for address in addresses:
         target = publish.open_target(address)
         try:
             with shown_progress("audit") as on_progress:
                 check = partial(publish.audit, target, level, on_progress=on_progress)
-                found = run_step(f"audit {target.address}", check, first_contact=True)
+                findings = run_step(f"audit {target.address}", check, first_contact=True)
         except UsageError:
             raise
         except NraError as error:
@@ -35,12 +40,13 @@ def audit(to: str | None = None, level: Literal["structure", "sample", "full"] =
             lines.append(f"{target.address} could not be audited. {error}")
             reports.append({"target": target.address, "ok": False, "problems": [str(error)]})
         else:
-            damaged |= not found.ok
-            # A target that was named and holds nothing is mistyped or not mounted. A schedule's may be new.
-            if to and not found.archives and found.ok:
-                found.ok, found.problems = False, ["Nothing is published there. Check the target's name."]
-            lines.append(str(found))
-            reports.append(msgspec.to_builtins(found) | {"target": target.address, "ok": found.ok})
+            found_damage |= not findings.ok
+            # An empty target that the user named is mistyped or not mounted. A schedule's target may just be new.
+            if to and not findings.archives and findings.ok:
+                findings.ok = False
+                findings.problems = ["Nothing is published there. Check the target's name."]
+            lines.append(str(findings))
+            reports.append(msgspec.to_builtins(findings) | {"target": target.address, "ok": findings.ok})
     ok = all(report["ok"] for report in reports)
     value = {
         "ok": ok,
@@ -48,4 +54,6 @@ def audit(to: str | None = None, level: Literal["structure", "sample", "full"] =
         "stale": [file for report in reports for file in report.get("stale", ())],
         "targets": reports,
     }
-    return Result("\n".join(lines), value, "Completed" if ok else AUDIT_FAILED, ok, "damage-found" if damaged else None)
+    state = "Completed" if ok else AUDIT_FAILED
+    event = "damage-found" if found_damage else None
+    return Result("\n".join(lines), value, state, ok, event)

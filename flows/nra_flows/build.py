@@ -70,14 +70,15 @@ def build(
     with locked(folder):
         if force:
             force_rebuild(folder)
-        listing = partial(
+        list_source = partial(
             publish.plan_for, target, settings, folder, key, limit=limit, exclude=own_paths(folder, target)
         )
-        plan = run_step("list the source", listing, first_contact=True)
+        plan = run_step("list the source", list_source, first_contact=True)
         run_step("check the target", partial(publish.check_target, plan, target, replace=replace), first_contact=True)
-        if held := run_step("compare recipes", partial(publish.already_published, plan, target)):
+        up_to_date = run_step("compare recipes", partial(publish.already_published, plan, target))
+        if up_to_date:
             clean_up(plan)
-            return _result(plan, target, held, None)
+            return _result(plan, target, up_to_date, built=None)
         for warning in history.warnings(plan, plan.file_name):
             say(warning)
         with task_executor(plan, target) as executor, shown_progress(f"build {settings.name}") as on_progress:
@@ -90,10 +91,19 @@ def build(
 
 
 def _result(plan: Plan, target: publish.Target, published: publish.Published, built: Built | None) -> Result:
-    summary, remarks = (built.summary, built.remarks) if built else (published.summary, None)
+    """Write the archive's report, and return the flow's result. `built` is None if the target was up to date."""
     report = _write_report(plan, published)
-    notes = summary.source_notes if built else notes_of(plan.listing)
-    lines = [str(msgspec.structs.replace(summary, source_notes=[]))] if built else []
+    if built:
+        summary = built.summary
+        remarks = built.remarks
+        notes = summary.source_notes
+        # The notes name files and classes, so they go in the private lines, which Prefect never gets.
+        lines = [str(msgspec.structs.replace(summary, source_notes=[]))]
+    else:
+        summary = published.summary
+        remarks = None
+        notes = notes_of(plan.listing)
+        lines = []
     lines.append(str(published))
     if remarks:
         lines.append(f"What was left out or found odd is listed in {remarks}")
@@ -105,11 +115,15 @@ def _result(plan: Plan, target: publish.Target, published: publish.Published, bu
 
 
 def _report_path(plan: Plan) -> Path:
-    """Beside the build's own folder, which is cleared after each success."""
+    """Return the path of the HTML report. It lies beside the build's work folder, which a success clears."""
     return plan.work.with_name(f"{plan.file_name.removesuffix('.nra')}.report.html")
 
 
 def _write_report(plan: Plan, published: publish.Published) -> Path | None:
+    """Write the published archive's HTML report, unless a valid one exists, and return its path.
+
+    Return None if the manifest asks for no report.
+    """
     if plan.manifest.quality.report == "none":
         return None
 

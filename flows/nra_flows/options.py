@@ -31,38 +31,46 @@ _SECTIONS = {
 
 
 def configured(name_or_path: str, **options: Any) -> Manifest:
+    """Load a manifest by its name or path, and override its values with the options that are not None."""
     return with_options(load_manifest(name_or_path), **options)
 
 
 def with_options(manifest: Manifest, **options: Any) -> Manifest:
-    """`manifest`, with each option that is not None in place of its own value."""
+    """Return a validated copy of `manifest` in which each option that is not None replaces the manifest's value."""
     given = {name: value for name, value in options.items() if value is not None}
     if not given:
         return manifest
     document = msgspec.to_builtins(manifest)
     for name, value in given.items():
-        (document[_SECTIONS[name]] if name in _SECTIONS else document)[name] = value
+        section = document[_SECTIONS[name]] if name in _SECTIONS else document
+        section[name] = value
     return parse_manifest(document, f"{manifest.name}, with the options given")
 
 
 def work_folder(work: str | None, name: str, limit: int | None = None) -> Path:
-    """Return a run's folder. A trial has one of its own, so that it cannot disturb a long build's receipts.
+    """Return the work folder of the build `name`.
 
-    A new root of these folders is for its owner alone. One that exists may be a team's, and keeps its mode.
+    A trial with a `limit` has its own folder, so that it cannot disturb a long build's receipts. The parent of the work
+    folders is created for its owner alone. A parent that exists may be a team's, and keeps its mode.
     """
     root = work_path(work or os.environ.get("NRA_WORK", "").strip() or "work")
     # The run reports a root that cannot be made, when it first needs its folder.
     with suppress(OSError):
         root.mkdir(0o700, parents=True)
-    return root / (f"{name}-first{limit}" if limit else name)
+    if limit:
+        return root / f"{name}-first{limit}"
+    return root / name
 
 
 def own_paths(folder: Path, target: "Target") -> list[Path]:
-    """What a build writes to, which must not be taken for data if it lies inside the source."""
-    return [folder.parent, *([] if target.remote else [Path(target.address)])]
+    """Return the local folders that a build writes to, which must not be read as data if the source holds them."""
+    if target.remote:
+        return [folder.parent]
+    return [folder.parent, Path(target.address)]
 
 
 def key_for(manifest: Manifest, *, may_create: bool, announce: Callable[[str], object]) -> Key | None:
+    """Return the encryption key to write with, or None for a plain archive. `announce` is told of a new key."""
     if not manifest.archive.encrypt:
         return None
     return writing_key(manifest.archive.key, may_create=may_create, announce=announce)

@@ -10,23 +10,31 @@ from prefect.settings import get_current_settings
 from nra_flows.runtime.login import running_login
 
 _OUR_DEPLOYMENT = re.compile(r"(build|release)-[A-Za-z0-9][A-Za-z0-9._-]*|(audit)")
+# These options of `prefect deployment run` take no value.
 _SWITCHES = ("--watch", "--no-watch")
 # These commands start a server or turn to another one, which must not get our password.
 _ABOUT_OTHER_SERVERS = frozenset({"server", "cloud", "profile", "profiles"})
 
 
 def qualified(arguments: list[str]) -> list[str]:
-    """`deployment run NAME` with the flow's name put before one of our deployments. Anything else is left alone."""
+    """Return the arguments of `prefect deployment run NAME`, with NAME as FLOW/NAME if it is a deployment of ours.
+
+    Prefect accepts only the long form. The arguments of any other command are returned unchanged.
+    """
     for start in range(len(arguments)):
         if arguments[start : start + 2] in (["deployment", "run"], ["deployments", "run"]):
             break
     else:
         return arguments
-    is_value = False
+    is_option_value = False
     for position, word in enumerate(arguments[start + 2 :], start + 2):
-        if not is_value and (ours := _OUR_DEPLOYMENT.fullmatch(word)):
-            return [*arguments[:position], f"{ours[1] or ours[2]}/{word}", *arguments[position + 1 :]]
-        is_value = not is_value and word.startswith("-") and "=" not in word and word not in _SWITCHES
+        if is_option_value:
+            is_option_value = False
+        elif match := _OUR_DEPLOYMENT.fullmatch(word):
+            flow_name = match[1] or match[2]
+            return [*arguments[:position], f"{flow_name}/{word}", *arguments[position + 1 :]]
+        else:
+            is_option_value = word.startswith("-") and "=" not in word and word not in _SWITCHES
     return arguments
 
 

@@ -40,9 +40,11 @@ def release(
         hide_names()
 
     def build_one(plan: Plan, store: VolumeStore) -> Built:
+        """Build one archive of the release on the workers, and make sure that its root file is on this machine."""
         say(f"Building {plan.file_name}", harmless=True)
-        for warning in [] if rebuild else history.warnings(plan, plan.file_name):
-            say(warning)
+        if not rebuild:
+            for warning in history.warnings(plan, plan.file_name):
+                say(warning)
         plan = msgspec.structs.replace(
             plan, manifest=with_options(plan.manifest, workers=workers, dask=dask, disk_budget=disk_budget)
         )
@@ -52,20 +54,32 @@ def release(
         ):
             built = run_build(plan, executor, store, on_progress=on_progress)
         for line in built.summary.source_notes:
-            # The command alone is told, since `say` also writes to Prefect's log.
+            # These notes name files and classes. `say` would also write them to Prefect's log.
             current_listener().note(line)
         # The release is published from this machine.
         (root,) = plan.context.work.local_copies([built.root])
         return msgspec.structs.replace(built, root=root)
 
-    folder = work_folder(work, f"{'rebuild' if rebuild else 'release'}-{settings.name}")
+    purpose = "rebuild" if rebuild else "release"
+    folder = work_folder(work, f"{purpose}-{settings.name}")
     exclude = own_paths(folder, target)
     if rebuild:
         compare = partial(publish.rebuild_release, settings, tag, target, folder, build_one, exclude=exclude)
         rebuilt = run_step(f"rebuild {tag}", compare)
-        return Result(str(rebuilt), msgspec.to_builtins(rebuilt), "Completed" if rebuilt.ok else "Differs", rebuilt.ok)
-    make = partial(publish.make_release, settings, tag, target, folder, build_one, exclude=exclude, replace=replace)
-    may_create_key = not (is_served() or target.remote)
-    released = run_step(f"release {tag}", partial(make, may_create_key=may_create_key, announce=say))
+        state = "Completed" if rebuilt.ok else "Differs"
+        return Result(str(rebuilt), msgspec.to_builtins(rebuilt), state, rebuilt.ok)
+    make = partial(
+        publish.make_release,
+        settings,
+        tag,
+        target,
+        folder,
+        build_one,
+        exclude=exclude,
+        replace=replace,
+        may_create_key=not (is_served() or target.remote),
+        announce=say,
+    )
+    released = run_step(f"release {tag}", make)
     value = msgspec.to_builtins(released) | {"tag": released.record.tag}
     return sent_result(released.changed, target, str(released), value)

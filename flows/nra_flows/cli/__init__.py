@@ -16,10 +16,11 @@ from nra_reader.text import decode_text
 from nra_reader.threads import tune_interpreter
 from nra_writer.net import telemetry
 
-# Only these, since the folder may be a dataset from someone else, and others could change what a worker runs.
+# Only these variables are read from `.env`. The current folder may be a dataset from someone else, and other variables
+# could change what a worker runs.
 _SETTINGS = re.compile(
     r"(NRA|HF|PREFECT)_\w+|(?i:(https?|all|no)_proxy)|SSL_CERT_(FILE|DIR)|(REQUESTS|CURL|AWS)_CA_BUNDLE"
-    # Not AWS_CONFIG_FILE, which can name a program to run.
+    # AWS_CONFIG_FILE is left out, since that file can name a program to run.
     r"|AWS_(ACCESS_KEY_ID|SECRET_ACCESS_KEY|SESSION_TOKEN|(DEFAULT_)?REGION|ENDPOINT_URL|PROFILE|NO_SIGN_REQUEST)"
     r"|AWS_EC2_METADATA_DISABLED"
 )
@@ -36,6 +37,7 @@ for module in (running, upkeep, init, packing, archives, diff, report):
 
 
 def main() -> None:
+    """Set up the process and run the command. An expected failure is printed as a message, with no traceback."""
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
@@ -57,7 +59,7 @@ def main() -> None:
 
 
 def _load_settings(path: Path) -> None:
-    """Variables from `path`, where the environment does not set them."""
+    """Set the allowed variables from the `.env` file at `path`, unless the environment sets them already."""
     if not path.is_file():
         return
     from dotenv import dotenv_values
@@ -68,5 +70,5 @@ def _load_settings(path: Path) -> None:
         raise UsageError(f"{path.absolute()} is not UTF-8. Save it as UTF-8.") from None
     for name, value in dotenv_values(stream=io.StringIO(text, newline=None), interpolate=False).items():
         if value and _SETTINGS.fullmatch(name):
-            # By way of bytes, which any locale can hold.
+            # The value is converted by way of bytes, so that it can be set under any locale.
             os.environ.setdefault(name, os.fsdecode(value.replace("\0", "").encode()))

@@ -49,14 +49,22 @@ def verify(
             archive, level, key=key, allow_unauthenticated=allow_unauthenticated, on_progress=on_progress
         )
     checked = f"{counted(result.blocks_checked, 'block')} checked, at the level {level}"
-    verdict = "no damage was found, but without the key" if result.key_missing else "sound"
-    lines = [f"{result.address}: {verdict if result.ok else 'DAMAGED'} ({checked})"]
+    if not result.ok:
+        verdict = "DAMAGED"
+    elif result.key_missing:
+        verdict = "no damage was found, but without the key"
+    else:
+        verdict = "sound"
+    lines = [f"{result.address}: {verdict} ({checked})"]
     lines += [f"  {problem}" for problem in result.problems]
-    if touched := result.damaged_samples:
-        lines.append(f"The damage touches {counted(len(touched), 'sample')}:")
-        lines += [f"  {one_line(name)}" for name in touched[:_NAMES_SHOWN]]
-        lines += ["  ... (--json lists them all)"] if len(touched) > _NAMES_SHOWN else []
-    lines += [f"Not checked: {what}" for what in result.unchecked] + [f"Warning: {what}" for what in result.warnings]
+    sample_keys = result.damaged_samples
+    if sample_keys:
+        lines.append(f"The damage touches {counted(len(sample_keys), 'sample')}:")
+        lines += [f"  {one_line(sample_key)}" for sample_key in sample_keys[:_NAMES_SHOWN]]
+        if len(sample_keys) > _NAMES_SHOWN:
+            lines.append("  ... (--json lists them all)")
+    lines += [f"Not checked: {what}" for what in result.unchecked]
+    lines += [f"Warning: {warning}" for warning in result.warnings]
     show(result, "\n".join(lines), as_json)
     if not result.ok:
         note(f"Error: {result.address} is damaged: {result.problems[0]}. {RECOVERY}")
@@ -93,13 +101,16 @@ def ls(
         files = ((entry, file) for entry in stored_entries(data) for file in entry.files)
         if not as_json:
             for entry, file in files:
-                print(f"{file.size:>12}  " * long + one_line(file.id(entry.key)))
+                size_column = f"{file.size:>12}  " if long else ""
+                print(size_column + one_line(file.id(entry.key)))
             return
-        # Written as it is read, since there may be millions.
+        # The JSON is printed file by file, since there may be millions of files.
         print('{"files":[', end="")
-        for number, (entry, file) in enumerate(files):
+        separator = ""
+        for entry, file in files:
             row = {"id": file.id(entry.key), "key": entry.key, "field": file.field, "size": file.size}
-            print("," * bool(number) + json.dumps(row), end="")
+            print(separator + json.dumps(row), end="")
+            separator = ","
         print("]}")
 
 
@@ -125,7 +136,8 @@ def extract(
             from nra_writer.export.webdataset import extract_webdataset
 
             samples = extract_webdataset(data, output, on_progress)
-            value, text = {"samples": samples}, f"Wrote {counted(samples, 'sample')} as WebDataset shards in {output}"
+            value = {"samples": samples}
+            text = f"Wrote {counted(samples, 'sample')} as WebDataset shards in {output}"
         elif form == "parquet":
             written = data.to_parquet(output, on_progress=on_progress)
             value = msgspec.structs.asdict(written)
@@ -137,43 +149,66 @@ def extract(
         else:
             from nra_writer.export.files import extract_files
 
-            done = extract_files(data, output, on_progress)
-            value = msgspec.structs.asdict(done)
-            text = f"Wrote {counted(done.files, 'file')}, {format_size(done.bytes)}, in {output}"
-            for file_id, path in done.renamed.items():
+            extracted = extract_files(data, output, on_progress)
+            value = msgspec.structs.asdict(extracted)
+            text = f"Wrote {counted(extracted.files, 'file')}, {format_size(extracted.bytes)}, in {output}"
+            for file_id, path in extracted.renamed.items():
                 text += f"\n{file_id!r} is no usable path inside that folder, so it is at {path}"
     show({"folder": output} | value, text, as_json)
 
 
 def _open(address: str, split: str | None, key: str | None, allow_unauthenticated: bool) -> "Archive":
+    """Open an archive. The reader is imported here, so that `--help` need not load it."""
     import nra_reader
 
     return nra_reader.open(address, split=split, key=key, allow_unauthenticated=allow_unauthenticated)
 
 
 def _describe(data: "Archive", facts: "Info") -> str:
-    def field(name: str) -> str:
+    """Return the text that `info` prints: one aligned row for each fact that applies to this archive."""
+
+    def describe_field(name: str) -> str:
         feature = data.features[name]
         names = f", {len(feature['names']):,} names" if "names" in feature else ""
         missing = f", missing in {facts.missing[name]:,}" if name in facts.missing else ""
         return f"{one_line(name)} ({feature['type']}{names}{missing})"
 
-    splits = ", ".join(f"{one_line(name)} {count:,}" for name, count in facts.splits.items())
-    key = f"key {facts.key_fingerprint}" if facts.key_fingerprint else "no authenticated index"
-    rows = {
-        "layout": f"indexed, format version {facts.format_version}" + ", with grouped rows" * (facts.rows == "grouped")
-        if facts.format_version
-        else f"stock, {facts.layout}",
-        "samples": f"{facts.samples:,}" + (f" ({splits})" if splits else ""),
-        "set aside": f"{facts.rejected:,} rejected, {facts.dropped:,} dropped" * bool(facts.rejected + facts.dropped),
-        "fields": ", ".join(map(field, data.features)),
-        "files": f"{facts.files:,}, of which {facts.duplicates:,} are duplicates that are stored once",
-        "volumes": bool(facts.volumes)
-        * (
+    layout = f"stock, {facts.layout}"
+    if facts.format_version:
+        layout = f"indexed, format version {facts.format_version}"
+        if facts.rows == "grouped":
+            layout += ", with grouped rows"
+
+    samples = f"{facts.samples:,}"
+    if facts.splits:
+        splits = ", ".join(f"{one_line(name)} {count:,}" for name, count in facts.splits.items())
+        samples += f" ({splits})"
+
+    set_aside = ""
+    if facts.rejected or facts.dropped:
+        set_aside = f"{facts.rejected:,} rejected, {facts.dropped:,} dropped"
+
+    volumes = ""
+    if facts.volumes:
+        volumes = (
             f"{len(facts.volumes):,}; {counted(facts.shared_between_volumes, 'file')} lie in an earlier volume, "
             "and their own volume's stock manifest omits them"
-        ),
-        "encryption": f"{key}; names {'hidden' if facts.opaque_names else 'visible'}" if facts.encrypted else "none",
+        )
+
+    encryption = "none"
+    if facts.encrypted:
+        key = f"key {facts.key_fingerprint}" if facts.key_fingerprint else "no authenticated index"
+        visibility = "hidden" if facts.opaque_names else "visible"
+        encryption = f"{key}; names {visibility}"
+
+    rows = {
+        "layout": layout,
+        "samples": samples,
+        "set aside": set_aside,
+        "fields": ", ".join(map(describe_field, data.features)),
+        "files": f"{facts.files:,}, of which {facts.duplicates:,} are duplicates that are stored once",
+        "volumes": volumes,
+        "encryption": encryption,
         "content": f"{format_size(facts.file_bytes)}, or {format_size(facts.unique_bytes)} without duplicates",
         "size": f"{format_size(facts.archive_bytes)}: blocks {format_size(facts.block_bytes)}, "
         f"index {format_size(facts.index_bytes)}, stock manifest {format_size(facts.manifest_bytes)}",

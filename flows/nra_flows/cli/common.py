@@ -60,7 +60,7 @@ ZipEncoding = Annotated[str | None, typer.Option(metavar="NAME", help="Of the na
 
 
 def dependencies_of(given: list[str] | None) -> list[str] | None:
-    """Turn the values of `--depends-on` into the list that a manifest has."""
+    """Return the values of `--depends-on` as a manifest's list. `none` gives an empty list, and no option None."""
     if not given:
         return None
     return [entry for entry in given if entry not in ("none", "")]
@@ -70,39 +70,43 @@ def patterns_of(given: list[str] | None) -> dict[str, list[str]] | None:
     """Turn the values of `--files` into source.files. A bare pattern puts each file in the field of its kind."""
     patterns: dict[str, list[str]] = {}
     for text in given or ():
-        named = re.fullmatch(r"(\w+|\*)=(.+)", text, re.DOTALL)
-        patterns.setdefault(named[1] if named else "*", []).append(named[2] if named else text)
+        if match := re.fullmatch(r"(\w+|\*)=(.+)", text, re.DOTALL):
+            field, pattern = match.groups()
+            patterns.setdefault(field, []).append(pattern)
+        else:
+            patterns.setdefault("*", []).append(text)
     return patterns or None
 
 
 def one_line(text: str) -> str:
+    """Return `text` with its control characters escaped, line ends too, so that it prints safely as one line."""
     return text.translate(_CONTROLS)
 
 
 def show(value: Any, text: str, as_json: bool) -> None:
-    """A command's result, on standard output."""
+    """Print a command's result on standard output: `value` as JSON if `as_json`, and otherwise `text`."""
     if not as_json:
         print(text.translate(_CONTROLS_BUT_LAYOUT))
         return
-    # Unlike msgspec, this takes a path that is not UTF-8, and its output is ASCII in any locale.
+    # Unlike msgspec, `json` takes a path that is not UTF-8, and its output is ASCII in any locale.
     print(json.dumps(msgspec.to_builtins(value, enc_hook=str), separators=(",", ":")))
 
 
 def note(text: str) -> None:
-    """Anything that is not the result, on standard error."""
+    """Print a message that is not the command's result, on standard error."""
     print(text.translate(_CONTROLS_BUT_LAYOUT), file=sys.stderr, flush=True)
 
 
 @contextmanager
 def progress_bar() -> Iterator[OnProgress]:
-    """A bar on a terminal, and a line now and then in a log."""
+    """Yield a callback that shows progress: as a bar on a terminal, and otherwise as a line every few seconds."""
     if not sys.stderr.isatty():
-        last = time.monotonic()
+        logged_at = time.monotonic()
 
         def log(progress: Progress) -> None:
-            nonlocal last
-            if time.monotonic() - last >= _SECONDS_BETWEEN_LOG_LINES:
-                last = time.monotonic()
+            nonlocal logged_at
+            if time.monotonic() - logged_at >= _SECONDS_BETWEEN_LOG_LINES:
+                logged_at = time.monotonic()
                 note(str(progress))
 
         yield log
@@ -112,7 +116,7 @@ def progress_bar() -> Iterator[OnProgress]:
     from rich.progress import BarColumn, TextColumn
     from rich.progress import Progress as Bar
 
-    # No refreshing thread: workers are forked only from a process that has one thread.
+    # The bar has no refreshing thread, since workers are forked only from a process that has one thread.
     columns = BarColumn(24), TextColumn("{task.description}", markup=False)
     with Bar(*columns, console=Console(stderr=True), auto_refresh=False, transient=True, redirect_stdout=False) as bar:
         task = bar.add_task("starting", total=1)

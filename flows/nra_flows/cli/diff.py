@@ -36,35 +36,42 @@ def diff(
         nra_reader.open(old, key=old_key or key, allow_unauthenticated=allow_unauthenticated) as before,
         nra_reader.open(new, key=key, allow_unauthenticated=allow_unauthenticated) as after,
     ):
-        found = difference(before, after, limit)
-    show(found, "\n".join(map(one_line, _lines(found))), as_json)
+        changes = difference(before, after, limit)
+    show(changes, "\n".join(map(one_line, _lines(changes))), as_json)
 
 
-def _lines(found: "Difference") -> Iterator[str]:
-    shared = f" ({counted(found.shared_volumes, 'volume')} in common)" if found.shared_volumes else ""
-    yield f"{len(found.added):,} added, {len(found.removed):,} removed, {len(found.changed):,} changed{shared}"
-    labels = found.labels
+def _lines(changes: "Difference") -> Iterator[str]:
+    """Yield the lines that `diff` prints: the totals, and then the first few changes of each kind."""
+    shared = f" ({counted(changes.shared_volumes, 'volume')} in common)" if changes.shared_volumes else ""
+    yield f"{len(changes.added):,} added, {len(changes.removed):,} removed, {len(changes.changed):,} changed{shared}"
+    labels = changes.labels
     for lines in (
-        [f"+ {key}" for key in found.added],
-        [f"- {key}" for key in found.removed],
-        [f"~ {key}" for key in found.changed],
+        [f"+ {key}" for key in changes.added],
+        [f"- {key}" for key in changes.removed],
+        [f"~ {key}" for key in changes.changed],
         [f"Label {name}: added as {number}" for name, number in labels.added.items()],
         [f"Label {name}: removed, and was {number}" for name, number in labels.removed.items()],
         [f"Label {name}: was {old}, and is {new}" for name, (old, new) in labels.renumbered.items()],
-        [f"Split {name}: had {counted(old, 'sample')}, and has {new:,}" for name, (old, new) in found.splits.items()],
-        [f"Field {name}: was {_type(old)}, and is {_type(new)}" for name, (old, new) in found.features.items()],
+        [f"Split {name}: had {counted(old, 'sample')}, and has {new:,}" for name, (old, new) in changes.splits.items()],
+        [
+            f"Field {name}: was {_describe_type(old)}, and is {_describe_type(new)}"
+            for name, (old, new) in changes.features.items()
+        ],
     ):
         yield from lines[:_NAMES_SHOWN]
         if len(lines) > _NAMES_SHOWN:
             yield f"  ... and {len(lines) - _NAMES_SHOWN:,} more (--json lists them all)"
-    if found.uncompared:
+    if changes.uncompared:
         yield (
-            f"Not compared: the bytes of {counted(found.uncompared, 'sample')} whose sizes and labels are equal, "
+            f"Not compared: the bytes of {counted(changes.uncompared, 'sample')} whose sizes and labels are equal, "
             "since the two archives do not share a key. Raise --read-limit to read them."
         )
 
 
-def _type(feature: dict[str, Any] | None) -> str:
+def _describe_type(feature: dict[str, Any] | None) -> str:
+    """Return a field's type in words. `feature` is None if the archive lacks the field."""
     if feature is None:
         return "absent"
-    return f"{feature['type']} of {counted(len(feature['names']), 'name')}" if "names" in feature else feature["type"]
+    if "names" in feature:
+        return f"{feature['type']} of {counted(len(feature['names']), 'name')}"
+    return str(feature["type"])

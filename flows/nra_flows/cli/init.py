@@ -41,8 +41,14 @@ def init(
 
     # A manifest's relative paths count from its own folder, and nobody knows yet where this one will be saved.
     paths = [path if "://" in path else os.path.abspath(os.path.expanduser(path)) for path in sources]
-    source: dict[str, Any] = {"path": paths, "config": config, "unit": unit and unit.value, "encoding": encoding}
-    source |= {"files": patterns_of(files), "zip_encoding": zip_encoding}
+    source: dict[str, Any] = {
+        "path": paths,
+        "config": config,
+        "unit": unit and unit.value,
+        "encoding": encoding,
+        "files": patterns_of(files),
+        "zip_encoding": zip_encoding,
+    }
     settings = parse_manifest({"name": name or "init", "source": source}, "The call").source
     text = starter_manifest(settings, name, reading)
     show({"manifest": text + "\n"}, text, as_json)

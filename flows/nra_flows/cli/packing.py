@@ -31,26 +31,33 @@ if TYPE_CHECKING:
 
 app = typer.Typer()
 T = TypeVar("T")
-# Text, since a Path would turn an address into a folder named `hf:`.
+# The output is text, since a Path would turn an address into a folder named `hf:`.
 Output = Annotated[str, typer.Option("--output", "-o", metavar="FILE.nra", help="The archive to write.")]
 Workers = Annotated[int | None, typer.Option(min=1, metavar="N", help="Worker processes. Default: one a core.")]
 VolumeSize = Annotated[str, typer.Option(metavar="SIZE", help="Past this, the archive becomes several volumes.")]
 
 
-def _text(metavar: str, help: str) -> Any:
+def _option(metavar: str, help: str) -> Any:
+    """Return a command-line option whose help shows no default."""
     return typer.Option(metavar=metavar, help=help, show_default=False)
 
 
 def _or_false(name: str | None) -> str | Literal[False] | None:
+    """Return False for the word `false`, by which an option turns a setting off. Return any other value as it is."""
     return False if name == "false" else name
 
 
-def _asking(run: Callable[[int | None], T], reading: int | None, as_json: bool) -> T:
-    """Run with the chosen reading. On a terminal, a refusal that offers readings becomes a question."""
+def _run_or_ask_for_reading(run: Callable[[int | None], T], reading: int | None, as_json: bool) -> T:
+    """Call `run` with the number of the chosen reading of the source, or with None, and return its result.
+
+    If `run` refuses and offers several readings, a user at a terminal is asked for one, and `run` is called again.
+    """
     try:
         return run(reading)
     except NraError as error:
-        if as_json or "--reading N" not in error.advice or not (sys.stdin.isatty() and sys.stderr.isatty()):
+        offers_readings = "--reading N" in error.advice
+        can_ask = offers_readings and not as_json and sys.stdin.isatty() and sys.stderr.isatty()
+        if not can_ask:
             raise
         note(str(error))
         numbers = [str(number + 1) for number in range(len(error.readings))]
@@ -99,21 +106,23 @@ def pack(
     split: Annotated[str | None, typer.Option(metavar="NAME", help="Put every sample in this split.")] = None,
     salvage: Annotated[bool, typer.Option("--salvage", help="Keep what precedes the damage in a shard.")] = False,
     kind: Annotated[
-        str | None, _text("KIND", "folder, table, text, arrays, webdataset or model. Default: detected.")
+        str | None, _option("KIND", "folder, table, text, arrays, webdataset or model. Default: detected.")
     ] = None,
-    include: Annotated[list[str] | None, _text("GLOB", "Take only the files that match. May be repeated.")] = None,
-    exclude: Annotated[list[str] | None, _text("GLOB", "Leave out the files that match. May be repeated.")] = None,
-    records: Annotated[str | None, _text("KEY", "The path to the rows in JSON or XML.")] = None,
-    join: Annotated[str | None, _text("TABLE|FOLDER", "What describes the media files, or `false`.")] = None,
-    join_column: Annotated[str | None, _text("NAME", "The column of that table that names the files.")] = None,
-    split_column: Annotated[str | None, _text("NAME", "The column that gives each row's split, or `false`.")] = None,
-    delimiter: Annotated[str | None, _text("CHAR", "Between a CSV's cells. Also `tab` or `whitespace`.")] = None,
-    header_line: Annotated[int | None, _text("N", "The line of a CSV's header.")] = None,
-    columns: Annotated[str | None, _text("A,B,...", "The columns' names, for a CSV that has no header.")] = None,
+    include: Annotated[list[str] | None, _option("GLOB", "Take only the files that match. May be repeated.")] = None,
+    exclude: Annotated[list[str] | None, _option("GLOB", "Leave out the files that match. May be repeated.")] = None,
+    records: Annotated[str | None, _option("KEY", "The path to the rows in JSON or XML.")] = None,
+    join: Annotated[str | None, _option("TABLE|FOLDER", "What describes the media files, or `false`.")] = None,
+    join_column: Annotated[str | None, _option("NAME", "The column of that table that names the files.")] = None,
+    split_column: Annotated[str | None, _option("NAME", "The column that gives each row's split, or `false`.")] = None,
+    delimiter: Annotated[str | None, _option("CHAR", "Between a CSV's cells. Also `tab` or `whitespace`.")] = None,
+    header_line: Annotated[int | None, _option("N", "The line of a CSV's header.")] = None,
+    columns: Annotated[str | None, _option("A,B,...", "The columns' names, for a CSV that has no header.")] = None,
     quoted: Annotated[
         bool | None, typer.Option(help="Whether a CSV's quotes enclose cells.", show_default=False)
     ] = None,
-    transform: Annotated[str | None, _text("MODULE:NAME", "A function of yours that each sample goes through.")] = None,
+    transform: Annotated[
+        str | None, _option("MODULE:NAME", "A function of yours that each sample goes through.")
+    ] = None,
     depends_on: DependsOn = None,
     force: Force = False,
     allow_unauthenticated: AllowUnauthenticated = False,
@@ -124,28 +133,45 @@ def pack(
 
     if join_column and not _or_false(join):
         raise UsageError("--join-column is a column of the table that --join names. Give that too.")
+    join_setting = {"table": join, "column": join_column} if join_column else _or_false(join)
+    if delimiter in ("tab", "\\t"):
+        delimiter = "\t"
+    column_names = columns and [name.strip() for name in columns.split(",")]
     source: dict[str, Any] = {
         "unit": unit,
         "encoding": encoding,
         "label": _or_false(label),
         "split": split,
         "kind": kind,
+        "salvage": salvage,
+        "allow_unauthenticated": allow_unauthenticated,
+        "records": records,
+        "include": include or None,
+        "exclude": exclude or None,
+        "split_column": _or_false(split_column),
+        "join": join_setting,
+        "delimiter": delimiter,
+        "header_line": header_line,
+        "columns": column_names,
+        "quoted": quoted,
+        "files": patterns_of(files),
+        "zip_encoding": zip_encoding,
     }
-    source |= {"salvage": salvage, "allow_unauthenticated": allow_unauthenticated, "records": records}
-    source |= {"include": include or None, "exclude": exclude or None, "split_column": _or_false(split_column)}
-    source |= {"join": {"table": join, "column": join_column} if join_column else _or_false(join)}
-    source |= {"delimiter": "\t" if delimiter in ("tab", "\\t") else delimiter, "header_line": header_line}
-    source |= {"columns": columns and [name.strip() for name in columns.split(",")], "quoted": quoted}
-    source |= {"files": patterns_of(files), "zip_encoding": zip_encoding}
     if dry_run:
         from nra_writer.pipeline.preview import preview_pack
 
         manifest = packing.manifest_of(
-            source | {"path": sources}, False, False, check, max_rejected, workers, volume_size
+            source | {"path": sources},
+            encrypt=False,
+            opaque_names=False,
+            check=check,
+            max_rejected=max_rejected,
+            workers=workers,
+            volume_size=volume_size,
         )
         manifest = packing.with_dependencies(manifest, dependencies_of(depends_on))
         with packing.in_words_of_pack():
-            preview = _asking(partial(preview_pack, manifest, transform), reading, as_json)
+            preview = _run_or_ask_for_reading(partial(preview_pack, manifest, transform), reading, as_json)
         show(preview, str(preview), as_json)
         return
     if output is None:
@@ -174,7 +200,7 @@ def pack(
                 **source,
             )
 
-    summary = _asking(write, reading, as_json)
+    summary = _run_or_ask_for_reading(write, reading, as_json)
     _show_written(summary, output, verify, as_json)
     if rows == "files" and summary.would_gain_from_groups:
         note("Most of this archive is the index of its small rows. --rows grouped makes it far smaller, and faster.")
@@ -202,13 +228,15 @@ def rekey(
 
     # Planning makes a key, which a refused run should not leave behind.
     require_replaceable(output_path(output))
-    manifest, new = plan_rekey(archive, output_path(output), key, new_key, allow_unauthenticated, announce=note)
-    settings = msgspec.structs.replace(manifest.archive, volume_size=volume_size, opaque_names=opaque_names)
-    run = msgspec.structs.replace(manifest.run, workers=workers)
-    manifest = msgspec.structs.replace(manifest, archive=settings, run=run)
+    manifest, new_key_name = plan_rekey(
+        archive, output_path(output), key, new_key, allow_unauthenticated, announce=note
+    )
+    archive_settings = msgspec.structs.replace(manifest.archive, volume_size=volume_size, opaque_names=opaque_names)
+    run_settings = msgspec.structs.replace(manifest.run, workers=workers)
+    manifest = msgspec.structs.replace(manifest, archive=archive_settings, run=run_settings)
     with progress_bar() as on_progress:
-        summary = pack_manifest(manifest, output, key=new, verify=True, on_progress=on_progress)
-    _show_written(summary, output, True, as_json)
+        summary = pack_manifest(manifest, output, key=new_key_name, verify=True, on_progress=on_progress)
+    _show_written(summary, output, verified=True, as_json=as_json)
 
 
 @app.command()
@@ -232,11 +260,14 @@ def keygen(
     show({"path": path, "fingerprint": key.fingerprint}, text, as_json)
 
 
-def _show_written(summary: "Summary", output: str, verify: bool, as_json: bool) -> None:
+def _show_written(summary: "Summary", output: str, verified: bool, as_json: bool) -> None:
+    """Print the summary of the archive that was written to `output`, and where its remarks are listed, if any."""
     from nra_writer.pipeline.run import output_path, work_folder_of
 
-    remarks = work_folder_of(output_path(output)).remarks
-    listed = remarks if remarks.exists() else None
-    lines = [f"Wrote {output}{', verified' if verify else ''}", str(summary)]
-    lines += [f"What was set aside or noticed is listed in {listed}"] if listed else []
-    show({"archive": output, "remarks": listed} | msgspec.structs.asdict(summary), "\n".join(lines), as_json)
+    remarks_file = work_folder_of(output_path(output)).remarks
+    remarks = remarks_file if remarks_file.exists() else None
+    headline = f"Wrote {output}, verified" if verified else f"Wrote {output}"
+    lines = [headline, str(summary)]
+    if remarks:
+        lines.append(f"What was set aside or noticed is listed in {remarks}")
+    show({"archive": output, "remarks": remarks} | msgspec.structs.asdict(summary), "\n".join(lines), as_json)

@@ -18,23 +18,24 @@ if TYPE_CHECKING:
 app = typer.Typer()
 
 
-def _text(metavar: str, help: str) -> Any:
+def _option(metavar: str, help: str) -> Any:
+    """Return a command-line option whose help shows no default."""
     return typer.Option(metavar=metavar, help=help, show_default=False)
 
 
 To = Annotated[
     str | None,
-    _text(
+    _option(
         "TARGET",
         "A folder, hf://datasets/ORG/REPO or s3://BUCKET/PATH. Default: publish.to, NRA_PUBLISH_TO, ./published.",
     ),
 ]
 Work = Annotated[
-    str | None, _text("DIR", "A folder or s3://BUCKET/PATH for work in progress. Default: NRA_WORK, else ./work.")
+    str | None, _option("DIR", "A folder or s3://BUCKET/PATH for work in progress. Default: NRA_WORK, else ./work.")
 ]
 Workers = Annotated[int | None, typer.Option(min=1, metavar="N", help="Worker processes. Default: one a core.")]
-Dask = Annotated[str | None, _text("WHERE", "Work on Dask: `local`, a scheduler's address, or `none`.")]
-DiskBudget = Annotated[str | None, _text("SIZE", "The most that the work folder may hold, such as 100GB.")]
+Dask = Annotated[str | None, _option("WHERE", "Work on Dask: `local`, a scheduler's address, or `none`.")]
+DiskBudget = Annotated[str | None, _option("SIZE", "The most that the work folder may hold, such as 100GB.")]
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Say what would happen, and publish nothing.")]
 Replace = Annotated[
     bool,
@@ -70,12 +71,12 @@ def build(
     workers: Workers = None,
     dask: Dask = None,
     disk_budget: DiskBudget = None,
-    volume_size: Annotated[str | None, _text("SIZE", "Start a new volume past this size, such as 8GB.")] = None,
-    max_rejected: Annotated[str | None, _text("N|P%", "Fail past this many bad samples.")] = None,
+    volume_size: Annotated[str | None, _option("SIZE", "Start a new volume past this size, such as 8GB.")] = None,
+    max_rejected: Annotated[str | None, _option("N|P%", "Fail past this many bad samples.")] = None,
     check: Annotated[Check | None, typer.Option(help="How far each image and clip is read.")] = None,
     encrypt: Annotated[bool | None, typer.Option(help="Encrypt the archive.", show_default=False)] = None,
     opaque_names: OpaqueNames = None,
-    revision: Annotated[str | None, _text("REF", "The source's branch, tag or commit on the Hub.")] = None,
+    revision: Annotated[str | None, _option("REF", "The source's branch, tag or commit on the Hub.")] = None,
     replace: Replace = False,
     force: Force = False,
     depends_on: DependsOn = None,
@@ -104,7 +105,7 @@ def build(
         preview = preview_build(settings, to, work, limit, replace)
         show(preview.value, preview.text, as_json)
     else:
-        _run(
+        _run_flow(
             "build", as_json, manifest=manifest, to=to, work=work, limit=limit, replace=replace, force=force, **options
         )
 
@@ -141,21 +142,22 @@ def release(
         show(preview, str(preview), as_json)
     else:
         options = {"workers": workers, "dask": dask, "disk_budget": disk_budget, "replace": replace, "rebuild": rebuild}
-        _run("release", as_json, name=name, tag=tag, to=to, work=work, **options)
+        _run_flow("release", as_json, name=name, tag=tag, to=to, work=work, **options)
 
 
 @app.command()
 def publish(
     archive: Annotated[Path, typer.Argument(metavar="ARCHIVE", help="An archive that `pack` made.")],
     to: To = None,
-    name: Annotated[str | None, _text("NAME", "Its name at the target, without `.nra`. Default: the file's.")] = None,
+    name: Annotated[str | None, _option("NAME", "Its name at the target, without `.nra`. Default: the file's.")] = None,
     public: Annotated[bool, typer.Option("--public", help="Allow a public repo.")] = False,
     replace: Replace = False,
     as_json: Json = False,
 ) -> None:
     """Verify an archive in full, publish it, and read it back."""
+    # A missing file is reported before Prefect is loaded.
     archive.stat()
-    _run("publish", as_json, archive=str(archive), to=to, name=name, public=public, replace=replace)
+    _run_flow("publish", as_json, archive=str(archive), to=to, name=name, public=public, replace=replace)
 
 
 @app.command()
@@ -168,7 +170,7 @@ def audit(
     as_json: Json = False,
 ) -> None:
     """Check what is published against its catalogue, and verify it again."""
-    _run("audit", as_json, to=to, level=level.value)
+    _run_flow("audit", as_json, to=to, level=level.value)
 
 
 @app.command()
@@ -185,10 +187,10 @@ def serve(
     """Serve the deployments and their schedules, on a local Prefect server unless PREFECT_API_URL names one."""
     from nra_flows.runtime.server import lasting_server
 
-    schedule = _schedule(audit_cron)
-    # Four minutes of patience a request, so that runs outlast a restart of the server.
+    schedule = _parse_schedule(audit_cron)
+    # Seven retries take about four minutes for each request, so runs outlast a restart of the server.
     os.environ.setdefault("PREFECT_CLIENT_MAX_RETRIES", "7")
-    # As the first process of a container, it would otherwise ignore this signal while it starts.
+    # The first process of a container ignores SIGTERM until it has a handler, and Prefect's comes later.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     note("Starting.")
     with lasting_server(port) as server:
@@ -201,17 +203,17 @@ def serve(
 def deploy(
     pool: Annotated[str, typer.Option("--pool", metavar="POOL", help="A work pool on the server in PREFECT_API_URL.")],
     folder: Annotated[
-        str | None, _text("DIR", "The folder that runs start in, on the workers. Default: the current one.")
+        str | None, _option("DIR", "The folder that runs start in, on the workers. Default: the current one.")
     ] = None,
     secret: Annotated[
-        list[str] | None, _text("VARIABLE=BLOCK", "Give runs this variable from a Secret block. May be repeated.")
+        list[str] | None, _option("VARIABLE=BLOCK", "Give runs this variable from a Secret block. May be repeated.")
     ] = None,
     audit_cron: AuditCron = _SUNDAYS,
 ) -> None:
     """Register the deployments and their schedules for a Prefect work pool, whose workers then run them."""
     from nra_flows.runtime.server import existing_server
 
-    schedule = _schedule(audit_cron)
+    schedule = _parse_schedule(audit_cron)
     with existing_server():
         from nra_flows.serving.pool import deploy
 
@@ -235,18 +237,21 @@ def rehearse(
         raise typer.Exit(1)
 
 
-def _schedule(cron: str) -> "Schedule | None":
+def _parse_schedule(cron: str) -> "Schedule | None":
+    """Return the schedule for a cron expression, or None for the word `none`."""
     from nra_writer.manifest.schedule import Schedule
 
     return None if cron.strip().lower() == "none" else Schedule(cron)
 
 
 def _show_at_once(text: str) -> None:
+    """Print `text` and flush it, so that it shows in the log of a command that keeps running."""
     show(None, text, as_json=False)
     sys.stdout.flush()
 
 
-def _run(flow: str, as_json: bool, /, **parameters: Any) -> None:
+def _run_flow(flow: str, as_json: bool, /, **parameters: Any) -> None:
+    """Run the named Prefect flow under a progress bar, print its result, and exit with status 1 if it is not ok."""
     from nra_flows.runtime.launch import launch
 
     with progress_bar() as on_progress:

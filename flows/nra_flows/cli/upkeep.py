@@ -1,6 +1,6 @@
 """The commands that look after a target: list, remove and purge. They need no Prefect."""
 
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
@@ -75,7 +75,13 @@ def purge(
 
     if exact and similar:
         raise UsageError("--exact keeps the samples that are in doubt, and --similar erases them. Give one.")
-    target, folder = _target_of(name, to), work_folder(work, f"purge-{name}")
+    in_doubt: Literal["keep", "erase", "refuse"] = "refuse"
+    if exact:
+        in_doubt = "keep"
+    elif similar:
+        in_doubt = "erase"
+    target = _target_of(name, to)
+    folder = work_folder(work, f"purge-{name}")
     builds = folder.parent
     # A purge works on this machine, even where the builds' work is in a bucket.
     if bucket_of(builds):
@@ -88,7 +94,7 @@ def purge(
             folder,
             dry_run=not yes,
             within=within or (),
-            in_doubt="keep" if exact else "erase" if similar else "refuse",
+            in_doubt=in_doubt,
             builds=builds,
             workers=workers,
             on_progress=on_progress,
@@ -99,11 +105,13 @@ def purge(
 
 
 def _target_of(name: str, to: str | None) -> "Target":
-    """The one that a build of this name would publish to."""
+    """Return the target `to`, or else the target to which a build of the archive `name` would publish."""
     from nra_writer import publish
     from nra_writer.manifest import load_manifest
     from nra_writer.manifest.load import available
     from nra_writer.publish.catalogue.erasures import dataset_of
 
-    manifest = load_manifest(dataset_of(name)) if not to and dataset_of(name) in available() else None
+    manifest = None
+    if not to and dataset_of(name) in available():
+        manifest = load_manifest(dataset_of(name))
     return publish.open_target(publish.default_target(manifest, to))

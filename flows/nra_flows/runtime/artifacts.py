@@ -25,8 +25,11 @@ _MAX_WAIT_SECONDS = 10
 
 @contextmanager
 def shown_progress(subject: str) -> Iterator[OnProgress]:
-    listener, logger = current_listener(), get_run_logger()
+    """Yield a callback that passes progress to the command at once, and to Prefect's pages from a thread."""
+    listener = current_listener()
+    logger = get_run_logger()
     hides_names = HIDES_NAMES.get()
+    # The percentage and its text are one tuple, so that the thread never reads half of an update.
     latest = (0.0, "starting")
     ended = threading.Event()
 
@@ -36,21 +39,28 @@ def shown_progress(subject: str) -> Iterator[OnProgress]:
         latest = (100 * progress.fraction, printable(str(shown)))
         listener.on_progress(progress)
 
-    def keep_up() -> None:
-        artifact, logged, last_round = None, time.monotonic(), False
+    def send_updates() -> None:
+        """Create Prefect's progress artifact, and keep it and the run's log up to date until the work has ended."""
+        artifact = None
+        logged_at = time.monotonic()
+        last_round = False
         while not last_round:
-            last_round = ended.wait(_SECONDS_BETWEEN_UPDATES if artifact else 1)
+            pause = _SECONDS_BETWEEN_UPDATES if artifact else 1
+            last_round = ended.wait(pause)
             percent, text = latest
             with suppress(httpx.HTTPError):
                 if artifact:
-                    update_progress_artifact(artifact, percent, _as_text(text))
+                    update_progress_artifact(artifact, percent, _as_code_block(text))
                 else:
-                    artifact = cast(UUID, create_progress_artifact(percent, _key(subject, "progress"), _as_text(text)))
-            if time.monotonic() - logged > _SECONDS_BETWEEN_LOG_LINES:
-                logged = time.monotonic()
+                    artifact = cast(
+                        UUID,
+                        create_progress_artifact(percent, _artifact_key(subject, "progress"), _as_code_block(text)),
+                    )
+            if time.monotonic() - logged_at > _SECONDS_BETWEEN_LOG_LINES:
+                logged_at = time.monotonic()
                 logger.info("%s: %s", subject, text)
 
-    thread = threading.Thread(target=contextvars.copy_context().run, args=(keep_up,), daemon=True)
+    thread = threading.Thread(target=contextvars.copy_context().run, args=(send_updates,), daemon=True)
     thread.start()
     try:
         yield on_progress
@@ -61,20 +71,25 @@ def shown_progress(subject: str) -> Iterator[OnProgress]:
 
 
 def show_summary(subject: str, text: str) -> None:
+    """Put `text` on the run's page in Prefect, unless the server cannot be reached."""
     with suppress(httpx.HTTPError):
-        create_markdown_artifact(_as_text(text), _key(subject, "summary"))
+        create_markdown_artifact(_as_code_block(text), _artifact_key(subject, "summary"))
 
 
 def printable(text: str) -> str:
-    """JSON cannot carry a file name that is not UTF-8, and PostgreSQL cannot store a NUL."""
+    """Return `text` with what Prefect's server cannot store escaped.
+
+    JSON cannot carry a file name that is not UTF-8, and PostgreSQL cannot store a NUL.
+    """
     return text.encode(errors="backslashreplace").decode().replace("\0", "\\x00")
 
 
-def _as_text(text: str) -> str:
-    """Markdown that shows `text` as it is."""
-    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
+def _as_code_block(text: str) -> str:
+    """Return a Markdown code block that shows `text` as it is. Its fence is longer than any backticks in the text."""
+    fence = "`" * max([3, *(len(backticks) + 1 for backticks in re.findall("`+", text))])
     return f"{fence}text\n{text}\n{fence}"
 
 
-def _key(subject: str, kind: str) -> str:
+def _artifact_key(subject: str, kind: str) -> str:
+    """Return a key for a Prefect artifact, which may hold only lower-case letters, digits and dashes."""
     return re.sub("[^a-z0-9]+", "-", f"{subject[:200].lower()} {kind}")

@@ -38,13 +38,14 @@ def launch(name: str, parameters: dict[str, Any], on_progress: OnProgress, note:
             wait_for_server()
             state = flow(**parameters, return_state=True)
             if listener.outcome is None:
+                # The flow reported no outcome, so Prefect's state holds any unexpected error. This call raises it.
                 state.result()
     except httpx.HTTPError as error:
         _exit_soon(listener.outcome)
-        lost = f"The Prefect server failed ({type(error).__name__})"
+        server_failure = f"The Prefect server failed ({type(error).__name__})"
         if listener.outcome is None:
-            raise NraError(f"{lost}. See its log, then run this again.") from error
-        note(f"{lost}, so it may not show how this run ended.")
+            raise NraError(f"{server_failure}. See its log, then run this again.") from error
+        note(f"{server_failure}, so it may not show how this run ended.")
     finally:
         LISTENER.reset(token)
     if isinstance(listener.outcome, Result):
@@ -53,8 +54,15 @@ def launch(name: str, parameters: dict[str, Any], on_progress: OnProgress, note:
 
 
 def _exit_soon(outcome: Result | Exception | None) -> None:
-    """At exit Prefect would offer each of its queued events to the lost server, for seconds apiece."""
-    status = int(not outcome.ok) if isinstance(outcome, Result) else getattr(outcome, "exit_status", 1)
+    """End the process in a few seconds, with the outcome's exit status, unless it has ended by then.
+
+    At a normal exit, Prefect would offer each of its queued events to the lost server, for seconds apiece.
+    """
+    status = 1
+    if isinstance(outcome, Result):
+        status = 0 if outcome.ok else 1
+    elif isinstance(outcome, NraError):
+        status = outcome.exit_status
 
     def leave() -> None:
         sys.stdout.flush()

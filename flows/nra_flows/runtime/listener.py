@@ -18,7 +18,7 @@ class Result:
     # The name of the run's final state.
     state: str = "Completed"
     ok: bool = True
-    # The event that it emits, if its `status` or its failure does not tell.
+    # The event that the run emits. If None, the event is named after the `status` in `value`, or after the failure.
     event: str | None = None
     # Lines that only the command prints, after `text`. Prefect never gets them.
     private_lines: tuple[str, ...] = ()
@@ -26,9 +26,11 @@ class Result:
 
 @dataclass
 class Listener:
+    """The command's end of a flow run: it receives the run's progress, its notes and its outcome."""
+
     on_progress: OnProgress = ignore_progress
     note: Callable[[str], None] = lambda text: None
-    # Kept here too, so that a server that is lost at the end cannot hide how the work went.
+    # The outcome is kept here as well as in Prefect, so that losing the server cannot hide how the work went.
     outcome: Result | Exception | None = None
 
 
@@ -36,4 +38,5 @@ LISTENER: ContextVar[Listener | None] = ContextVar("listener", default=None)
 
 
 def current_listener() -> Listener:
+    """Return the listener of the command that started this run, or one that ignores everything if no command did."""
     return LISTENER.get() or Listener()

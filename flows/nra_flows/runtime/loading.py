@@ -1,3 +1,5 @@
+"""A faster way to import Prefect."""
+
 import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -5,7 +7,10 @@ from contextlib import contextmanager
 
 @contextmanager
 def quick_loading() -> Iterator[None]:
-    """Loading Prefect makes many objects and no garbage. Not searching them saves a fifth of the time."""
+    """Pause the garbage collector for the block, and exempt the objects that exist by its end from later collections.
+
+    Importing Prefect makes many objects and no garbage. Not searching them saves a fifth of the time.
+    """
     gc.disable()
     try:
         yield

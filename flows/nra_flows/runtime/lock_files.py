@@ -1,6 +1,7 @@
-"""Posts: small files that count only while the process that wrote them lives.
+"""Lock files: small files that count only while the process that wrote them is alive and holds their lock.
 
-One gives the address of the server that `serve` started, and one a run shows that the run is alive.
+The server's lock file gives the address of the server that `serve` started. A run's lock file shows that the run is
+alive.
 """
 
 import fcntl
@@ -14,21 +15,21 @@ from nra_reader.files import make_private_folder
 
 @contextmanager
 def holding_lock_file(path: Path, text: str) -> Iterator[None]:
-    """Say `text` at `path` for as long as this block lasts and its process lives."""
+    """Write `text` to a private file at `path`, and hold its lock until the block ends or the process dies."""
     make_private_folder(path.parent)
-    aside = path.with_name(f".{path.name}.{os.getpid()}")
-    aside.touch(0o600)
-    with aside.open("w") as file:
-        # Locked before it has its name, so that nobody sees it unlocked while its owner lives.
+    temporary = path.with_name(f".{path.name}.{os.getpid()}")
+    temporary.touch(0o600)
+    with temporary.open("w") as file:
+        # The file is locked before it is renamed, so that nobody sees it unlocked while its owner is alive.
         fcntl.flock(file, fcntl.LOCK_EX)
         file.write(text)
         file.flush()
-        aside.replace(path)
+        temporary.replace(path)
         yield
 
 
 def read_lock_file(path: Path) -> str | None:
-    """What was posted at `path`, if its owner still stands by it."""
+    """Return the text of the lock file at `path`, or None if the file is missing or no process holds its lock."""
     try:
         with path.open() as file:
             try:
@@ -41,19 +42,22 @@ def read_lock_file(path: Path) -> str | None:
 
 
 def own_folder(prefect_home: Path) -> Path:
+    """Return our folder in Prefect's home, which holds the lock files and the server's password."""
     return prefect_home / "nra-pipeline"
 
 
 def make_own_folder(prefect_home: Path) -> None:
-    """Make our folder in Prefect's home, for its owner alone. So is that home, if it is new."""
+    """Create our folder in Prefect's home, for its owner alone. A new home is made private too."""
     if not prefect_home.exists():
         make_private_folder(prefect_home)
     make_private_folder(own_folder(prefect_home))
 
 
 def server_lock_file(prefect_home: Path) -> Path:
+    """Return the path of the lock file that holds the login of a running `serve`."""
     return own_folder(prefect_home) / "server"
 
 
 def run_lock_files(prefect_home: Path) -> Path:
+    """Return the folder that holds a lock file for each flow run, named by the run's id."""
     return own_folder(prefect_home) / "runs"

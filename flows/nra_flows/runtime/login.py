@@ -12,19 +12,23 @@ LOOPBACK = "127.0.0.1"
 
 
 class Login(NamedTuple):
-    """Where the server of a running `serve` is, and the password that it made. That is empty if the user set one."""
+    """The address of the server of a running `serve`, and its password. The password is empty if the user chose it."""
 
     url: str
     password: str
 
     def variables(self) -> dict[str, str]:
-        """Return the settings for a client. The password never comes without its own server's address."""
+        """Return the environment variables that log a client in.
+
+        The password never comes without its server's address.
+        """
         variables = {"PREFECT_API_URL": self.url}
         if self.password:
             variables["PREFECT_API_AUTH_STRING"] = self.password
         return variables | proxy_exemption()
 
     def as_text(self) -> str:
+        """Return the login as the server's lock file holds it."""
         return f"{self.url}\n{self.password}"
 
 
@@ -53,8 +57,12 @@ def password_file(prefect_home: Path) -> Path:
 
 
 def kept_password(path: Path) -> str:
-    """Return the password in this file, and make it the first time. It lasts, so that runs outlive a restart."""
-    if path.exists() and (password := path.read_text().strip()):
+    """Return the password in the file at `path`, which is created with a new password the first time.
+
+    The password is kept so that runs outlive a restart of the server.
+    """
+    password = path.read_text().strip() if path.exists() else ""
+    if password:
         make_private(path)
         return password
     password = new_password()

@@ -15,12 +15,17 @@ _MAX_TEXT = 1900
 
 
 def notify_url() -> str:
+    """Return the address that notices are posted to, or an empty string if none is set."""
     return os.environ.get("NRA_NOTIFY_URL", "").strip()
 
 
 def notify(event: Event, name: str, message: str, run_url: str | None, *, warn: Callable[[str], object]) -> None:
-    """It never raises, and never shows the URL, which is usually a secret."""
-    if not (url := notify_url()):
+    """Post a notice to NRA_NOTIFY_URL, if that is set, and retry after a transient failure.
+
+    A failure goes to `warn` and is never raised. No message shows the URL, which is usually a secret.
+    """
+    url = notify_url()
+    if not url:
         return
     text = f"nra-pipeline: {name}: {event.replace('-', ' ')}. {message}"[:_MAX_TEXT]
     # Slack and Mattermost show `text`; Discord shows `content`.

@@ -19,55 +19,65 @@ class Requirements(NamedTuple):
     work: WorkFolder
     # A file that the coordinator has put in the work folder.
     probe: Path
-    # Local paths of the source and the target, with what each is.
+    # The local paths of the source and the target, each with the words that describe it in a message.
     paths: dict[Path, str]
+    # The fingerprint of the encryption key, or None for a plain archive.
     fingerprint: str | None
+    # The coordinator's version of each library that shapes an archive's bytes.
     libraries: dict[str, str]
 
 
-_met: set[Path] = set()
+# The probe file of each run whose requirements this worker has met, so that it is checked once a run.
+_passed_probes: set[Path] = set()
 
 
-def checked(needs: Requirements, call: Callable[[], T]) -> T:
-    """A worker that joins late is held to the same as the first ones."""
-    if needs.probe not in _met and (found := complaint(needs)):
-        from distributed import get_worker
+def checked(requirements: Requirements, call: Callable[[], T]) -> T:
+    """Run a step on this worker, after checking the worker if it joined too late for the run's first check."""
+    if requirements.probe not in _passed_probes:
+        reason = complaint(requirements)
+        if reason:
+            from distributed import get_worker
 
-        raise UsageError(f"The Dask worker {get_worker().address} {found}")
+            raise UsageError(f"The Dask worker {get_worker().address} {reason}")
     return call()
 
 
-def complaint(needs: Requirements) -> str | None:
-    """Why this worker cannot take part in the build, if it cannot."""
+def complaint(requirements: Requirements) -> str | None:
+    """Return why this worker cannot take part in the build, as the end of a sentence, or None if it can."""
     telemetry.turn_off()
-    work, probe, paths, fingerprint, expected = needs
+    work, probe, paths, fingerprint, expected = requirements
     try:
-        seen = probe in work.sizes(probe.parent)
+        sees_probe = probe in work.sizes(probe.parent)
     except TransientError:
         raise
     except NraError as error:
         return f"cannot use the work bucket. Its AWS_* variables are its own, and are never sent to it. {error}"
-    if not seen:
+    if not sees_probe:
         return work.why_unseen()
-    for path, what in paths.items():
+    for path, description in paths.items():
         if not path.exists():
-            return f"does not see {what}. Mount it there on every worker, or use one in a bucket."
+            return f"does not see {description}. Mount it there on every worker, or use one in a bucket."
     # Two versions of a library can give different bytes for the same shard.
-    has = library_versions()
-    other = [f"{name} {has.get(name)}, not {wanted}" for name, wanted in expected.items() if has.get(name) != wanted]
-    if other:
-        return f"has {'; '.join(other)}. Install the same versions on every worker."
+    installed = library_versions()
+    mismatches = [
+        f"{name} {installed.get(name)}, not {wanted}"
+        for name, wanted in expected.items()
+        if installed.get(name) != wanted
+    ]
+    if mismatches:
+        return f"has {'; '.join(mismatches)}. Install the same versions on every worker."
     try:
         if fingerprint:
             reading_key(fingerprint, address="It")
     except NraError as error:
         return f"lacks the key, which is never sent through the scheduler. {error}"
-    _met.add(probe)
+    _passed_probes.add(probe)
     return None
 
 
-def steps_under_way(mark: str, dask_worker: Any) -> int:
-    return sum(mark in str(name) for name in dask_worker.active_keys)
+def steps_under_way(build_id: str, dask_worker: Any) -> int:
+    """Return how many steps of this build the worker is running. Dask passes `dask_worker`, by that name."""
+    return sum(build_id in str(name) for name in dask_worker.active_keys)
 
 
 def off_core(step: Callable[..., T], *arguments: Any) -> T:

@@ -54,7 +54,8 @@ def redacted_result(result: Result) -> Result:
     value = result.value
     facts = {name: value[name] for name in _HARMLESS_FACTS if name in value}
     if "targets" in value:
-        lines, facts["problems"] = [], []
+        lines = []
+        facts["problems"] = []
         for report in value["targets"]:
             problems = _audit_problems(report)
             lines += [_audit_verdict(report), *(f"  {problem}" for problem in problems)]
@@ -74,16 +75,21 @@ def redacted_result(result: Result) -> Result:
 
 
 def _archive_lines(value: Mapping[str, Any]) -> list[str]:
+    """Return the summary of a published archive, made only from its counts, its size and its address."""
     left_out = ", ".join(f"{value[name]:,} {name}" for name in _COUNTS)
     archive = f"{value['archive']} ({format_size(value['archive_bytes'])})"
     lines = [f"{counted(value['samples'], 'sample')}: {left_out}"]
-    lines.append(f"Published {archive}." if value["status"] == "published" else f"{archive} is up to date.")
+    if value["status"] == "published":
+        lines.append(f"Published {archive}.")
+    else:
+        lines.append(f"{archive} is up to date.")
     if value["stale_copy"]:
         lines.append(f"The plain copy {value['stale_copy']} is behind it.")
     return lines
 
 
 def _audit_verdict(report: Mapping[str, Any]) -> str:
+    """Return one sentence on how the audit of a target went, with counts and no sample's name."""
     if "archives" not in report:
         return f"{report['target']} could not be audited."
     verdict = "all is well" if report["ok"] else counted(len(report["problems"]), "problem")
@@ -91,7 +97,7 @@ def _audit_verdict(report: Mapping[str, Any]) -> str:
 
 
 def _audit_problems(report: Mapping[str, Any]) -> list[str]:
-    """Name the archives that have a problem. The problem itself may name a sample."""
+    """Return a sentence for each archive that has a problem. The problem's own text may name a sample."""
     return [
         f"{file} has a problem."
         for file in report.get("archives", ())

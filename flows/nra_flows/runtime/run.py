@@ -40,9 +40,10 @@ def nra_flow(body: Callable[P, Result]) -> Flow[P, State[Any]]:
 
     @wraps(body)
     def run(*arguments: P.args, **options: P.kwargs) -> State[Any]:
+        """Run the flow's body, and turn its result or its expected error into the flow run's final state."""
         token = HIDES_NAMES.set(False)
         try:
-            with telemetry.off, _alive():
+            with telemetry.off, _holding_run_lock():
                 result = body(*arguments, **options)
         except AlreadyRunningError as error:
             # This message names only the work folder.
@@ -56,7 +57,7 @@ def nra_flow(body: Callable[P, Result]) -> Flow[P, State[Any]]:
         except Exception as error:
             if HIDES_NAMES.get():
                 return _end_with_error(error)
-            # Its text was not written to be shown, and may hold anything.
+            # An unexpected error's text may hold anything, so the event gives only its type.
             emit("failed", _subject(), f"An unexpected {type(error).__name__}. See the run's log.", {})
             raise
         else:
@@ -65,26 +66,30 @@ def nra_flow(body: Callable[P, Result]) -> Flow[P, State[Any]]:
             HIDES_NAMES.reset(token)
 
     # With `log_prints`, which a calling flow hands down, Prefect would store what the user's code prints.
-    return flow(name=body.__name__, persist_result=False, log_prints=False, on_failure=[_tell_of_failure])(run)
+    return flow(name=body.__name__, persist_result=False, log_prints=False, on_failure=[_notify_of_failure])(run)
 
 
 def is_served() -> bool:
-    """Whether nobody is watching: this run, or the user's flow that called it, was started from a deployment."""
+    """Return whether this run, or the user's flow that called it, came from a deployment, so that nobody watches it."""
     # Prefect sets this in each process that it starts for a deployment's run.
     return bool(os.environ.get("PREFECT__FLOW_RUN_ID") or _this_run().deployment_id)
 
 
 def say(text: str, *, harmless: bool = False, level: int = logging.INFO) -> None:
-    """Tell whoever typed the command, and the run's log. A `harmless` text can hold no name that an archive hides."""
+    """Show a message to whoever typed the command, and write it to the run's log in Prefect.
+
+    If the run hides names, Prefect gets only a placeholder, unless the caller marks the text as `harmless`.
+    """
     current_listener().note(text)
     if HIDES_NAMES.get() and not harmless:
         _print_unless_command(text)
-        text = f"The run has a {'warning' if level >= logging.WARNING else 'note'}. {SEE_THE_OUTPUT}"
+        kind = "warning" if level >= logging.WARNING else "note"
+        text = f"The run has a {kind}. {SEE_THE_OUTPUT}"
     get_run_logger().log(level, "%s", printable(text))
 
 
 def describe_run(run: FlowRun, flow_name: str) -> str:
-    """Such as `build food101`."""
+    """Return the flow's name and the name of what the run works on, such as `build food101`."""
     subject = next((run.parameters[name] for name in ("manifest", "name", "archive") if name in run.parameters), "")
     return f"{flow_name} {Path(str(subject)).name}".strip()
 
@@ -98,35 +103,48 @@ def _print_unless_command(text: str) -> None:
 
 
 def _end_with_result(result: Result) -> State[Any]:
+    """Pass the result to the command, emit its event, and return the final state. Prefect may get a redacted copy."""
     current_listener().outcome = shown = result
     if HIDES_NAMES.get():
         _print_unless_command(result.text)
         shown = redacted_result(result)
-    outcome = result.event or (result.value.get("status", "checked") if result.ok else "failed")
+    if result.event:
+        outcome = result.event
+    elif result.ok:
+        outcome = result.value.get("status", "checked")
+    else:
+        outcome = "failed"
     emit(outcome, _subject(), shown.text, shown.value)
     if result.ok:
-        return _end(Completed, result.state, shown.text, result)
-    return _end(Failed, result.state, shown.text, NraError(shown.text))
+        return _final_state(Completed, result.state, shown.text, result)
+    return _final_state(Failed, result.state, shown.text, NraError(shown.text))
 
 
 def _end_with_error(error: Exception) -> State[Any]:
-    """Fail the run. A calling flow gets the redacted error too, since Prefect stores what that flow lets through."""
+    """Pass the error to the command, emit the `failed` event, and return a Failed state.
+
+    If the run hides names, the state holds a redacted error. A calling flow gets that one too, since Prefect stores
+    what that flow lets through.
+    """
     current_listener().outcome = shown = error
     if HIDES_NAMES.get():
         _print_unless_command(str(error) if isinstance(error, NraError) else traceback.format_exc())
         shown = redacted_error(error)
     emit("failed", _subject(), str(shown), {})
-    return _end(Failed, "Failed", str(shown), shown)
+    return _final_state(Failed, "Failed", str(shown), shown)
 
 
-def _end(kind: Callable[..., State[Any]], name: str, text: str, data: object) -> State[Any]:
+def _final_state(kind: Callable[..., State[Any]], name: str, text: str, data: object) -> State[Any]:
+    """Log `text`, show it on the run's page, and return a state with it. `kind` is Completed or Failed."""
     text = printable(text)
-    get_run_logger().log(logging.INFO if kind is Completed else logging.ERROR, "%s", text)
+    level = logging.INFO if kind is Completed else logging.ERROR
+    get_run_logger().log(level, "%s", text)
     show_summary(_subject(), text)
     return kind(name=name, message=text, data=data)
 
 
 def _this_run() -> FlowRun:
+    """Return the Prefect flow run that the caller is inside."""
     context = FlowRunContext.get()
     assert context
     assert context.flow_run
@@ -134,16 +152,19 @@ def _this_run() -> FlowRun:
 
 
 def _subject() -> str:
+    """Return the current run's description, such as `build food101`."""
     return describe_run(_this_run(), str(this_run.flow_name))
 
 
 @contextmanager
-def _alive() -> Iterator[None]:
+def _holding_run_lock() -> Iterator[None]:
+    """Hold this run's lock file, by which `serve` tells a live run from one whose process has died."""
     home = get_current_settings().home
     make_own_folder(home)
     path = run_lock_files(home) / str(this_run.id)
-    if _this_run().deployment_id and not _this_run().work_pool_name:
-        # The process ends with the run, after it has reported. `serve` clears the file away.
+    is_started_by_serve = _this_run().deployment_id and not _this_run().work_pool_name
+    if is_started_by_serve:
+        # The lock is held until the process ends, after Prefect has the final state. `serve` removes the file.
         _until_exit.enter_context(holding_lock_file(path, ""))
         # Ctrl-C in its terminal is for `serve`, which then stops its runs in good order.
         with suppress(ValueError):
@@ -157,7 +178,8 @@ def _alive() -> Iterator[None]:
             path.unlink(missing_ok=True)
 
 
-def _tell_of_failure(flow: Flow[Any, Any], flow_run: FlowRun, state: State[Any]) -> None:
+def _notify_of_failure(flow: Flow[Any, Any], flow_run: FlowRun, state: State[Any]) -> None:
+    """Post a notice of a failed run to NRA_NOTIFY_URL. Prefect calls this as the flow's `on_failure` hook."""
     notify(
         "audit-failed" if state.name == AUDIT_FAILED else "failed",
         describe_run(flow_run, flow.name),
@@ -167,10 +189,10 @@ def _tell_of_failure(flow: Flow[Any, Any], flow_run: FlowRun, state: State[Any])
     )
 
 
-def _is_news(record: logging.LogRecord) -> bool:
-    """Prefect logs an expected failure once more, with a traceback, when its message has been logged already."""
+def _is_not_repeated_error(record: logging.LogRecord) -> bool:
+    """Return False for Prefect's traceback of an expected failure, whose message has been logged already."""
     return not (record.exc_info and isinstance(record.exc_info[1], NraError))
 
 
 for _name in ("prefect.flow_runs", "prefect.task_runs"):
-    logging.getLogger(_name).addFilter(_is_news)
+    logging.getLogger(_name).addFilter(_is_not_repeated_error)

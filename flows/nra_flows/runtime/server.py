@@ -38,7 +38,11 @@ _STOP_SECONDS = 10
 
 
 class LocalServer:
-    """It is given its port, so its address is known at once and can outlast a restart."""
+    """A Prefect server in a child process.
+
+    The caller gives it a listening socket, so its address is known at once and stays the same after a restart. With a
+    `scratch` folder the server is temporary, and removes that folder when it ends.
+    """
 
     def __init__(
         self,
@@ -56,6 +60,7 @@ class LocalServer:
         self._process = self._start()
 
     def _start(self) -> "subprocess.Popen[bytes]":
+        """Start the server's process. It inherits the socket, and stops when its standard input is closed."""
         descriptor = self._listener.fileno()
         return subprocess.Popen(
             [sys.executable, "-P", "-m", "nra_flows.runtime.server_process", str(descriptor), str(self._scratch or "")],
@@ -65,7 +70,7 @@ class LocalServer:
             pass_fds=[descriptor],
             # Whoever can write to the database can make `serve` run code, with no password.
             umask=0o077,
-            # Ctrl-C must not end it before the runs have told it that they were interrupted.
+            # Ctrl-C must not end the server before the runs have told it that they were interrupted.
             start_new_session=True,
         )
 
@@ -74,6 +79,7 @@ class LocalServer:
         return self._process.poll() is None
 
     def wait_until_ready(self) -> None:
+        """Wait until the server answers its health check. Raise if it dies first or takes too long."""
         deadline = time.monotonic() + _START_SECONDS
         with httpx.Client(trust_env=False, verify=False, timeout=2) as client:
             while self.is_running and time.monotonic() < deadline:
@@ -87,7 +93,7 @@ class LocalServer:
         )
 
     def revive(self) -> bool:
-        """Start it again if it has died, and say whether it had."""
+        """Start the server again if it has died, and return whether it had."""
         if self.is_running:
             return False
         self.stop()
@@ -95,6 +101,7 @@ class LocalServer:
         return True
 
     def stop(self) -> None:
+        """Ask the server to stop by closing its standard input, and kill it if it takes too long."""
         try:
             self._process.communicate(timeout=_STOP_SECONDS)
         except subprocess.TimeoutExpired:
@@ -107,13 +114,14 @@ class LocalServer:
 
 @contextmanager
 def any_server(note: Callable[[str], None]) -> Iterator[Callable[[], None]]:
-    """For one command: the configured server, else that of `serve`, else a temporary one.
+    """Point Prefect at a server for one command: the configured one, else that of `serve`, else a temporary one.
 
-    It gives a function that waits for the server, so that the caller can load its flow meanwhile.
+    Yield a function that waits until the server is ready, so that the caller can import its flow meanwhile.
     """
     settings = prefect_settings()
-    if variables := _known_server(settings):
-        with _using(variables):
+    variables = _known_server(settings)
+    if variables:
+        with _using_server(variables):
             try:
                 check_server(variables["PREFECT_API_URL"])
             except TransientError as error:
@@ -135,29 +143,35 @@ def any_server(note: Callable[[str], None]) -> Iterator[Callable[[], None]]:
             "PREFECT_LOGGING_TO_API_ENABLED": "false",
             "PREFECT_RESULTS_LOCAL_STORAGE_PATH": str(scratch),
         }
-        stack.enter_context(_using(client_settings))
+        stack.enter_context(_using_server(client_settings))
         stack.callback(_flush_events, server)
         yield server.wait_until_ready
 
 
 @contextmanager
 def lasting_server(port: int | None) -> Iterator[LocalServer | None]:
-    """For `serve`: the configured server, else one of its own on Prefect's usual database."""
+    """Point Prefect at a server for `serve`: the configured one, else a new one on Prefect's usual database.
+
+    Yield the server that was started, or None if the configured one is used.
+    """
     settings = prefect_settings()
-    if other := running_login(settings.home, settings.api.url):
+    other_serve = running_login(settings.home, settings.api.url)
+    if other_serve:
         raise UsageError(
-            f"`nra-pipeline serve` is running already, with its server at {other.url}. Stop that one first."
+            f"`nra-pipeline serve` is running already, with its server at {other_serve.url}. Stop that one first."
         )
     if settings.api.url:
         if port is not None:
             raise UsageError("--port is for a server that `serve` starts, but PREFECT_API_URL names one. Drop either.")
         check_server(settings.api.url)
-        with _using({"PREFECT_API_URL": settings.api.url}):
+        with _using_server({"PREFECT_API_URL": settings.api.url}):
             yield None
         return
     make_own_folder(settings.home)
     with ExitStack() as stack:
-        listener = stack.enter_context(_listen(settings.server.api.port if port is None else port))
+        if port is None:
+            port = settings.server.api.port
+        listener = stack.enter_context(_listen(port))
         url = _url_of(listener)
         origin = url.removesuffix("/api")
         defaults = {
@@ -165,26 +179,26 @@ def lasting_server(port: int | None) -> Iterator[LocalServer | None]:
             "PREFECT_SERVER_CORS_ALLOWED_ORIGINS": f"{origin},{origin.replace(LOOPBACK, 'localhost')}",
             # One transaction for each of a task's states would cost more than the task.
             "PREFECT_SERVER_SERVICES_TASK_RUN_RECORDER_BATCH_SIZE": "100",
-            # Its default is inside the installed package, which may be read-only.
+            # The default folder is inside the installed package, which may be read-only.
             "PREFECT_SERVER_UI_STATIC_DIRECTORY": str(settings.home / "ui"),
         }
-        chosen = settings.server.api.auth_string or settings.api.auth_string
-        password = chosen.get_secret_value() if chosen else kept_password(password_file(settings.home))
+        users_password = settings.server.api.auth_string or settings.api.auth_string
+        password = users_password.get_secret_value() if users_password else kept_password(password_file(settings.home))
         client_settings = Login(url, password).variables()
-        fixed = client_settings | {"PREFECT_SERVER_API_AUTH_STRING": password}
-        server = LocalServer(listener, {**defaults, **os.environ, **fixed}, has_own_password=not chosen)
+        overrides = client_settings | {"PREFECT_SERVER_API_AUTH_STRING": password}
+        server = LocalServer(listener, {**defaults, **os.environ, **overrides}, has_own_password=not users_password)
         stack.callback(server.stop)
         # A password that the user chose is written nowhere.
-        posted = Login(url, "" if chosen else password)
-        stack.enter_context(holding_lock_file(server_lock_file(settings.home), posted.as_text()))
-        stack.enter_context(_using(client_settings))
+        shared_login = Login(url, "" if users_password else password)
+        stack.enter_context(holding_lock_file(server_lock_file(settings.home), shared_login.as_text()))
+        stack.enter_context(_using_server(client_settings))
         server.wait_until_ready()
         yield server
 
 
 @contextmanager
 def existing_server() -> Iterator[None]:
-    """For `deploy`: only the configured server, which workers can reach too."""
+    """Point Prefect at the configured server for `deploy`, and raise if there is none, since workers need one too."""
     settings = prefect_settings()
     if not settings.api.url:
         raise UsageError(
@@ -192,19 +206,21 @@ def existing_server() -> Iterator[None]:
             "or use `nra-pipeline serve`, which needs neither."
         )
     variables = _known_server(settings)
-    with _using(variables):
+    with _using_server(variables):
         check_server(variables["PREFECT_API_URL"])
         yield
 
 
 def _known_server(settings: "Settings") -> dict[str, str]:
     """Return a client's variables for the server of `serve` or the configured one, or none if there is neither."""
-    if login := running_login(settings.home, settings.api.url):
+    login = running_login(settings.home, settings.api.url)
+    if login:
         return login.variables()
     return {"PREFECT_API_URL": settings.api.url} if settings.api.url else {}
 
 
 def prefect_settings() -> "Settings":
+    """Return Prefect's current settings, or raise a UsageError that names the setting that is wrong."""
     try:
         from prefect.settings import get_current_settings
 
@@ -219,7 +235,7 @@ def prefect_settings() -> "Settings":
 
 
 def check_server(url: str) -> None:
-    """TransientError if it does not answer, UsageError if it will not have us."""
+    """Raise TransientError if the Prefect server at `url` does not answer, or UsageError if it refuses this client."""
     api = prefect_settings().api
     headers = {}
     if api.auth_string:
@@ -230,7 +246,7 @@ def check_server(url: str) -> None:
     os.environ.update(proxy_exemption())
     try:
         # /health would not do: it is open without the password.
-        reply = httpx.post(f"{url.rstrip('/')}/flows/count", headers=headers, timeout=30, verify=_trust(url))
+        reply = httpx.post(f"{url.rstrip('/')}/flows/count", headers=headers, timeout=30, verify=_tls_verification(url))
     except (httpx.UnsupportedProtocol, httpx.InvalidURL):
         raise UsageError("PREFECT_API_URL is not an address. It looks like http://127.0.0.1:4200/api.") from None
     except httpx.TransportError as error:
@@ -243,7 +259,8 @@ def check_server(url: str) -> None:
         raise UsageError(f"{where} answers with status {reply.status_code}. PREFECT_API_URL should end in /api.")
 
 
-def _trust(url: str) -> bool | ssl.SSLContext:
+def _tls_verification(url: str) -> bool | ssl.SSLContext:
+    """Return httpx's `verify` argument for `url`, as Prefect's own TLS settings ask."""
     api = prefect_settings().api
     if not url.startswith("https:") or api.tls_insecure_skip_verify:
         return False
@@ -251,8 +268,8 @@ def _trust(url: str) -> bool | ssl.SSLContext:
 
 
 @contextmanager
-def _using(variables: Mapping[str, str]) -> Iterator[None]:
-    """Point this process and its children at a server."""
+def _using_server(variables: Mapping[str, str]) -> Iterator[None]:
+    """Set these variables for the block, so that this process and its children use the server that they name."""
     from prefect.context import refresh_global_settings_context
 
     os.environ.update(proxy_exemption())
@@ -266,7 +283,10 @@ def _using(variables: Mapping[str, str]) -> Iterator[None]:
 
 
 def _flush_events(server: LocalServer) -> None:
-    """Prefect would do it at exit, and then keep calling a server that has gone."""
+    """Send Prefect's queued events while the temporary server still runs.
+
+    Prefect would send them at exit, and then keep calling a server that has gone.
+    """
     from prefect.events.worker import EventsWorker
 
     if server.is_running:
@@ -274,7 +294,10 @@ def _flush_events(server: LocalServer) -> None:
 
 
 def _temporary_settings(scratch: Path, password: str) -> dict[str, str]:
-    """Its own database, so that commands side by side share nothing and a kill leaves no run open for ever."""
+    """Return the environment of a temporary server, which runs only the services that one command needs.
+
+    The server has its own database, so that commands side by side share nothing and a kill leaves no run open for ever.
+    """
     return {
         "PREFECT_HOME": str(scratch),
         "PREFECT_PLUGINS_ENABLED": "false",
@@ -291,6 +314,7 @@ def _temporary_settings(scratch: Path, password: str) -> dict[str, str]:
 
 
 def _listen(port: int) -> socket.socket:
+    """Return a socket that listens on this loopback port, or on any free one for 0. Wait a while for a port in use."""
     # The server of a `serve` that was just killed holds the port until it notices.
     deadline = time.monotonic() + _STOP_SECONDS
     while True:

@@ -17,10 +17,13 @@ with quick_loading():
 
 
 async def _create_tables() -> None:
-    """A database that lasts for one command needs no history of migrations, which takes seconds to replay."""
+    """Create Prefect's tables and unique indexes directly in an empty database.
+
+    A database that lasts for one command needs no history of migrations, which takes seconds to replay.
+    """
     database = provide_database_interface()
     async with (await database.engine()).begin() as connection:
-        # Not `create_all`: it trips over an index that Prefect's models declare twice.
+        # `create_all` would fail on an index that Prefect's models declare twice.
         for table in database.Base.metadata.tables.values():
             await connection.execute(CreateTable(table))
             for index in table.indexes:
@@ -29,6 +32,7 @@ async def _create_tables() -> None:
 
 
 async def _serve(listener: socket.socket, temporary: bool) -> None:
+    """Run Prefect's API on `listener` until the parent closes this process's standard input, or dies."""
     if temporary:
         await _create_tables()
     app = create_app(ephemeral=temporary, final=True)
@@ -45,6 +49,7 @@ async def _serve(listener: socket.socket, temporary: bool) -> None:
 
 
 def main(descriptor: str, scratch: str = "") -> None:
+    """Serve on the socket with this file descriptor. A `scratch` folder makes the server temporary, and is removed."""
     try:
         asyncio.run(_serve(socket.socket(fileno=int(descriptor)), temporary=bool(scratch)))
     finally:

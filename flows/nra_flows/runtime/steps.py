@@ -30,7 +30,7 @@ T = TypeVar("T")
 
 # Someone who has just typed a command should hear soon that the network is down.
 _FIRST_CONTACT_RETRIES = 2
-# Numbers the task runs of a build whose steps' labels may hold hidden names.
+# This counter names the task runs of a build whose steps' labels may hold hidden names.
 _task_numbers = count(1)
 
 
@@ -48,6 +48,10 @@ class _Step(Generic[T]):
             self.name = f"{verb} {next(_task_numbers)}"
 
     def try_once(self) -> State[Any] | None:
+        """Try the step once, as the body of its task.
+
+        If the run hides names, keep an error and raise a redacted one.
+        """
         self._hidden_error = None
         try:
             return self._attempt()
@@ -55,7 +59,7 @@ class _Step(Generic[T]):
             if not self._hides_names:
                 raise
             self._hidden_error = error
-        # Outside the handler, so that the stand-in has no link to the error.
+        # This is raised outside the handler, so that the redacted error has no link to the real one.
         raise redacted_error(self._hidden_error)
 
     def result(self, wait_for_task: Callable[[], object]) -> T:
@@ -70,34 +74,45 @@ class _Step(Generic[T]):
         return self._attempts.value
 
     def _attempt(self) -> State[Any] | None:
+        """Try the step once, and raise a transient failure for Prefect to retry.
+
+        Return None on success, or a Cancelled state if the run has stopped.
+        """
         try:
-            # It waits by itself, since Prefect's own pause between tries cannot be cut short by a cancellation.
+            # `run_once` pauses before a retry itself, since a cancellation cannot cut Prefect's own pause short.
             self._attempts.run_once()
         except CancelledError:
             return Cancelled(message="The run stopped first.")
         except TransientError as error:
             if not self._attempts.is_spent:
                 raise
-            # No longer transient, or a step around this one would start the count again.
+            # The last error must not be transient, or a step around this one would start the retries again.
             tries = len(self._attempts.failures)
             raise NraError(f"{error} Gave up after {tries} tries. Finished work is kept.") from error
         return None
 
 
 def _try_once(step: _Step[Any]) -> State[Any] | None:
+    """Try a step once. This is the function that every Prefect task of ours wraps."""
     return step.try_once()
 
 
 def _is_transient(task: Any, task_run: Any, state: State[Any]) -> bool:
+    """Tell Prefect whether to retry a task that has failed: only after a transient error."""
     return isinstance(state.data, TransientError)
 
 
 def _run_name(parameters: dict[str, Any]) -> str:
+    """Return the name that Prefect shows for a step's task run."""
     return str(parameters["step"].name)
 
 
 @cache
 def _task(name: str, retries: int) -> Task[[_Step[Any]], State[Any] | None]:
+    """Return the Prefect task for steps of this name.
+
+    Prefect caches and stores nothing, since receipts say what is done.
+    """
     return task(
         name=name,
         task_run_name=cast(Any, _run_name),
@@ -110,80 +125,93 @@ def _task(name: str, retries: int) -> Task[[_Step[Any]], State[Any] | None]:
 
 
 def run_step(label: str, step: Callable[[], T], *, first_contact: bool = False) -> T:
-    """Run `step` in this thread, as a task. The label's first word names the task, and must be a fixed one."""
-    delays = retry_delays()[: _FIRST_CONTACT_RETRIES if first_contact and not is_served() else None]
+    """Run `step` in this thread as a Prefect task, with retries, and return its value.
+
+    The label's first word names the task, and must be a fixed word. `first_contact` marks a run's first calls to a
+    server, which get fewer retries when a user is waiting at the command line.
+    """
+    delays = retry_delays()
+    if first_contact and not is_served():
+        delays = delays[:_FIRST_CONTACT_RETRIES]
     tracked = _Step(label, step, delays, threading.Event())
     return tracked.result(partial(tracked.task, tracked))
 
 
 class _StepFuture(Future[T]):
-    """A step with its retries. Its first try starts at once, so Prefect's bookkeeping never holds a worker up."""
+    """The future of a step over all its tries. The first try starts at once, so Prefect never holds a worker up."""
 
     def __init__(self, start: Callable[[], Future[T]]) -> None:
         super().__init__()
         self._start = start
-        self._latest = start()
+        self._current_try = start()
         self._tried = False
         self.given_up = threading.Event()
 
     def attempt(self) -> T:
+        """Wait for one try and return its result.
+
+        The first call waits for the try under way, and later ones start another.
+        """
         if self._tried:
-            self._latest = self._start()
+            self._current_try = self._start()
         self._tried = True
         ended = threading.Event()
-        self._latest.add_done_callback(lambda _: ended.set())
+        self._current_try.add_done_callback(lambda _: ended.set())
         while not ended.wait(0.5):
             if self.given_up.is_set():
                 raise CancelledError
-        return self._latest.result()
+        return self._current_try.result()
 
     def cancel(self) -> bool:
-        """Like any future, it cannot be cancelled while a worker has it."""
-        if not self._latest.cancel() and not self._latest.done():
+        """Cancel the step and its retries, and return whether that worked. It does not while a worker runs the step."""
+        if not self._current_try.cancel() and not self._current_try.done():
             return False
         self.given_up.set()
-        if cancelled := super().cancel():
+        cancelled = super().cancel()
+        if cancelled:
             with suppress(RuntimeError):
-                # Only this wakes `concurrent.futures.wait`.
+                # `cancel` alone does not wake `concurrent.futures.wait`.
                 self.set_running_or_notify_cancel()
         return cancelled
 
 
 class TaskExecutor:
-    """A Executor whose steps are tasks of the current flow run, and are done by `workers`."""
+    """An Executor that records each step as a task of the current flow run, and has `workers` run it."""
 
     def __init__(self, workers: Executor) -> None:
-        self._inner = workers
+        self._executor = workers
         self._delays = retry_delays()
-        self._open: set[_StepFuture[Any]] = set()
+        self._unfinished: set[_StepFuture[Any]] = set()
 
     @property
     def workers(self) -> int:
-        return self._inner.workers
+        return self._executor.workers
 
     @property
     def is_local(self) -> bool:
-        return self._inner.is_local
+        return self._executor.is_local
 
     def compute(self, label: str, step: Callable[..., T], *arguments: Any) -> Future[T]:
-        return self._submit(label, partial(self._inner.compute, label, step, *arguments))
+        return self._submit(label, partial(self._executor.compute, label, step, *arguments))
 
     def transfer(self, label: str, step: Callable[..., T], *arguments: Any) -> Future[T]:
-        return self._submit(label, partial(self._inner.transfer, label, step, *arguments))
+        return self._submit(label, partial(self._executor.transfer, label, step, *arguments))
 
     def close(self) -> None:
         """End the tasks that are still waiting, so that the flow can end."""
-        for future in self._open.copy():
+        for future in self._unfinished.copy():
             future.cancel()
             future.given_up.set()
 
     def _submit(self, label: str, start: Callable[[], Future[T]]) -> Future[T]:
+        """Start a step on the workers, submit a Prefect task that awaits and retries it, and return its future."""
         future = _StepFuture(start)
-        self._open.add(future)
+        self._unfinished.add(future)
         step = _Step(label, future.attempt, self._delays, future.given_up)
 
         def settle(task_future: PrefectFuture[Any]) -> None:
-            self._open.discard(future)
+            """Give the step's future its value or its error, once the Prefect task has ended."""
+            self._unfinished.discard(future)
             with suppress(InvalidStateError):
                 try:
                     future.set_result(step.result(task_future.result))

@@ -15,6 +15,7 @@ from nra_writer.publish import Target
 
 @contextmanager
 def task_executor(plan: Plan, target: Target | None = None) -> Iterator[TaskExecutor]:
+    """Yield an executor whose steps are Prefect tasks, and run on local processes or on Dask, as the manifest says."""
     settings = plan.manifest.run
     with ExitStack() as stack:
         workers: Executor

@@ -13,57 +13,71 @@ from nra_reader.storage.addresses import is_hub
 from nra_writer import publish
 
 
-def banner(server: str, done: Registered, workers: Mapping[str, list[str]] | None = None, login: str = "") -> str:
-    """`workers` are the rows about a pool. They replace those about this machine, which then runs nothing.
+def banner(server: str, registered: Registered, workers: Mapping[str, list[str]] | None = None, login: str = "") -> str:
+    """Return the table that `serve` and `deploy` print: the server, the deployments, and what is missing.
 
-    `login` says how to log in to the server's pages.
+    `workers` are the rows about a work pool. They replace the rows about this machine, which then runs nothing. `login`
+    says how to log in to the server's pages.
     """
-    specs, schedules = done.specs, done.schedules
+    specs = registered.specs
+    schedules = registered.schedules
     missing: list[str] = []
-    rows = {"Server": [server], "Login": [login], "Target": _targets(specs, missing)}
-    rows |= workers or {
-        "Key": _keys(specs, missing),
-        "Hub account": [_hub_account(specs, missing)],
-        "Notify": ["NRA_NOTIFY_URL" if notify_url() else "nobody (NRA_NOTIFY_URL is not set)"],
-    }
+    rows = {"Server": [server], "Login": [login], "Target": _target_lines(specs, missing)}
+    if workers:
+        rows |= workers
+    else:
+        rows["Key"] = _key_lines(specs, missing)
+        rows["Hub account"] = [_hub_account(specs, missing)]
+        rows["Notify"] = ["NRA_NOTIFY_URL" if notify_url() else "nobody (NRA_NOTIFY_URL is not set)"]
+        missing += _missing_extras(specs)
     rows |= {
         "Deployments": [", ".join(spec.name for spec in specs)],
         "Schedules": [f"{name}: {when}" for name, active in schedules.items() for when in active] or ["none is active"],
         "Paused": [", ".join(spec.name for spec in specs if spec.schedule and not schedules[spec.name])],
-        "Not served": done.problems,
-        "Missing": missing + ([] if workers else _extras(specs)),
+        "Not served": registered.problems,
+        "Missing": missing,
     }
     lines = []
     for title, values in rows.items():
-        for number, line in enumerate(line for value in values for line in value.splitlines()):
-            lines.append(f"{'' if number else title + ':':<13}{line}")
+        heading = f"{title}:"
+        for value in values:
+            for line in value.splitlines():
+                lines.append(f"{heading:<13}{line}")
+                heading = ""
     return "\n".join(lines)
 
 
-def _targets(specs: list[DeploymentSpec], missing: list[str]) -> list[str]:
-    users = defaultdict(list)
+def _target_lines(specs: list[DeploymentSpec], missing: list[str]) -> list[str]:
+    """Return the banner's lines about targets. Add a message to `missing` if a schedule has no target."""
+    deployments_by_value = defaultdict(list)
     for spec in specs:
         if spec.flow != "audit":
-            users[publish.open_target(spec.target or publish.default_target(None)).address].append(spec.name)
+            target = publish.open_target(spec.target or publish.default_target(None))
+            deployments_by_value[target.address].append(spec.name)
     if any(spec.schedule and not spec.target for spec in specs):
         missing.append("A target. Schedules are paused until NRA_PUBLISH_TO, or a manifest's publish.to, is set.")
-    return _grouped(users)
+    return _most_common_first(deployments_by_value)
 
 
-def _keys(specs: list[DeploymentSpec], missing: list[str]) -> list[str]:
-    users = defaultdict(list)
+def _key_lines(specs: list[DeploymentSpec], missing: list[str]) -> list[str]:
+    """Return the banner's lines about encryption keys. Add a message to `missing` for each key that is not found."""
+    deployments_by_value = defaultdict(list)
     for spec in specs:
         if spec.manifest and spec.manifest.archive.encrypt:
             try:
                 key = writing_key(spec.manifest.archive.key, may_create=False)
-                users[f"fingerprint {key.fingerprint}"].append(spec.name)
+                deployments_by_value[f"fingerprint {key.fingerprint}"].append(spec.name)
             except NraError as error:
                 if str(error) not in missing:
                     missing.append(str(error))
-    return _grouped(users) or ["none"]
+    return _most_common_first(deployments_by_value) or ["none"]
 
 
 def _hub_account(specs: list[DeploymentSpec], missing: list[str]) -> str:
+    """Return the name of the Hub account in use.
+
+    Add a message to `missing` if its token fails, or is needed and absent.
+    """
     needed = any(spec.target and is_hub(spec.target) for spec in specs)
     try:
         account = publish.hub_account()
@@ -75,14 +89,15 @@ def _hub_account(specs: list[DeploymentSpec], missing: list[str]) -> str:
     return account or "none"
 
 
-def _extras(specs: list[DeploymentSpec]) -> list[str]:
+def _missing_extras(specs: list[DeploymentSpec]) -> list[str]:
+    """Return a message for each optional package that a deployment needs and that is not installed."""
     on_dask = [spec.name for spec in specs if spec.manifest and spec.manifest.run.dask]
     if on_dask and not find_spec("prefect_dask"):
         return [f"The `dask` extra of nra-pipeline, for {', '.join(on_dask)}."]
     return []
 
 
-def _grouped(users: Mapping[str, list[str]]) -> list[str]:
-    """The most common value alone, then the others with who uses them."""
-    values = sorted(users, key=lambda value: -len(users[value]))
-    return values[:1] + [f"{value}, for {', '.join(users[value])}" for value in values[1:]]
+def _most_common_first(deployments_by_value: Mapping[str, list[str]]) -> list[str]:
+    """Return a line for each value: first the most common one alone, then the others with their deployments."""
+    values = sorted(deployments_by_value, key=lambda value: -len(deployments_by_value[value]))
+    return values[:1] + [f"{value}, for {', '.join(deployments_by_value[value])}" for value in values[1:]]

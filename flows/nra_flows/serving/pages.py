@@ -1,3 +1,5 @@
+"""Reading a paged list from Prefect's server."""
+
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -5,8 +7,8 @@ T = TypeVar("T")
 
 
 def all_pages(read: Callable[..., list[T]], **query: Any) -> list[T]:
-    """Everything that a query finds. The server gives a page at a time, of a size that its settings choose."""
-    found: list[T] = []
-    while page := read(offset=len(found), **query):
-        found += page
-    return found
+    """Return everything that a query finds. The server gives a page at a time, of a size that its settings choose."""
+    items: list[T] = []
+    while page := read(offset=len(items), **query):
+        items += page
+    return items

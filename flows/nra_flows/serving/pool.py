@@ -21,8 +21,9 @@ from nra_reader.errors import NraError, UsageError
 from nra_reader.storage.addresses import public_address
 from nra_writer.manifest.schedule import Schedule
 
-# These say where things are, and decide which schedules are on, so a run must see what `deploy` saw. None is secret.
-_PLACES = ("NRA_PUBLISH_TO", "NRA_MANIFESTS", "NRA_WORK")
+# These variables say where things are and decide which schedules are on, so a run must see the values that `deploy`
+# saw. None is secret.
+_PLACE_VARIABLES = ("NRA_PUBLISH_TO", "NRA_MANIFESTS", "NRA_WORK")
 
 
 def deploy(
@@ -34,8 +35,9 @@ def deploy(
     show: Callable[[str], None],
     warn: Callable[[str], None],
 ) -> bool:
-    """False if a manifest had to be left out."""
-    settings, blocks = get_current_settings(), dict(_blocks(secrets))
+    """Register every deployment for the work pool `name`, and print the banner. Return False if any was left out."""
+    settings = get_current_settings()
+    blocks = dict(_parse_secrets(secrets))
     try:
         with get_client(sync_client=True) as client:
             pool = _find_pool(client, name)
@@ -43,10 +45,10 @@ def deploy(
 
             def apply(deployment: RunnerDeployment) -> UUID:
                 deployment.work_pool_name = pool.name
-                deployment.job_variables = _merged(client, deployment, variables)
+                deployment.job_variables = _with_stored_variables(client, deployment, variables)
                 return cast(UUID, deployment.apply())
 
-            done = register(client, audit, apply, pool=pool.name, warn=warn)
+            registered = register(client, audit, apply, pool=pool.name, warn=warn)
     except httpx.HTTPError as error:
         raise NraError(f"The Prefect server failed ({type(error).__name__}). See its log, then deploy again.") from None
     workers = {
@@ -57,12 +59,13 @@ def deploy(
             "Any other key or token comes from the worker's environment or its key folder, and not from .env.",
         ],
     }
-    show(banner(public_address(settings.ui_url or settings.api.url or ""), done, workers))
+    show(banner(public_address(settings.ui_url or settings.api.url or ""), registered, workers))
     show("Deployed. Start a run with `prefect deployment run NAME`.")
-    return not done.problems
+    return not registered.problems
 
 
-def _blocks(secrets: Sequence[str]) -> Iterator[tuple[str, str]]:
+def _parse_secrets(secrets: Sequence[str]) -> Iterator[tuple[str, str]]:
+    """Yield the variable and the Secret block's name of each `--secret`. Refuse a name that looks like a key."""
     for secret in secrets:
         # No message repeats the option, in case it holds the secret itself.
         match = re.fullmatch(r"([A-Z_][A-Z0-9_]*)=([a-z0-9-]+)", secret.strip())
@@ -75,9 +78,11 @@ def _blocks(secrets: Sequence[str]) -> Iterator[tuple[str, str]]:
 
 
 def _find_pool(client: SyncPrefectClient, name: str) -> WorkPool:
+    """Return the server's work pool of this name, or raise an error that lists the pools that it has."""
     pools: list[WorkPool] = all_pages(client.read_work_pools)
-    if pool := next((pool for pool in pools if pool.name == name), None):
-        return pool
+    for pool in pools:
+        if pool.name == name:
+            return pool
     raise UsageError(
         f"The server has no work pool {name!r} (it has: {', '.join(pool.name for pool in pools) or 'none'}). "
         "`prefect worker start --type process --pool NAME` makes one."
@@ -87,7 +92,12 @@ def _find_pool(client: SyncPrefectClient, name: str) -> WorkPool:
 def _job_variables(
     client: SyncPrefectClient, pool: WorkPool, folder: str | None, blocks: dict[str, str]
 ) -> dict[str, Any]:
-    environment = {name: value for name in _PLACES if (value := os.environ.get(name, "").strip())}
+    """Return the job variables that give a pool's runs their environment and their folder.
+
+    `blocks` names a Secret block for each variable. Raise if a block is missing, or the pool cannot take a variable.
+    """
+    places = {name: os.environ.get(name, "").strip() for name in _PLACE_VARIABLES}
+    environment = {name: value for name, value in places.items() if value}
     for variable, block in blocks.items():
         try:
             client.read_block_document_by_name(block, "secret", include_secrets=False)
@@ -97,25 +107,36 @@ def _job_variables(
             ) from None
         # The worker fills this in as it starts a run, so the deployment holds only the block's name.
         environment[variable] = f"{{{{ prefect.blocks.secret.{block} }}}}"
-    known = pool.base_job_template.get("variables", {}).get("properties", {})
+    pool_variables = pool.base_job_template.get("variables", {}).get("properties", {})
     for option, variable, wanted in (("--folder", "working_dir", folder), ("A run's settings", "env", environment)):
-        if wanted and variable not in known:
+        if wanted and variable not in pool_variables:
             raise UsageError(
                 f"{option} cannot be passed on: the job template of {pool.name} has no `{variable}`. "
                 "Add that variable to it, or use a process pool."
             )
     if folder and not os.path.isabs(folder):
         raise UsageError("--folder is a path on the workers, so give all of it, from /.")
-    # Without one, a process worker gives each run a temporary folder, and deletes its receipts and ./published.
-    return {"env": environment} | ({"working_dir": folder or os.getcwd()} if "working_dir" in known else {})
+    job_variables: dict[str, Any] = {"env": environment}
+    if "working_dir" in pool_variables:
+        # Otherwise a process worker gives each run a temporary folder, and deletes its receipts and ./published.
+        job_variables["working_dir"] = folder or os.getcwd()
+    return job_variables
 
 
-def _merged(client: SyncPrefectClient, deployment: RunnerDeployment, variables: dict[str, Any]) -> dict[str, Any]:
-    """What a user has set in Prefect stays, such as an image or another variable."""
+def _with_stored_variables(
+    client: SyncPrefectClient, deployment: RunnerDeployment, variables: dict[str, Any]
+) -> dict[str, Any]:
+    """Return `variables` merged over the job variables that the server has for this deployment in the same pool.
+
+    What a user has set in Prefect, such as an image or another variable, then survives a new `deploy`.
+    """
     try:
         stored = client.read_deployment_by_name(deployment.full_name)
     except ObjectNotFound:
         return variables
-    theirs = stored.job_variables or {} if stored.work_pool_name == deployment.work_pool_name else {}
-    environment = {name: value for name, value in (theirs.get("env") or {}).items() if name not in _PLACES}
-    return theirs | variables | {"env": environment | variables["env"]}
+    if stored.work_pool_name != deployment.work_pool_name:
+        return variables
+    stored_variables = stored.job_variables or {}
+    stored_environment = stored_variables.get("env") or {}
+    environment = {name: value for name, value in stored_environment.items() if name not in _PLACE_VARIABLES}
+    return stored_variables | variables | {"env": environment | variables["env"]}

@@ -13,6 +13,7 @@ _BUFFER_BYTES = 1 << 20
 
 
 async def _copy(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    """Copy one direction of a connection until it ends, and pass the end on."""
     while data := await reader.read(_BUFFER_BYTES):
         writer.write(data)
         await writer.drain()
@@ -20,6 +21,7 @@ async def _copy(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> N
 
 
 async def _relay(path: str, from_client: asyncio.StreamReader, to_client: asyncio.StreamWriter) -> None:
+    """Connect one TCP client to the Unix socket at `path`, and copy both directions until they end."""
     # When either side fails, both connections are closed, and the client tries again.
     with closing(to_client), suppress(OSError, ExceptionGroup):
         from_server, to_server = await asyncio.open_unix_connection(path, limit=_BUFFER_BYTES)
@@ -30,6 +32,7 @@ async def _relay(path: str, from_client: asyncio.StreamReader, to_client: asynci
 
 
 async def serve(host: str, port: str, path: str) -> None:
+    """Listen on the host and port for ever, and relay each connection to the Unix socket at `path`."""
     server = await asyncio.start_server(partial(_relay, path), host, int(port), limit=_BUFFER_BYTES, backlog=1024)
     await server.serve_forever()
 

@@ -32,7 +32,10 @@ _SWEEP_SECONDS = 10
 
 
 class _ResumingRunner(Runner):
-    """Stopping it cancels its runs, so it first marks them for the next start."""
+    """Prefect's runner, which cancels its runs as it stops.
+
+    This one first tags them, so the next start resumes them.
+    """
 
     recovery: Recovery
     ended = threading.Event()
@@ -47,7 +50,10 @@ class _ResumingRunner(Runner):
 def serve(
     server: LocalServer | None, *, max_runs: int, requeues: int, audit: Schedule | None, show: Callable[[str], None]
 ) -> None:
-    """`server` is the one that `serve` started, if it did."""
+    """Register the deployments and run them until stopped. Notify and raise if the Prefect server is lost.
+
+    `server` is the server that the command started, or None if it uses the configured one.
+    """
     try:
         _serve(server, max_runs, requeues, audit, show)
     except (ExceptionGroup, RuntimeError, httpx.HTTPError):
@@ -55,27 +61,30 @@ def serve(
         try:
             check_server(get_current_settings().api.url or "")
         except NraError as error:
-            lost = f"{error} Then start `serve` again: it resumes its runs."
-            notify("not-served", "serve", lost, None, warn=logger.warning)
-            raise NraError(lost) from None
+            message = f"{error} Then start `serve` again: it resumes its runs."
+            notify("not-served", "serve", message, None, warn=logger.warning)
+            raise NraError(message) from None
         raise
 
 
 def _serve(
     server: LocalServer | None, max_runs: int, requeues: int, audit: Schedule | None, show: Callable[[str], None]
 ) -> None:
+    """Register the deployments, print the banner, start the recovery thread, and run Prefect's runner."""
+    # A wrong NRA_RETRY_DELAYS is reported here, and not by every run.
     retry_delays()
     started = datetime.now(UTC)
     settings = get_current_settings()
     address = public_address(settings.ui_url or settings.api.url or "")
+    # None leaves in force the frequency that the user has set in Prefect.
     poll_seconds = None if "poll_frequency" in settings.runner.model_fields_set else _POLL_SECONDS
     runner = _ResumingRunner("nra-pipeline", poll_seconds, prefetch_seconds=1, limit=max_runs, pause_on_shutdown=False)
     with get_client(sync_client=True) as client:
         add = cast(Callable[[RunnerDeployment], UUID], runner.add_deployment)
-        done = register(client, audit, add, pool=None, warn=logger.warning)
-        show(banner(address, done, login=_how_to_log_in(server)))
+        registered = register(client, audit, add, pool=None, warn=logger.warning)
+        show(banner(address, registered, login=_how_to_log_in(server)))
         show("Ready. Start a run with `prefect deployment run NAME`. Ctrl-C stops this.")
-        runner.recovery = Recovery(client, done.flow_names, requeues, started if server else None)
+        runner.recovery = Recovery(client, registered.flow_names, requeues, started if server else None)
         threading.Thread(target=_watch, args=(runner, server), daemon=True).start()
         signal.signal(signal.SIGINT, runner.handle_sigterm)
         try:
@@ -85,6 +94,7 @@ def _serve(
 
 
 def _how_to_log_in(server: LocalServer | None) -> str:
+    """Return the banner's advice on logging in, or an empty string unless `serve` made the password itself."""
     if not (server and server.has_own_password):
         return ""
     path = password_file(get_current_settings().home)
@@ -92,6 +102,7 @@ def _how_to_log_in(server: LocalServer | None) -> str:
 
 
 def _watch(runner: _ResumingRunner, server: LocalServer | None) -> None:
+    """Until the runner ends, restart our own server if it has died, and recover dead runs, every few seconds."""
     while not runner.ended.is_set():
         try:
             if server and server.revive():

@@ -14,6 +14,7 @@ from nra_reader.files import write_whole
 
 
 def main(folder: str, *command: str) -> None:
+    """Write a Prefect profile with the password into `folder`, then become `command`, with that password set."""
     password = os.environ.get("PREFECT_API_AUTH_STRING") or kept_password(Path(folder, "password"))
     # TOML quotes a string as JSON does.
     setting = f"PREFECT_API_AUTH_STRING = {json.dumps(password, ensure_ascii=False)}"
