@@ -117,7 +117,7 @@ def pack_manifest(
                     built = run_build(plan, executor, store, verify=verify, on_progress=on_progress)
                 _put_in_place(plan, built, target, store)
             except BaseException as error:
-                _tidy_after_failure(work, store, error, is_stream=bool(listing and listing.stream))
+                _handle_failure(work, store, error, is_stream=bool(listing and listing.stream))
                 raise
             store.keep_only({volume.name for volume in built.volumes})
             summary = built.summary
@@ -224,21 +224,30 @@ def is_small(plan: Plan) -> bool:
     return plan.manifest.run.workers is None and is_light and not any(shard.downloads for shard in shards)
 
 
-def _tidy_after_failure(work: WorkFolder, store: "_Store", error: BaseException, *, is_stream: bool) -> None:
-    """Remove a failed build's work, unless enough of it can be resumed. In that case, say so in the error.
+def _handle_failure(work: WorkFolder, store: "_Store", error: BaseException, *, is_stream: bool) -> None:
+    """Remove a failed build's work and new volumes if no run may resume from them, and otherwise tidy the work.
 
     A stream cannot be read a second time, so its work is never resumed.
     """
     shutil.rmtree(work.path / _SCRATCH, ignore_errors=True)
-    error_names_remarks = isinstance(error, NraError) and error.path == str(work.remarks)
     if is_stream or is_work_discarded(work):
         store.keep_only(store.of_root())
-        _remove_work(work, keep_remarks=error_names_remarks)
-        return
+        _remove_work(work, keep_remarks=_refers_to_remarks(error, work))
+    else:
+        _tidy_after_failure(work, error)
+
+
+def _refers_to_remarks(error: BaseException, work: WorkFolder) -> bool:
+    """Return whether the error sends the user to the list of remarks in the work folder, which must then stay."""
+    return isinstance(error, NraError) and error.path == str(work.remarks)
+
+
+def _tidy_after_failure(work: WorkFolder, error: BaseException) -> None:
+    """Remove a failed build's work if there is too little to be worth resuming. Otherwise the error says it is kept."""
     work.remove_leftovers()
     size = sum(bytes_in(folder) for folder in (work.parts, work.volumes, work.downloads, work.first_pass))
     if size < _SMALL_BYTES and not work.has_several_volumes():
-        _remove_work(work, keep_remarks=error_names_remarks)
+        _remove_work(work, keep_remarks=_refers_to_remarks(error, work))
     elif isinstance(error, NraError):
         error.args = (
             f"{error}\nThe same command carries on from the work in {work.path}. Delete that to start afresh.",
