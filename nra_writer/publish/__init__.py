@@ -1,4 +1,4 @@
-"""Publishing archives to a folder or the Hub: targets, the catalogue, the card, releases and the audit."""
+"""Publishing archives to a folder, a bucket or the Hub: targets, the catalogue, releases, the audit and upkeep."""
 
 from nra_writer.publish.auditing import Audit, audit
 from nra_writer.publish.builds import already_published, check_target, plan_for, publish_built, volume_store

@@ -1,4 +1,8 @@
-"""Making archives visible: data first, then one commit with the catalogue and the card, then a reading back."""
+"""Making archives visible at a target.
+
+The data is uploaded first. Then one commit adds the root files, the catalogue and the card, and the archives are read
+back.
+"""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,17 +12,16 @@ from msgspec.structs import replace
 
 from nra_reader.errors import NraError, PublishError, TransientError
 from nra_reader.format.keys import Key
-from nra_reader.storage import volume_folder
 from nra_reader.verification.verifier import verify
-from nra_writer.publish.catalogue.copies import with_copies_marked
-from nra_writer.publish.catalogue.erasures import dataset_of, readable_with, require_honoured
-from nra_writer.publish.catalogue.inventory import differences, holds, read_catalogue
+from nra_writer.publish.catalogue.copies import with_stale_flags
+from nra_writer.publish.catalogue.erasures import dataset_of, require_purges_honoured, resealed_with
+from nra_writer.publish.catalogue.inventory import file_mismatches, has_file, read_catalogue
 from nra_writer.publish.catalogue.schema import CatalogueEntry, ReleaseRecord
 from nra_writer.publish.catalogue.texts import texts_with
-from nra_writer.publish.guards import Guards, judged
+from nra_writer.publish.guards import Guards, check_ahead
 from nra_writer.publish.keeping import expire_versions, keep_replaced
 from nra_writer.publish.targets.base import MAX_FILES_A_COMMIT, Change, Snapshot, Target, Upload, Writable, report_name
-from nra_writer.publish.volumes import VOLUME_NAME
+from nra_writer.publish.volumes import volumes_in
 
 
 class PendingArchive(Struct):
@@ -26,13 +29,14 @@ class PendingArchive(Struct):
 
     entry: CatalogueEntry
     guards: Guards
-    # None when the target has the root file too.
+    # The local root file, or None when the target has the root file too.
     root: Path | None
     key: Key | None
-    # For how many seconds the version that it replaces is kept.
+    # For how many seconds the version that this archive replaces is kept.
     keep: float
+    # Whether a folder target may hard-link the root file instead of copying it.
     may_link: bool = False
-    # The ids of the purges whose samples it is known not to hold.
+    # The ids of the purges whose samples the archive is known not to hold.
     purges: frozenset[str] = frozenset()
 
     @property
@@ -41,6 +45,8 @@ class PendingArchive(Struct):
 
 
 class CommitResult(Struct):
+    """The target's files after a commit, and the catalogue entry of each archive in that commit."""
+
     snapshot: Snapshot
     entries: dict[str, CatalogueEntry]
     # The archives whose bytes the target did not list before.
@@ -50,15 +56,21 @@ class CommitResult(Struct):
 def commit_archives(
     target: Target, batch: Sequence[PendingArchive], title: str, record: ReleaseRecord | None = None
 ) -> CommitResult:
-    """All of them or none. Safe to repeat."""
+    """Publish all of the archives in one commit, or none of them. It is safe to repeat after a kill.
+
+    `record` is the release that they belong to, if any. After the commit, superseded volumes are removed, each archive
+    is read back, and its expired versions are removed.
+    """
     commit = _Commit(target, batch, title, record)
-    # This runs the guards before any byte is sent, and keeps the long uploads out of the commit.
-    for upload in (first := judged(target, commit.change)).uploads:
+    # Working out the change once ahead runs the guards before any byte is sent, and lets the long uploads happen
+    # outside of the commit.
+    uploads = check_ahead(target, commit.change).uploads
+    for upload in uploads:
         target.upload(upload)
-    new = {upload.path for upload in first.uploads} | commit.unlisted
+    new = {upload.path for upload in uploads} | commit.unlisted
     snapshot = target.commit(commit.change)
     while commit.superseded:
-        snapshot = target.commit(commit.sweep)
+        snapshot = target.commit(commit.remove_superseded)
         del commit.superseded[:MAX_FILES_A_COMMIT]
     for pending in batch:
         read_back(target, snapshot, pending.file, pending.entry, pending.key)
@@ -67,67 +79,94 @@ def commit_archives(
 
 
 class _Commit:
+    """Works out the change that publishes a batch of archives, anew for each snapshot that the target offers."""
+
     def __init__(
         self, target: Target, batch: Sequence[PendingArchive], title: str, record: ReleaseRecord | None
     ) -> None:
-        self._target, self._batch, self._title, self._record = target, batch, title, record
-        # All three are as of the latest `change`.
+        self._target = target
+        self._batch = batch
+        self._title = title
+        self._record = record
+        # Each call of `change` sets the next three. They are the batch's catalogue entries, the archives whose bytes
+        # the catalogue did not list, and the paths of the superseded volumes that did not fit in the commit.
         self.entries: dict[str, CatalogueEntry] = {}
         self.unlisted: set[str] = set()
         self.superseded: list[str] = []
 
     def change(self, snapshot: Snapshot) -> Change:
+        """Return the change that publishes the batch on top of `snapshot`, or raise if a guard refuses an archive.
+
+        The change adds the root files, rewrites the catalogue and the card, and removes as many superseded volumes as
+        fit in one commit. It is empty if all of that has happened already.
+        """
         tags = self._target.tags() if self._record else []
         if self._record and self._record.tag in tags:
             raise PublishError(f"{self._target.address}: {self._record.tag} was made meanwhile, and a tag never moves.")
-        catalogue, change = read_catalogue(snapshot), Change(self._title)
-        self.unlisted, superseded, erasures = set(), [], catalogue.erasures
-        kept = {}
+        catalogue = read_catalogue(snapshot)
+        change = Change(self._title)
+        self.unlisted = set()
+        erasures = catalogue.erasures
+        superseded = []
+        kept_versions = {}
         for pending in self._batch:
-            file, old = pending.file, catalogue.archives.get(pending.file)
+            file = pending.file
+            old = catalogue.archives.get(file)
             entry = self.entries[file] = _entry_to_keep(old, pending.entry)
-            in_place = holds(snapshot, file, entry.size, entry.sha256)
+            root_is_in_place = has_file(snapshot, file, entry.size, entry.sha256)
+
             pending.guards.check_audience(snapshot)
-            require_honoured(catalogue, dataset_of(file, entry), pending.purges, pending.key, file)
-            erasures = readable_with(erasures, dataset_of(file, entry), pending.key)
+            require_purges_honoured(catalogue, dataset_of(file, entry), pending.purges, pending.key, file)
+            erasures = resealed_with(erasures, dataset_of(file, entry), pending.key)
             if old is None or old.sha256 != entry.sha256:
                 self.unlisted.add(file)
                 pending.guards.check_order(snapshot, old)
-                if old or not in_place:
+                # An unlisted file with these very bytes is only added to the catalogue, which replaces nothing.
+                if old or not root_is_in_place:
                     pending.guards.check_succession(snapshot, old, entry.key_fingerprint, entry.build)
                     pending.guards.check_samples(snapshot, old, entry.counts.samples)
             require_volumes(snapshot, file, entry)
-            volumes = [name for name in snapshot.sizes(volume_folder(file)) if VOLUME_NAME.fullmatch(name)]
-            if not in_place:
+
+            needed_paths = entry.files(file)
+            superseded += [path for path in volumes_in(snapshot, file) if path not in needed_paths]
+            if not root_is_in_place:
                 if pending.root is None:
                     raise TransientError(f"{snapshot.address(file)} was replaced meanwhile. Run it again.")
                 change.uploads.append(Upload(file, pending.root, entry.sha256, pending.may_link))
                 if file in self.unlisted and file in snapshot.sizes():
-                    kept[file] = keep_replaced(change, snapshot, catalogue, file, entry.key_fingerprint, pending.keep)
+                    kept_versions[file] = keep_replaced(
+                        change, snapshot, catalogue, file, entry.key_fingerprint, pending.keep
+                    )
             if old and old.report and not entry.report and report_name(file) in snapshot.sizes():
                 change.removals.append(report_name(file))
-            needed = entry.files(file)
-            superseded += [path for name in volumes if (path := f"{volume_folder(file)}/{name}") not in needed]
-        marked = with_copies_marked(catalogue, self.entries, {pending.file: pending.key for pending in self._batch})
-        self.entries = {file: marked[file] for file in self.entries}
-        changed = {file: entry for file, entry in marked.items() if entry != catalogue.archives.get(file)}
-        change.texts = texts_with(snapshot, changed, self._record, tags, erasures=erasures, kept=kept)
+
+        encryption_keys = {pending.file: pending.key for pending in self._batch}
+        entries = with_stale_flags(catalogue, self.entries, encryption_keys)
+        self.entries = {file: entries[file] for file in self.entries}
+        changed_entries = {file: entry for file, entry in entries.items() if entry != catalogue.archives.get(file)}
+        change.texts = texts_with(snapshot, changed_entries, self._record, tags, erasures=erasures, kept=kept_versions)
         room = max(0, MAX_FILES_A_COMMIT - len(change))
         change.removals += superseded[:room]
         self.superseded = superseded[room:]
         return change
 
-    def sweep(self, snapshot: Snapshot) -> Change:
-        """The next of the superseded volumes that did not fit in the commit."""
-        listed = {path for file, entry in read_catalogue(snapshot).archives.items() for path in entry.files(file)}
-        paths = [path for path in self.superseded[:MAX_FILES_A_COMMIT] if path not in listed]
+    def remove_superseded(self, snapshot: Snapshot) -> Change:
+        """Return the change that removes the next batch of the superseded volumes that did not fit in the commit.
+
+        A volume is left alone if it is gone already, or if a later publisher's catalogue lists it again.
+        """
+        listed_paths = {path for file, entry in read_catalogue(snapshot).archives.items() for path in entry.files(file)}
+        paths = [path for path in self.superseded[:MAX_FILES_A_COMMIT] if path not in listed_paths]
         folders = {path.partition("/")[0] for path in paths}
-        present = {f"{folder}/{name}" for folder in folders for name in snapshot.sizes(folder)}
-        return Change("Remove superseded volumes", removals=[path for path in paths if path in present])
+        existing_paths = {f"{folder}/{name}" for folder in folders for name in snapshot.sizes(folder)}
+        return Change("Remove superseded volumes", removals=[path for path in paths if path in existing_paths])
 
 
 def _entry_to_keep(old: CatalogueEntry | None, new: CatalogueEntry) -> CatalogueEntry:
-    """The same bytes from the same recipe keep their entry, and so make no commit."""
+    """Return the entry that the catalogue should list: `new`, with parts of `old` if the bytes are the same.
+
+    Publishing the same bytes from the same recipe then leaves the entry unchanged, and so makes no commit.
+    """
     if old is None or old.sha256 != new.sha256:
         return new
     if new.build is None:
@@ -137,28 +176,35 @@ def _entry_to_keep(old: CatalogueEntry | None, new: CatalogueEntry) -> Catalogue
 
 
 def require_volumes(snapshot: Snapshot, file: str, entry: CatalogueEntry) -> None:
-    volumes = {path: wanted for path, wanted in entry.files(file).items() if path != file}
-    for path, wrong in differences(snapshot, volumes).items():
-        if wrong == "is missing":
+    """Raise unless the target has each of the entry's volumes, with the right size and SHA-256."""
+    volumes = {path: size_and_hash for path, size_and_hash in entry.files(file).items() if path != file}
+    for path, mismatch in file_mismatches(snapshot, volumes).items():
+        if mismatch == "is missing":
             raise TransientError(f"{snapshot.address(path)} is missing, so {file} is not published. Run it again.")
-        raise PublishError(f"{snapshot.address(path)} {wrong}, so {file} is not published. Delete it and run it again.")
+        raise PublishError(
+            f"{snapshot.address(path)} {mismatch}, so {file} is not published. Delete it and run it again."
+        )
 
 
 def read_back(target: Writable, snapshot: Snapshot, file: str, entry: CatalogueEntry, key: Key | None) -> None:
-    """The hash of each file, and a sample of blocks as a reader gets them."""
+    """Check a committed archive as a reader gets it: each file's hash, and a sample of its blocks.
+
+    Raise PublishError if it is damaged, unless the failure comes from another publisher having replaced it since.
+    """
     try:
-        problems = [f"{path} {wrong}" for path, wrong in differences(snapshot, entry.files(file)).items()]
-        problems = problems or verify(snapshot.address(file), "sample", key=key).problems
+        problems = [f"{path} {mismatch}" for path, mismatch in file_mismatches(snapshot, entry.files(file)).items()]
+        if not problems:
+            problems = verify(snapshot.address(file), "sample", key=key).problems
     except TransientError:
         raise
     except NraError as error:
         problems = [str(error)]
     if problems:
-        # Without a history to read from, a later publisher may have put its own version there.
-        latest = read_catalogue(target.snapshot()).archives.get(file)
-        found = "; ".join(problems[:3]).rstrip(".")
-        if snapshot.commit or latest is None or latest.sha256 == entry.sha256:
+        # A snapshot of a folder or a bucket is not pinned to a commit, so it may show a later publisher's version.
+        latest_entry = read_catalogue(target.snapshot()).archives.get(file)
+        causes = "; ".join(problems[:3]).rstrip(".")
+        if snapshot.commit or latest_entry is None or latest_entry.sha256 == entry.sha256:
             raise PublishError(
-                f"{snapshot.address(file)} was committed, but does not read back: {found}. "
+                f"{snapshot.address(file)} was committed, but does not read back: {causes}. "
                 "The work is kept: run it again, then run the audit."
             )

@@ -1,4 +1,8 @@
-"""What is refused unless a setting allows it. Each is checked before the build where it can be, and at the commit."""
+"""The guards, which refuse to publish an archive in public or in the place of another.
+
+Settings can lift them, except the guard against a newer build. Each is checked before the build where it can be, and
+again at the commit.
+"""
 
 from collections.abc import Callable, Sequence
 from datetime import datetime
@@ -22,23 +26,30 @@ class ReplacementRefusedError(PublishError):
 
 
 class Guards(Struct, frozen=True):
-    """What one archive may do."""
+    """The checks on publishing one archive, with the settings (`public` and `replace`) that lift them."""
 
     file: str
     public: bool
     replace: bool
-    # When the archive's source was listed, and the hash of the version that was in its place then.
+    # When the build listed the archive's source.
     listed: datetime | None = None
+    # The SHA-256 of the version that was published at that time.
     follows: str = ""
 
     def check_audience(self, snapshot: Snapshot) -> None:
-        refuse_if_public(snapshot, [] if self.public else [self.file])
+        """Raise if anyone could read the archive at this target, and it is not marked as public."""
+        if not self.public:
+            refuse_if_public(snapshot, [self.file])
 
     def check_order(self, snapshot: Snapshot, old: CatalogueEntry | None) -> None:
-        """Clocks are compared only where two builds overlap, so a wrong one cannot shut later builds out."""
+        """Raise if a build that listed the source later than this one has published `old` while this one ran.
+
+        Clocks are compared only where two builds overlap, so a wrong clock cannot shut later builds out.
+        """
         if self.listed is None or old is None or old.sha256 == self.follows:
             return
-        if (old.listed or datetime.fromisoformat(old.published)) > self.listed:
+        old_listed = old.listed or datetime.fromisoformat(old.published)
+        if old_listed > self.listed:
             raise ReplacementRefusedError(
                 f"{snapshot.address(self.file)} was published by a newer build while this one ran, so it stays. "
                 "To publish what the source holds now, run this again."
@@ -47,50 +58,75 @@ class Guards(Struct, frozen=True):
     def check_succession(
         self, snapshot: Snapshot, old: CatalogueEntry | None, key_fingerprint: str | None, build: Build | None
     ) -> None:
-        """What is known of the new archive before it is built, against the one in its place."""
+        """Refuse to replace a file that the catalogue does not list, or an archive of another key or another source.
+
+        `old` is the entry in the archive's place. `key_fingerprint` and `build` describe the new archive, and are known
+        before it is built.
+        """
         if old is None:
             if self.file in snapshot.sizes():
                 self.refuse(snapshot, "is not in the catalogue, so it may be someone else's")
         elif old.key_fingerprint != key_fingerprint:
-            keys = (
-                f"the key {fingerprint}" if fingerprint else "no key"
-                for fingerprint in (old.key_fingerprint, key_fingerprint)
-            )
-            self.refuse(snapshot, "has {} and the new archive has {}, so its readers could be shut out".format(*keys))
+            old_key = _describe_key(old.key_fingerprint)
+            new_key = _describe_key(key_fingerprint)
+            self.refuse(snapshot, f"has {old_key} and the new archive has {new_key}, so its readers could be shut out")
         elif build and (old.build is None or old.build.source_id != build.source_id):
-            self.refuse(snapshot, f"is from another source ({_source(old.build)}; the new one: {_source(build)})")
+            self.refuse(
+                snapshot,
+                f"is from another source ({_describe_source(old.build)}; the new one: {_describe_source(build)})",
+            )
 
     def check_samples(self, snapshot: Snapshot, old: CatalogueEntry | None, samples: int) -> None:
+        """Refuse to replace `old` by an archive that has over a tenth fewer samples."""
         if old and samples * 10 < old.counts.samples * 9:
             self.refuse(
                 snapshot, f"has {old.counts.samples:,} samples and the new archive {samples:,}, over a tenth fewer"
             )
 
     def refuse(self, snapshot: Snapshot, why: str) -> None:
+        """Raise ReplacementRefusedError with the reason `why`, unless the user has allowed the replacement."""
         if not self.replace:
             raise ReplacementRefusedError(f"{snapshot.address(self.file)} {why}. {_REPLACE}")
 
 
-def refuse_if_public(snapshot: Snapshot, unmarked: Sequence[str]) -> None:
-    """`unmarked` are the archives that may not go where anyone can read them."""
-    if not (shown := [file for file in unmarked if snapshot.is_public(file)]):
+def refuse_if_public(snapshot: Snapshot, private_files: Sequence[str]) -> None:
+    """Raise if anyone could read one of these archives at the target, with no credentials."""
+    exposed_files = [file for file in private_files if snapshot.is_public(file)]
+    if not exposed_files:
         return
-    place = f"hf://datasets/{snapshot.repo.id}" if snapshot.repo else snapshot.address("").rstrip("/")
+    if snapshot.repo:
+        place = f"hf://datasets/{snapshot.repo.id}"
+        kind = "repo"
+    else:
+        place = snapshot.address("").rstrip("/")
+        kind = "bucket"
+    verb = "is" if len(exposed_files) == 1 else "are"
     raise PublishError(
-        f"{place} is public, and {', '.join(shown)} {'is' if len(shown) == 1 else 'are'} not marked for that. "
-        f"Publish to a private {'repo' if snapshot.repo else 'bucket'}; or, where the source's terms allow it, set "
+        f"{place} is public, and {', '.join(exposed_files)} {verb} not marked for that. "
+        f"Publish to a private {kind}; or, where the source's terms allow it, set "
         "`publish.public: true` in the manifest, or `public: true` beside its name in a release (for a packed file, "
         "pass --public)."
     )
 
 
-def judged(target: Target, judge: Callable[[Snapshot], T]) -> T:
-    """A look ahead of the commit holds no lock, and may catch another publisher's file before its entry."""
+def check_ahead(target: Target, check: Callable[[Snapshot], T]) -> T:
+    """Return what `check` gives for the target's latest files, and retry once if a guard refuses.
+
+    A check ahead of the commit holds no lock. So it may race with another publisher, and see that publisher's root file
+    before its catalogue entry.
+    """
     try:
-        return judge(target.snapshot())
+        return check(target.snapshot())
     except ReplacementRefusedError:
-        return judge(target.snapshot())
+        return check(target.snapshot())
 
 
-def _source(build: Build | None) -> str:
-    return "a packed file" if build is None else build.source or "one that is not named"
+def _describe_key(fingerprint: str | None) -> str:
+    return f"the key {fingerprint}" if fingerprint else "no key"
+
+
+def _describe_source(build: Build | None) -> str:
+    """Return how a refusal names an archive's source. An archive with no record of a build came from `pack`."""
+    if build is None:
+        return "a packed file"
+    return build.source or "one that is not named"

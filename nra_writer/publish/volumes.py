@@ -11,16 +11,16 @@ from nra_reader.storage import volume_folder
 from nra_reader.storage.base import root_name
 from nra_reader.units import counted
 from nra_writer.pipeline.local_store import volumes_of
-from nra_writer.publish.catalogue.inventory import differences, read_catalogue
+from nra_writer.publish.catalogue.inventory import file_mismatches, read_catalogue
 from nra_writer.publish.guards import Guards
 from nra_writer.publish.targets.base import MAX_FILES_A_COMMIT, Change, Snapshot, Upload, Writable
 
 # Any other file in a folder of volumes is not ours.
-VOLUME_NAME = re.compile(r"[0-9a-f]{32}\.nra")
+_VOLUME_NAME = re.compile(r"[0-9a-f]{32}\.nra")
 
 
 class TargetVolumes:
-    """A build's VolumeStore. Nothing refers to its volumes until the root file's commit."""
+    """The VolumeStore that puts one archive's volumes at a target. No reader sees them until the root file's commit."""
 
     def __init__(self, target: Writable, guards: Guards) -> None:
         self._target = target
@@ -29,63 +29,80 @@ class TargetVolumes:
         self.commit_interval = target.commit_interval
 
     def held(self) -> dict[str, int]:
+        """Return the size of each file in the archive's folder of volumes, by name."""
         return dict(self._target.snapshot().sizes(self._folder))
 
     def upload(self, name: str, path: Path) -> None:
-        self.send(self._of_build(name, path))
+        """Send a volume that a build has finished, ahead of its commit."""
+        self.send(self._upload_of(name, path))
 
     def commit(self, volumes: Mapping[str, Path]) -> None:
-        self.keep([self._of_build(name, path) for name, path in volumes.items()])
+        """Commit volumes that a build has finished, given as local paths by name."""
+        self.commit_uploads([self._upload_of(name, path) for name, path in volumes.items()])
 
     def send(self, upload: Upload) -> None:
-        if self._lacking(self._target.snapshot(), [upload]):
+        """Send a volume's bytes ahead of their commit, unless the target has that volume."""
+        if self._missing_uploads(self._target.snapshot(), [upload]):
             self._target.upload(upload)
 
-    def keep(self, uploads: Sequence[Upload]) -> None:
+    def commit_uploads(self, uploads: Sequence[Upload]) -> None:
+        """Commit those of the volumes that the target lacks, in as many commits as their number takes."""
         for start in range(0, len(uploads), MAX_FILES_A_COMMIT):
-            self._target.commit(partial(self._adding, uploads[start : start + MAX_FILES_A_COMMIT]))
+            self._target.commit(partial(self._change_adding, uploads[start : start + MAX_FILES_A_COMMIT]))
 
-    def _of_build(self, name: str, path: Path) -> Upload:
+    def _upload_of(self, name: str, path: Path) -> Upload:
+        """Return the upload of a volume that a build made. A build never rewrites one, so it may be hard-linked."""
         return Upload(f"{self._folder}/{name}", path, may_link=True)
 
-    def _adding(self, uploads: Sequence[Upload], snapshot: Snapshot) -> Change:
-        lacking = self._lacking(snapshot, uploads)
+    def _change_adding(self, uploads: Sequence[Upload], snapshot: Snapshot) -> Change:
+        """Return the change that adds those of the volumes that the snapshot lacks."""
+        lacking = self._missing_uploads(snapshot, uploads)
         return Change(f"Add {counted(len(lacking), 'volume')} for {self._guards.file}", lacking)
 
-    def _lacking(self, snapshot: Snapshot, uploads: Sequence[Upload]) -> list[Upload]:
-        """A name is a hash, so a volume that is there stays. Only one that is known to be damaged is sent again."""
+    def _missing_uploads(self, snapshot: Snapshot, uploads: Sequence[Upload]) -> list[Upload]:
+        """Return the uploads whose volume is missing or damaged in the snapshot, after running the guards again.
+
+        A volume's name is a hash of its content, so a volume of the right size counts as present. Its SHA-256 is
+        compared only if every upload states one.
+        """
         # A repo may be made public in the middle of a build of many days.
         self._guards.check_audience(snapshot)
         files = {upload.path: (upload.file.stat().st_size, upload.sha256 or "") for upload in uploads}
-        wrong = differences(snapshot, files, hashes=all(upload.sha256 for upload in uploads))
-        if wrong and self._guards.listed:
+        mismatches = file_mismatches(snapshot, files, hashes=all(upload.sha256 for upload in uploads))
+        # A build that a newer one has overtaken stops here, before it sends more volumes.
+        if mismatches and self._guards.listed:
             self._guards.check_order(snapshot, read_catalogue(snapshot).archives.get(self._guards.file))
-        return [upload for upload in uploads if upload.path in wrong]
+        return [upload for upload in uploads if upload.path in mismatches]
 
 
 def roots_in(snapshot: Snapshot, file: str) -> list[str]:
-    """The root files that share one folder of volumes: `file` itself, and in `previous/` its kept versions."""
+    """Return the root files that share `file`'s folder of volumes: `file`, and in `previous/` its kept versions."""
     return sorted(name for name in snapshot.sizes() if root_name(name) == file)
 
 
 def volumes_in(snapshot: Snapshot, file: str) -> dict[str, int]:
-    """The size of each volume in a root file's folder, by path, whether or not a root needs it."""
+    """Return the size of each volume in a root file's folder of volumes, by path, whether or not a root needs it."""
     folder = volume_folder(file)
-    return {f"{folder}/{name}": size for name, size in snapshot.sizes(folder).items() if VOLUME_NAME.fullmatch(name)}
+    return {f"{folder}/{name}": size for name, size in snapshot.sizes(folder).items() if _VOLUME_NAME.fullmatch(name)}
 
 
 def volumes_needed(snapshot: Snapshot, root: str) -> set[str]:
-    """The paths of a root file's volumes. A file that is no archive needs none."""
+    """Return the paths of the volumes that a root file lists. A file that is not an archive needs none."""
     with suppress(ArchiveError):
         return {f"{volume_folder(root)}/{name}" for name in volumes_of(snapshot.address(root))}
     return set()
 
 
 def unused_volumes(snapshot: Snapshot, file: str) -> list[str]:
-    """As after a build that was killed or refused, or after a kept version's time."""
-    if not (unused := set(volumes_in(snapshot, file))):
+    """Return the paths of the volumes in `file`'s folder that neither the catalogue nor any root file needs.
+
+    Such volumes are left by a build that was killed or refused, and by a kept version that has expired.
+    """
+    unused = set(volumes_in(snapshot, file))
+    if not unused:
         return []
-    if entry := read_catalogue(snapshot).archives.get(file):
+    entry = read_catalogue(snapshot).archives.get(file)
+    if entry:
         unused -= entry.files(file).keys()
     for root in roots_in(snapshot, file):
         if unused:
@@ -93,9 +110,13 @@ def unused_volumes(snapshot: Snapshot, file: str) -> list[str]:
     return sorted(unused)
 
 
-def sweep(place: Writable, file: str) -> None:
+def remove_unused_volumes(place: Writable, file: str) -> None:
+    """Remove the volumes of `file` that nothing needs, in as many commits as their number takes."""
+
     def change(paths: list[str], snapshot: Snapshot) -> Change:
-        return Change(f"Remove unused volumes of {file}", removals=sorted({*paths} & {*unused_volumes(snapshot, file)}))
+        # Another publisher may have come to need a volume since it was listed, so each commit checks again.
+        still_unused = set(paths).intersection(unused_volumes(snapshot, file))
+        return Change(f"Remove unused volumes of {file}", removals=sorted(still_unused))
 
     unused = unused_volumes(place.snapshot(), file)
     for start in range(0, len(unused), MAX_FILES_A_COMMIT):

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from nra_reader.storage import volume_folder
 from nra_reader.storage.addresses import is_remote
 from nra_writer.publish.catalogue.copies import is_stale
-from nra_writer.publish.catalogue.schema import Catalogue
+from nra_writer.publish.catalogue.schema import Catalogue, ReleaseRecord
 from nra_writer.publish.targets.base import CATALOGUE, Repo
 
 _FIRST_BATCH = Template("""```python
@@ -80,41 +80,43 @@ _VOLUME_LIMITS = (
 
 
 class _Example(NamedTuple):
+    """An archive that the card's code examples use."""
+
     encrypted: bool
     in_volumes: bool
     file: str
 
 
 class CardCode:
-    """Names, tags and repo ids are held to letters, digits and `._-`, so none needs an escape in code."""
+    """Writes the card's instructions and code examples, for one or two of the catalogue's archives.
+
+    Names, tags and repo ids are held to letters, digits and `._-`, so none needs an escape in code.
+    """
 
     def __init__(self, catalogue: Catalogue, repo: Repo | None, where: str, *, in_tag: bool) -> None:
-        """`where` is the card's own address."""
+        """Choose the archives and addresses that the examples show, which are the latest release's if there is one.
+
+        `where` is the card's own address, and `in_tag` says that the card lies in a tag's own folder.
+        """
         release = catalogue.releases[-1] if catalogue.releases else None
-        self._repo, self._tag = repo, release.tag if release else None
-        self._reader_url = next((one.reader_url for one in reversed(catalogue.releases) if one.reader_url), None)
-        # A Hub's tag is a revision. Anywhere else it is a folder.
+        self._repo = repo
+        self._tag = release.tag if release else None
+        reader_urls = [record.reader_url for record in catalogue.releases if record.reader_url]
+        self._reader_url = reader_urls[-1] if reader_urls else None
+        # On the Hub a tag is a revision. Anywhere else it is a folder.
         self._folder = f"{self._tag}/" if self._tag and not (repo or in_tag) else ""
-        # A card names no path of the machine that wrote it.
-        self._base = where.rpartition("/")[0] + "/" if is_remote(where) else ""
         if repo:
-            self._base = f"hf://datasets/{repo.id}{f'@{self._tag}' if self._tag else ''}/"
-        if release:
-            found = [
-                _Example(bool(one.key_fingerprint), bool(one.first_volume), file)
-                for file, one in release.archives.items()
-            ]
+            revision = f"@{self._tag}" if self._tag else ""
+            self._base = f"hf://datasets/{repo.id}{revision}/"
+        elif is_remote(where):
+            self._base = where.rpartition("/")[0] + "/"
         else:
-            found = [
-                _Example(entry.encrypted, bool(entry.volumes), file)
-                for file, entry in catalogue.archives.items()
-                if not is_stale(catalogue, file)
-            ]
-        found.sort(key=lambda example: example[:2])
-        # The simplest to read, and the simplest of the other shape: stock tools take volumes in another way.
-        self._examples = [*found[:1], *[one for one in found if one.in_volumes != found[0].in_volumes][:1]]
+            # A card must not name a path of the machine that wrote it, so a folder's addresses are relative.
+            self._base = ""
+        self._examples = _choose_examples(catalogue, release)
 
     def quick_start(self) -> Iterator[str]:
+        """Yield the card's paragraphs on installing the reader and loading a first batch."""
         if not self._examples:
             return
         yield "## Quick start"
@@ -132,13 +134,15 @@ class CardCode:
         yield f"Its extras, as in {extras}, are `images`, `audio`, `torch`, `hub`, `arrow` and `s3`. Then load a batch:"
         yield _FIRST_BATCH.substitute(address=self._address(self._examples[0]))
         notes = ["It reads only what it needs, and checks every block. Any archive below can take this one's place."]
-        notes += [] if self._base else ["Run it in this card's folder."]
+        if not self._base:
+            notes += ["Run it in this card's folder."]
         if self._repo and not self._repo.public:
             notes += ["The repo was private when this was written: set `HF_TOKEN`."]
         notes += ["An encrypted archive needs the key with the fingerprint below, in `NRA_ENCRYPTION_KEY`."]
         yield " ".join(notes)
 
     def usage(self) -> Iterator[str]:
+        """Yield the card's paragraphs on training, on checking a download, and on using NRA's stock tools."""
         if not self._examples:
             return
         yield "## Training"
@@ -150,19 +154,29 @@ class CardCode:
         yield _shell(*(f"python -c 'import nra_reader; {check}'" for check in checks))
         yield "With no tool of ours, compare each file's `sha256sum` with its `sha256` in the catalogue."
         yield "## With the stock tools"
-        yield f"{_STOCK_TOOLS} Run these on the download above." if self._base else _STOCK_TOOLS
+        if self._base:
+            yield f"{_STOCK_TOOLS} Run these on the download above."
+        else:
+            yield _STOCK_TOOLS
         for example in self._examples:
-            yield f"### `{example.file}`" + (", volume by volume" if example.in_volumes else "")
+            heading = f"### `{example.file}`"
+            if example.in_volumes:
+                heading += ", volume by volume"
+            yield heading
             yield self._stock_commands(example)
             yield self._stock_python(example)
-        in_volumes = any(example.in_volumes for example in self._examples)
-        yield f"{_STOCK_LIMITS}\n{_VOLUME_LIMITS}" if in_volumes else _STOCK_LIMITS
+        limits = _STOCK_LIMITS
+        if any(example.in_volumes for example in self._examples):
+            limits += f"\n{_VOLUME_LIMITS}"
+        yield limits
 
     def _address(self, example: _Example) -> str:
-        # Unlike a name, the base may hold any letters.
+        """Return the example archive's address as a quoted Python string."""
+        # Unlike a name, the base address may hold any characters, so it needs escaping.
         return json.dumps(self._base + self._folder + example.file, ensure_ascii=False)
 
     def _download(self) -> Iterator[str]:
+        """Yield the paragraphs on downloading the example archives and the catalogue. A local folder needs none."""
         paths = [CATALOGUE, *(example.file for example in self._examples)]
         paths += [f"{volume_folder(example.file)}/*" for example in self._examples if example.in_volumes]
         if self._repo:
@@ -173,11 +187,13 @@ class CardCode:
                 f"\\\n  {includes}"
             )
         elif self._base:
-            listed = ", ".join(f"`{self._folder}{path}`" for path in paths)
-            yield f"Copy {listed} from beside this card into the current folder, under the same paths."
+            path_list = ", ".join(f"`{self._folder}{path}`" for path in paths)
+            yield f"Copy {path_list} from beside this card into the current folder, under the same paths."
 
     def _stock_commands(self, example: _Example) -> str:
-        commands = ("nra-cli verify-beta --input", f"nra-cli unpack-beta --output {example.file[:-4]}-files --input")
+        """Return a shell block that verifies and unpacks the archive with `nra-cli`, volume by volume if it has any."""
+        stem = example.file.removesuffix(".nra")
+        commands = ("nra-cli verify-beta --input", f"nra-cli unpack-beta --output {stem}-files --input")
         if not example.in_volumes:
             return _shell(*(f"{command} {self._folder}{example.file}" for command in commands))
         # The folder may also hold volumes of a build that is under way, so the catalogue says which count.
@@ -189,9 +205,15 @@ class CardCode:
         return _shell(listing, *(f"volumes | xargs -n 1 {command}" for command in commands))
 
     def _stock_python(self, example: _Example) -> str:
+        """Return a Python example that loads the archive's files with NRA's stock client.
+
+        The client can stream only a plain archive in a public repo. For any other archive the example opens a download.
+        """
         streams = self._repo and self._repo.public and not example.encrypted
         base = f"{self._repo.url}/resolve/{self._tag or 'main'}/" if self._repo and streams else self._folder
-        imports, listing, addresses = "", "", f'["{base}{example.file}"]'
+        imports = ""
+        listing = ""
+        addresses = f'["{base}{example.file}"]'
         if example.in_volumes:
             imports = "import json\n"
             listing = (
@@ -203,5 +225,31 @@ class CardCode:
         return _STOCK.substitute(imports=imports, reader=reader, listing=listing, addresses=addresses)
 
 
+def _choose_examples(catalogue: Catalogue, release: ReleaseRecord | None) -> list[_Example]:
+    """Return up to two archives for the card's examples, from the release or else from the current archives.
+
+    The first is the simplest to read: plain before encrypted, and one file before volumes. The second is the simplest
+    of the other shape, because the stock tools take an archive in volumes in another way than a single file.
+    """
+    if release:
+        candidates = [
+            _Example(bool(archive.key_fingerprint), bool(archive.first_volume), file)
+            for file, archive in release.archives.items()
+        ]
+    else:
+        candidates = [
+            _Example(entry.encrypted, bool(entry.volumes), file)
+            for file, entry in catalogue.archives.items()
+            if not is_stale(catalogue, file)
+        ]
+    if not candidates:
+        return []
+    candidates.sort(key=lambda example: (example.encrypted, example.in_volumes))
+    simplest = candidates[0]
+    of_other_shape = [example for example in candidates if example.in_volumes != simplest.in_volumes]
+    return [simplest, *of_other_shape[:1]]
+
+
 def _shell(*lines: str) -> str:
+    """Return the lines as a Markdown block of shell code."""
     return "\n".join(["```sh", *lines, "```"])

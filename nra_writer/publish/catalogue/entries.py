@@ -25,11 +25,15 @@ from nra_writer.publish.catalogue.sealing import sealed, unsealed
 from nra_writer.publish.targets.base import Snapshot, sha256_of
 
 # The catalogue is read whole by every publisher, so it describes an archive only this far.
-_MAX_FIELDS, _MAX_NAMES, _MAX_LETTERS = 100, 1000, 100
+_MAX_FIELDS = 100
+_MAX_NAMES = 1000
+_MAX_LETTERS = 100
 _SPLITS = "list of splits"
 
 
 class Published(Struct):
+    """The result of publishing one archive, or of finding that it is published already."""
+
     file: str
     # What `nra_writer.open` takes. On the Hub it follows the main branch.
     address: str
@@ -39,36 +43,50 @@ class Published(Struct):
     entry: CatalogueEntry
     # The samples in each split, also where the entry hides them.
     splits: dict[str, int]
-    # The plain copy beside it, if that is behind it.
+    # The file name of the archive's plain copy, if that copy is out of date.
     stale_copy: str | None = None
 
     @property
     def summary(self) -> Summary:
+        """The archive's counts in the form that a build reports, rebuilt from its catalogue entry."""
         counts = self.entry.counts
-        known: dict[str, Any] = asdict(counts) | {"splits": self.splits}
-        del known["sealed_splits"]
-        known.update(source_bytes=counts.source_bytes or counts.file_bytes, skipped=counts.skipped or 0)
-        known.update(added=counts.added or 0, archive_bytes=self.entry.total_size, volumes=len(self.entry.volumes) or 1)
-        return Summary(**known)
+        fields: dict[str, Any] = asdict(counts) | {"splits": self.splits}
+        del fields["sealed_splits"]
+        fields.update(source_bytes=counts.source_bytes or counts.file_bytes, skipped=counts.skipped or 0)
+        fields.update(
+            added=counts.added or 0, archive_bytes=self.entry.total_size, volumes=len(self.entry.volumes) or 1
+        )
+        return Summary(**fields)
 
     def __str__(self) -> str:
         what = f"{self.address} ({counted(self.entry.counts.samples, 'sample')}, {format_size(self.entry.total_size)})"
-        said = f"Published {what}." if self.changed else f"{what} is up to date: nothing was uploaded."
-        return f"{said}\n{describe_stale(self.stale_copy)}" if self.stale_copy else said
+        message = f"Published {what}." if self.changed else f"{what} is up to date: nothing was uploaded."
+        if self.stale_copy:
+            message += f"\n{describe_stale(self.stale_copy)}"
+        return message
 
 
-def published(snapshot: Snapshot, file: str, entry: CatalogueEntry, key: Key | None, *, changed: bool) -> Published:
+def publish_result(
+    snapshot: Snapshot, file: str, entry: CatalogueEntry, key: Key | None, *, changed: bool
+) -> Published:
+    """Return the result of a publish. `key` unseals the splits' names, and `changed` says that bytes were new."""
     address = f"hf://datasets/{snapshot.repo.id}/{file}" if snapshot.repo else snapshot.address(file)
     copy = plain_name(file)
-    stale = entry.encrypted and copy in snapshot.sizes() and is_stale(read_catalogue(snapshot), copy)
+    stale_copy = None
+    if entry.encrypted and copy in snapshot.sizes() and is_stale(read_catalogue(snapshot), copy):
+        stale_copy = copy
     splits = entry.counts.splits
     if entry.counts.sealed_splits:
         splits = msgspec.json.decode(unsealed(entry.counts.sealed_splits, key, _SPLITS))
-    return Published(file, address, snapshot.commit, changed, entry, splits, copy if stale else None)
+    return Published(file, address, snapshot.commit, changed, entry, splits, stale_copy)
 
 
 def counts_of(result: Summary | Info, hiding_key: Key | None) -> Counts:
-    """Only numbers are taken, and the splits' names. With `hiding_key` those are sealed."""
+    """Return the counts for a catalogue entry, from a build's summary or from an archive's info.
+
+    Only numbers and the splits' names are taken. With `hiding_key`, the splits are sealed so that their names stay
+    secret.
+    """
     counts = msgspec.convert(result, Counts, from_attributes=True)
     counts = replace(counts, added=counts.added or msgspec.UNSET)
     if hiding_key and counts.splits:
@@ -77,7 +95,10 @@ def counts_of(result: Summary | Info, hiding_key: Key | None) -> Counts:
 
 
 def entry_of(plan: Plan, built: Built) -> CatalogueEntry:
-    archive, key = plan.manifest.archive, key_of(plan)
+    """Return the catalogue entry of the archive that a build has made."""
+    archive = plan.manifest.archive
+    key = key_of(plan)
+    hiding_key = key if archive.hides_names else None
     entry = CatalogueEntry(
         size=built.root.stat().st_size,
         sha256=sha256_of(built.root),
@@ -88,33 +109,35 @@ def entry_of(plan: Plan, built: Built) -> CatalogueEntry:
         encrypted=archive.encrypt,
         key_fingerprint=plan.key_fingerprint,
         opaque_names=archive.hides_names,
-        counts=counts_of(built.summary, key if archive.hides_names else None),
+        counts=counts_of(built.summary, hiding_key),
         published=now(),
         listed=plan.listed or msgspec.UNSET,
         build=provenance(plan),
     )
-    return with_words_of(plan.manifest, with_features(entry, built.root))
+    return with_card_text(plan.manifest, with_features(entry, built.root))
 
 
 def with_features(entry: CatalogueEntry, root: Path | str) -> CatalogueEntry:
-    """An encrypted archive's fields and labels are in its encrypted index, and stay there."""
+    """Return the entry with a summary of the fields and labels of the archive at `root`, if it lacks one.
+
+    An encrypted archive gets no summary: its fields and labels are in its encrypted index, and must stay secret.
+    """
     if entry.encrypted or entry.features is not msgspec.UNSET:
         return entry
+    features = {}
     with nra_reader.open(root) as archive:
-        features = {
-            name[:_MAX_LETTERS]: FieldSummary(
-                str(feature["type"]),
-                len(names := feature.get("names") or ()),
-                [str(label)[:_MAX_LETTERS] for label in names[:_MAX_NAMES]],
-            )
-            for name, feature in islice(archive.features.items(), _MAX_FIELDS)
-        }
+        for name, feature in islice(archive.features.items(), _MAX_FIELDS):
+            labels = feature.get("names") or ()
+            first_labels = [str(label)[:_MAX_LETTERS] for label in labels[:_MAX_NAMES]]
+            features[name[:_MAX_LETTERS]] = FieldSummary(str(feature["type"]), len(labels), first_labels)
     return replace(entry, features=features)
 
 
-def with_words_of(manifest: Manifest, entry: CatalogueEntry) -> CatalogueEntry:
+def with_card_text(manifest: Manifest, entry: CatalogueEntry) -> CatalogueEntry:
+    """Return the entry with the manifest's description, licence and credit, which the card shows."""
     return replace(entry, description=manifest.description, license=manifest.license, credit=manifest.credit)
 
 
 def now() -> str:
+    """Return the current time in UTC, to the second, as the catalogue writes it."""
     return datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")

@@ -25,7 +25,7 @@ _CONTENTS = "record of an erasure's contents"
 
 
 class PurgedContent(Struct, frozen=True):
-    """What a purge knows its samples by."""
+    """The hashes by which a purge, and each later build, recognises the purged samples' content."""
 
     marks: tuple[Mark, ...]
     # How the versions that the marks were taken from had converted their source. None stands for an unknown way.
@@ -34,66 +34,87 @@ class PurgedContent(Struct, frozen=True):
     places: tuple[bytes, ...] = ()
 
     def can_be_seen_after(self, conversion: str) -> bool:
-        """Whether a build can know the samples by the marks, either as it reads them or as it stores them."""
+        """Return whether a build with this `conversion` can recognise the purged samples by their marks.
+
+        It can if the marks are of unconverted samples (the conversion ""), which it sees as it reads the source, or if
+        it converts samples in the same way, so that it sees them as it stores them.
+        """
         return "" in self.conversions or conversion in self.conversions
 
 
 class Purge(Struct, frozen=True):
-    """An erasure's record, opened."""
+    """The unsealed content of an `Erasure`, which is the catalogue's record of one purge."""
 
+    # The hashes of the purged samples' keys.
     hashes: frozenset[bytes]
-    # None for a purge that goes by keys.
+    # None for a purge that knows its samples by their keys alone.
     contents: PurgedContent | None
     samples: int
-    # Whether it has to be run again.
+    # Whether the purge has to be run again, because it did not finish or because copies remain.
     is_pending: bool = False
 
     @property
     def id(self) -> str:
+        """A hash of what the purge erases, which is the same under whichever key its record is sealed."""
         return signature_of(sorted(self.hashes), msgpack.encode(self.contents))
 
 
 def dataset_of(file: str, entry: CatalogueEntry | None = None) -> str:
-    """The name that an archive shares with its plain copy and its trials."""
+    """Return the dataset's name, which an archive shares with its plain copy and its trials.
+
+    A trial is a build of only the first N samples, and its file name ends in `-firstN`.
+    """
     name = file.removesuffix(".nra").removesuffix(".enc")
     limit = entry.build.limit if entry and entry.build else None
     return name.removesuffix(f"-first{limit}") if limit else name
 
 
-def opened(erasure: Erasure, key: Key | None = None) -> Purge:
-    """Open a record with `key`, or else with any key in the environment or the key folder."""
+def unseal_erasure(erasure: Erasure, key: Key | None = None) -> Purge:
+    """Unseal an erasure's record with `key`, or else with any key in the environment or the key folder."""
     if _PLAIN in erasure.hashes:
         key = None
     elif not (key and key.fingerprint in erasure.hashes):
         key = _any_key(erasure)
-    joined = unsealed(erasure.hashes[_name_of(key)], key, _HASHES)
-    hashes = frozenset(joined[at : at + HASH_BYTES] for at in range(0, len(joined), HASH_BYTES))
+    joined_hashes = unsealed(erasure.hashes[_name_of(key)], key, _HASHES)
+    hashes = frozenset(joined_hashes[start : start + HASH_BYTES] for start in range(0, len(joined_hashes), HASH_BYTES))
     contents = None
     if erasure.contents:
         if _name_of(key) not in erasure.contents:
             key = _any_key(erasure, erasure.contents)
         contents = msgpack.decode(unsealed(erasure.contents[_name_of(key)], key, _CONTENTS), type=PurgedContent)
-    return Purge(hashes, contents, erasure.samples, not erasure.finished or erasure.copies_remain)
+    is_pending = not erasure.finished or erasure.copies_remain
+    return Purge(hashes, contents, erasure.samples, is_pending)
 
 
-def sealed_for(erasure: Erasure, purge: Purge, keys: Iterable[Key | None]) -> Erasure:
-    """The record, so that these keys open it too. None stands for no key at all."""
-    hashes, contents = dict(erasure.hashes), dict(erasure.contents or {})
-    for key in keys:
+def sealed_for(erasure: Erasure, purge: Purge, encryption_keys: Iterable[Key | None]) -> Erasure:
+    """Return the erasure with the purge sealed under each of these encryption keys too.
+
+    A key of None stands for a copy that anyone can read.
+    """
+    hashes = dict(erasure.hashes)
+    contents = dict(erasure.contents or {})
+    for key in encryption_keys:
         hashes[_name_of(key)] = sealed(b"".join(sorted(purge.hashes)), key, _HASHES)
         if purge.contents:
             contents[_name_of(key)] = sealed(msgpack.encode(purge.contents), key, _CONTENTS)
     return replace(erasure, hashes=hashes, contents=contents or erasure.contents)
 
 
-def purges_of(catalogue: Catalogue, name: str, key: Key | None = None) -> list[Purge]:
-    return [opened(erasure, key) for erasure in catalogue.erasures if erasure.name == name]
+def purges_of(catalogue: Catalogue, dataset: str, key: Key | None = None) -> list[Purge]:
+    """Return every purge of the dataset that the catalogue records, unsealed with `key` or with any key at hand."""
+    return [unseal_erasure(erasure, key) for erasure in catalogue.erasures if erasure.name == dataset]
 
 
 def without_purged(plan: Plan, purges: Sequence[Purge]) -> Plan:
+    """Return the plan, changed so that its build leaves out the samples of these purges.
+
+    Samples are recognised by the marks of their content where the build can see those, and otherwise by hashes of their
+    keys.
+    """
     if not purges:
         return plan
-    conversion, version = conversion_of(plan), source_version(plan)
+    conversion = conversion_of(plan)
+    version = source_version(plan)
     hashes: set[bytes] = set()
     for purge in purges:
         # A build that converts samples in a new way cannot know them by their content, so their keys have to serve.
@@ -103,12 +124,15 @@ def without_purged(plan: Plan, purges: Sequence[Purge]) -> Plan:
             hashes.update(purge.contents.places)
     # A transform may cut a record into several samples, and a purge of one of them must not take the whole record.
     unconverted = [purge for purge in purges if purge.contents and "" in purge.contents.conversions]
-    of_source = unconverted if plan.context.transform else purges
+    source_purges = unconverted if plan.context.transform else purges
+    source_marks = _marks_of(source_purges) if plan.context.converts else []
+    # The places of converted samples hold only while the source's files are those that the purge saw.
+    version_with_places = version if place_hash(version) in hashes else ""
     erased = Erased(
         marks=tuple(_marks_of(purges)),
-        source_marks=tuple(_marks_of(of_source)) if plan.context.converts else (),
+        source_marks=tuple(source_marks),
         hashes=frozenset(hashes),
-        source_version=version if place_hash(version) in hashes else "",
+        source_version=version_with_places,
         former_keys=frozenset().union(*(purge.hashes for purge in purges)),
         samples=sum(purge.samples for purge in purges),
         purges=ids_of(purges),
@@ -123,23 +147,31 @@ def ids_of(purges: Iterable[Purge]) -> frozenset[str]:
 def purged_keys_in(
     address: str, purges: Sequence[Purge], key: Key | None = None, *, or_in_doubt: bool = False
 ) -> list[str]:
-    """The keys under which an archive holds purged samples. It reads the index, and each sample that may be one."""
+    """Return the sample keys under which the archive at `address` holds purged samples.
+
+    This reads the index, and each sample that may match a mark. With `or_in_doubt`, samples that only may be purged
+    ones count too. `key` is the archive's encryption key.
+    """
     if not purges:
         return []
     matcher = Matcher(_marks_of(purges))
-    hashes = frozenset().union(*(purge.hashes for purge in purges if not purge.contents))
+    key_hashes = frozenset().union(*(purge.hashes for purge in purges if not purge.contents))
     with nra_reader.open(address, key=key) as archive:
         label_field = archive.index.label_field
         samples = samples_of(archive, iter(entries_to_read(archive, matcher)))
         verdicts = ("marked", "in doubt") if or_in_doubt else ("marked",)
-        found = [sample.key for sample in samples if matcher.verdict(sample, label_field) in verdicts]
-        if hashes:
-            found += (entry.key for entry in archive.entries() if _is_listed(archive, entry, hashes))
-    return list(dict.fromkeys(found))
+        sample_keys = [sample.key for sample in samples if matcher.verdict(sample, label_field) in verdicts]
+        if key_hashes:
+            sample_keys += (entry.key for entry in archive.entries() if _is_listed(archive, entry, key_hashes))
+    return list(dict.fromkeys(sample_keys))
 
 
 def entries_to_read(archive: Archive, matcher: Matcher) -> Iterable[Entry]:
-    """Those that may match. The index does not tell the sizes of what lies in a grouped row or among plain values."""
+    """Return the index entries of the samples that may match a mark, judged by the sizes of their files.
+
+    The index does not tell the sizes of what lies in a grouped row or among plain values, so such samples are always
+    included.
+    """
 
     def may_match(entry: Entry) -> bool:
         may_hold_files = any(file.field == VALUES and file.size >= OWN_FILE_BYTES for file in entry.files)
@@ -148,24 +180,33 @@ def entries_to_read(archive: Archive, matcher: Matcher) -> Iterable[Entry]:
     return archive.entries() if archive.info.rows == "grouped" else filter(may_match, archive.entries())
 
 
-def has_unfinished_purge(catalogue: Catalogue, name: str) -> bool:
-    return any(erasure.name == name and not erasure.finished for erasure in catalogue.erasures)
+def has_unfinished_purge(catalogue: Catalogue, dataset: str) -> bool:
+    return any(erasure.name == dataset and not erasure.finished for erasure in catalogue.erasures)
 
 
-def readable_with(erasures: list[Erasure], name: str, key: Key | None) -> list[Erasure]:
-    """When an archive gets a new key its erasures follow, so that the old key can be retired."""
-    return [
-        sealed_for(erasure, opened(erasure), [key])
-        if key and erasure.name == name and erasure.hashes.keys().isdisjoint([_PLAIN, key.fingerprint])
-        else erasure
-        for erasure in erasures
-    ]
+def resealed_with(erasures: list[Erasure], dataset: str, key: Key | None) -> list[Erasure]:
+    """Return the erasures, with each of this dataset's also sealed under `key` if that key cannot open it yet.
+
+    When an archive gets a new key its erasures follow, so that the old key can be retired.
+    """
+    result = []
+    for erasure in erasures:
+        if key and erasure.name == dataset and erasure.hashes.keys().isdisjoint([_PLAIN, key.fingerprint]):
+            erasure = sealed_for(erasure, unseal_erasure(erasure), [key])
+        result.append(erasure)
+    return result
 
 
-def require_honoured(catalogue: Catalogue, name: str, honoured: frozenset[str], key: Key | None, file: str) -> None:
-    if not ids_of(purges_of(catalogue, name, key)) <= honoured:
+def require_purges_honoured(
+    catalogue: Catalogue, dataset: str, honoured_ids: frozenset[str], key: Key | None, file: str
+) -> None:
+    """Raise if the catalogue has a purge of the dataset that the build of `file` did not know about.
+
+    `honoured_ids` are the ids of the purges whose samples the build left out. Any other was recorded while it ran.
+    """
+    if not ids_of(purges_of(catalogue, dataset, key)) <= honoured_ids:
         raise PublishError(
-            f"Samples were purged from {name} while {file} was made, and it may hold them. Run it again."
+            f"Samples were purged from {dataset} while {file} was made, and it may hold them. Run it again."
         )
 
 
@@ -174,7 +215,11 @@ def _marks_of(purges: Sequence[Purge]) -> list[Mark]:
 
 
 def _is_listed(archive: Archive, entry: Entry, hashes: frozenset[bytes]) -> bool:
-    """Whether a purge that goes by keys erased this sample. A row at a purged position may be another row."""
+    """Return whether a purge that has no marks, only `hashes`, erased this sample.
+
+    A key that is a row's position may have passed to another row, so for such a key the hash of the row's files must be
+    listed too.
+    """
     if key_hash(entry.key) not in hashes:
         return False
     if not is_position(entry.key):
@@ -184,10 +229,15 @@ def _is_listed(archive: Archive, entry: Entry, hashes: frozenset[bytes]) -> bool
 
 
 def _name_of(key: Key | None) -> str:
+    """Return the name under which an erasure stores what is sealed with this encryption key, or with none."""
     return key.fingerprint if key else _PLAIN
 
 
 def _any_key(erasure: Erasure, fingerprints: Iterable[str] = ()) -> Key:
+    """Return the first encryption key on this machine with one of `fingerprints`, or raise EncryptionKeyError.
+
+    The fingerprints default to those under which the erasure's hashes are sealed.
+    """
     for fingerprint in fingerprints or erasure.hashes:
         try:
             return reading_key(fingerprint, address=f"The record of the samples purged from {erasure.name}")

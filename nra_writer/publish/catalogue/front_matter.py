@@ -13,7 +13,7 @@ from nra_writer.publish.catalogue.schema import Catalogue
 
 _FRONT_MATTER = re.compile(r"(\s*---[ \t]*\r?\n)(.*?)(^---[ \t]*(?:\r?\n|\Z))", re.DOTALL | re.MULTILINE)
 _KEYS = ("license", "size_categories", "source_datasets", "tags", "viewer")
-# The Hub refuses a card with an identifier that it does not list. These are those of its list that data commonly has.
+# The Hub refuses a card with an identifier that it does not list. These are the listed ones that data commonly has.
 _LICENSES = re.compile(
     r"mit|apache-2\.0|bsd-[23]-clause|cc0-1\.0|cc-by(-sa|-nc|-nc-sa|-nc-nd)?-[34]\.0|cc-by(-nc|-nc-sa)?-2\.0"
     r"|cc-by-2\.5|cc-by-nd-4\.0|cdla-(sharing-1|permissive-[12])\.0|c-uda|odc-by|odbl|pddl|gfdl|gpl-[23]\.0"
@@ -24,76 +24,114 @@ _UNREADABLE = (yaml.YAMLError, ValueError, RecursionError)
 
 
 def metadata_of(catalogue: Catalogue) -> dict[str, Any]:
+    """Return the front matter that describes the catalogue's archives: licences, size, sources, tags and viewer."""
     entries = catalogue.archives.values()
-    # An archive and its plain copy are one dataset.
-    samples = sum({plain_name(file): entry.counts.samples for file, entry in catalogue.archives.items()}.values())
+    # An archive and its plain copy are one dataset, so their samples are counted once.
+    samples_by_dataset = {plain_name(file): entry.counts.samples for file, entry in catalogue.archives.items()}
+    samples = sum(samples_by_dataset.values())
     licenses = sorted({name for entry in entries for name in _license_ids(entry.license)})
     sources = (entry.build.source for entry in entries if entry.build and entry.build.source)
     repos = (re.match(r"hf://datasets/([\w.-]+/[\w.-]+)", source, re.ASCII) for source in sources)
     kinds = {field.type for entry in entries for field in (entry.features or {}).values()}
+    license_value = licenses[0] if len(licenses) == 1 else licenses
     metadata = {
-        "license": licenses[0] if len(licenses) == 1 else licenses,
+        "license": license_value,
         "size_categories": [_size_category(samples)],
         "source_datasets": sorted({repo[1] for repo in repos if repo}),
         "tags": ["nra", *sorted(kinds & {"audio", "image", "text"})],
     }
-    # The viewer would take the catalogue for the data.
-    return {key: value for key, value in metadata.items() if value and value != "unknown"} | {"viewer": False}
+    known_metadata = {key: value for key, value in metadata.items() if value and value != "unknown"}
+    # The Hub's viewer is turned off, since it would take the catalogue for the data.
+    return known_metadata | {"viewer": False}
 
 
 def with_front_matter(
-    card: str, wanted: Mapping[str, Any], written: Mapping[str, Any], newline: str
+    card: str, metadata: Mapping[str, Any], last_metadata: Mapping[str, Any], newline: str
 ) -> tuple[str, dict[str, Any]]:
-    """The card with those of the `wanted` keys that are ours to set, and which those are.
+    """Set those keys of `metadata` in the card's front matter that are ours. Return the card, and what was set.
 
-    A key is ours if it is missing, or still has the value that was `written` last time.
+    A key is ours if it is missing, or if it still has the value that we wrote last time, as in `last_metadata`. A key
+    of ours that `metadata` lacks is removed.
     """
     if match := _FRONT_MATTER.match(card):
-        opening, text, closing, rest = *match.groups(), card[match.end() :]
+        opening, text, closing = match.groups()
+        body = card[match.end() :]
     else:
-        opening, text, closing, rest = f"---{newline}", "", f"---{newline}{newline}", card
+        opening = f"---{newline}"
+        text = ""
+        closing = f"---{newline}{newline}"
+        body = card
     try:
-        present = yaml.safe_load(text) or {}
+        old_values = yaml.safe_load(text) or {}
     except _UNREADABLE:
-        present = None
-    if not isinstance(present, dict):
-        # It is the owner's to mend, and the Hub says how.
+        old_values = None
+    if not isinstance(old_values, dict):
+        # Broken front matter is the owner's to mend, and the Hub says how.
         return card, {}
-    ours = [key for key in _KEYS if key not in present or (key in written and present[key] == written[key])]
-    # With `configs` the owner has told the viewer which files are data.
-    values = {key: wanted[key] for key in ours if key in wanted and not (key == "viewer" and "configs" in present)}
-    if changed := [key for key in ours if present.get(key) != values.get(key)]:
-        text = _edited(text, present, changed, values, newline)
-    return opening + text + closing + rest, values
+
+    def is_ours(key: str) -> bool:
+        return key not in old_values or (key in last_metadata and old_values[key] == last_metadata[key])
+
+    our_keys = [key for key in _KEYS if is_ours(key)]
+    our_values = {key: metadata[key] for key in our_keys if key in metadata}
+    if "configs" in old_values:
+        # With `configs` the owner has told the viewer which files are data, so the viewer stays on.
+        our_values.pop("viewer", None)
+    changed_keys = [key for key in our_keys if old_values.get(key) != our_values.get(key)]
+    if changed_keys:
+        text = _edit_yaml(text, old_values, changed_keys, our_values, newline)
+    return opening + text + closing + body, our_values
 
 
-def _edited(text: str, present: dict[Any, Any], changed: list[str], values: Mapping[str, Any], newline: str) -> str:
-    """Only the lines of the changed keys are touched, so that the owner's comments and layout stay."""
-    added = {key: values[key] for key in changed if key in values}
-    whole = {key: value for key, value in present.items() if key not in changed} | added
+def _edit_yaml(
+    text: str, old_values: dict[Any, Any], changed_keys: list[str], our_values: Mapping[str, Any], newline: str
+) -> str:
+    """Return the YAML `text` with `changed_keys` removed, and with those of them that are in `our_values` added again.
+
+    Only the lines of those keys are touched, so that the owner's comments and formatting stay. If the result does not
+    parse as it should, the whole mapping is written anew. `old_values` is `text`, parsed.
+    """
+    additions = {key: our_values[key] for key in changed_keys if key in our_values}
+    expected = {key: value for key, value in old_values.items() if key not in changed_keys} | additions
     with suppress(*_UNREADABLE):
-        node = yaml.compose(text, yaml.SafeLoader)
-        for key, value in reversed(node.value if isinstance(node, yaml.MappingNode) else []):
-            if key.value in changed:
-                # A list in block style ends only at the next key, after any comment on that.
+        root = yaml.compose(text, yaml.SafeLoader)
+        pairs = root.value if isinstance(root, yaml.MappingNode) else []
+        # Keys are cut from the end backwards, so that the offsets of the earlier ones stay valid.
+        for key, value in reversed(pairs):
+            if key.value in changed_keys:
+                # A list in block style ends only at the next key, after any comment on that key. So the cut ends at
+                # the list's last item.
                 last = value.value[-1] if isinstance(value, yaml.SequenceNode) and not value.flow_style else value
                 text = text[: key.start_mark.index] + text[last.end_mark.index :].lstrip(" \t").removeprefix(newline)
-        text += "".join(f"{key}: {json.dumps(value)}{newline}" for key, value in added.items())
-        found = yaml.safe_load(text)
-        if isinstance(found, dict) and found.keys() == whole.keys() and all(found[key] == added[key] for key in added):
+        text += "".join(f"{key}: {json.dumps(value)}{newline}" for key, value in additions.items())
+        parsed = yaml.safe_load(text)
+        has_expected_keys = isinstance(parsed, dict) and parsed.keys() == expected.keys()
+        if has_expected_keys and all(parsed[key] == additions[key] for key in additions):
             return text
-    # It is indented, or in braces, so no line can be added to it.
-    return yaml.safe_dump(whole, sort_keys=False, allow_unicode=True, line_break=newline)
+    # The mapping is indented, or in braces, so no line can be added to it.
+    return yaml.safe_dump(expected, sort_keys=False, allow_unicode=True, line_break=newline)
 
 
 def _license_ids(terms: str) -> Iterator[str]:
-    """Any words that are not a licence's name may restrict it, and count as `other`."""
-    for part in re.split(r"[,;]|\s(?:and|or)\s", terms.lower()) if terms.strip() else ["unknown"]:
-        if name := "-".join(re.sub(r"\blicen[cs]e\b", "", part).split()).rstrip("."):
-            yield name if _LICENSES.fullmatch(name) else "other"
+    """Yield the Hub's identifier of each licence in free text, such as "MIT and CC BY 4.0".
+
+    Words that are not a licence's name may restrict its terms, so they give `other`. Blank text gives `unknown`.
+    """
+    if not terms.strip():
+        yield "unknown"
+        return
+    for phrase in re.split(r"[,;]|\s(?:and|or)\s", terms.lower()):
+        words = re.sub(r"\blicen[cs]e\b", "", phrase).split()
+        name = "-".join(words).rstrip(".")
+        if _LICENSES.fullmatch(name):
+            yield name
+        elif name:
+            yield "other"
 
 
 def _size_category(samples: int) -> str:
+    """Return the Hub's size category for this many samples, such as `1K<n<10K`."""
+    # `_POWERS` starts at 1K, which has four digits.
     power = len(str(samples)) - 4
     if power < 0:
         return "n<1K"

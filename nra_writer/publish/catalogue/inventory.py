@@ -1,4 +1,4 @@
-"""What a snapshot holds, set against what its catalogue says."""
+"""Reading a snapshot's catalogue, and comparing the snapshot's files with the sizes and hashes that it lists."""
 
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -13,8 +13,9 @@ _HASHING_THREADS = 4
 
 
 def read_text(snapshot: Snapshot, path: str) -> bytes | None:
-    """The catalogue or the card, if it is there."""
-    if (size := snapshot.sizes().get(path)) is None:
+    """Return the bytes of the catalogue or the card, or None if it is missing. Raise if it is too large to read."""
+    size = snapshot.sizes().get(path)
+    if size is None:
         return None
     if size > MAX_CATALOGUE_BYTES:
         raise PublishError(f"{snapshot.address(path)} is over {format_size(MAX_CATALOGUE_BYTES)}. Move it away.")
@@ -22,28 +23,40 @@ def read_text(snapshot: Snapshot, path: str) -> bytes | None:
 
 
 def read_catalogue(snapshot: Snapshot) -> Catalogue:
+    """Return the snapshot's catalogue, or an empty one if it has none."""
     content = read_text(snapshot, CATALOGUE)
     return Catalogue() if content is None else parse(content, snapshot.address(CATALOGUE))
 
 
-def holds(snapshot: Snapshot, path: str, size: int, sha256: str) -> bool:
-    return not differences(snapshot, {path: (size, sha256)})
+def has_file(snapshot: Snapshot, path: str, size: int, sha256: str) -> bool:
+    """Return whether the snapshot has a file at `path` with this size and SHA-256."""
+    return not file_mismatches(snapshot, {path: (size, sha256)})
 
 
-def differences(snapshot: Snapshot, files: Mapping[str, tuple[int, str]], *, hashes: bool = True) -> dict[str, str]:
-    """What is wrong with each of these files that does not have its size and hash, by path."""
-    wrong = dict(_wrong_sizes(snapshot, files))
-    if hashes and (paths := [path for path in files if path not in wrong]):
+def file_mismatches(snapshot: Snapshot, files: Mapping[str, tuple[int, str]], *, hashes: bool = True) -> dict[str, str]:
+    """Return, by path, what is wrong with each file that is missing or has another size or hash than expected.
+
+    `files` has the expected size and SHA-256 of each path. With `hashes=False`, only the sizes are compared.
+    """
+    mismatches = dict(_wrong_sizes(snapshot, files))
+    paths = [path for path in files if path not in mismatches]
+    if hashes and paths:
         with ThreadPoolExecutor(_HASHING_THREADS) as threads:
-            for path, found in zip(paths, threads.map(snapshot.sha256, paths), strict=True):
-                if found != files[path][1]:
-                    wrong[path] = f"has the SHA-256 {found}, not {files[path][1]}"
-    return wrong
+            for path, actual_sha256 in zip(paths, threads.map(snapshot.sha256, paths), strict=True):
+                _, expected_sha256 = files[path]
+                if actual_sha256 != expected_sha256:
+                    mismatches[path] = f"has the SHA-256 {actual_sha256}, not {expected_sha256}"
+    return mismatches
 
 
 def _wrong_sizes(snapshot: Snapshot, files: Mapping[str, tuple[int, str]]) -> Iterator[tuple[str, str]]:
-    folders = {folder: snapshot.sizes(folder) for folder in {path.rpartition("/")[0] for path in files}}
-    for path, (size, _) in files.items():
+    """Yield the path of each file that is missing or has the wrong size, with words for what is wrong."""
+    folders = {path.rpartition("/")[0] for path in files}
+    sizes_by_folder = {folder: snapshot.sizes(folder) for folder in folders}
+    for path, (expected_size, _) in files.items():
         folder, _, name = path.rpartition("/")
-        if (found := folders[folder].get(name)) != size:
-            yield path, "is missing" if found is None else f"has {found:,} bytes, not {size:,}"
+        actual_size = sizes_by_folder[folder].get(name)
+        if actual_size is None:
+            yield path, "is missing"
+        elif actual_size != expected_size:
+            yield path, f"has {actual_size:,} bytes, not {expected_size:,}"

@@ -22,7 +22,7 @@ from nra_writer.publish.targets.base import CATALOGUE
 FORMAT = "nra-catalogue"
 VERSION = 1
 
-# These become paths, and words in the card's code, so their forms are strict.
+# File names become paths, and words in the card's code, so their form is strict.
 FileName = Annotated[str, Meta(pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]*\.nra\Z", max_length=200)]
 Sha256 = Annotated[str, Meta(pattern=r"^[0-9a-f]{64}\Z")]
 Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
@@ -31,14 +31,18 @@ Figure = Annotated[float, Meta(ge=0, le=1e30)]
 
 
 class CatalogueVolume(Struct, frozen=True):
+    """One volume of a published archive."""
+
     name: FileName
     size: Count
     sha256: Sha256
-    # Sealed. It lets a later build keep the volume.
+    # The volume's sealed receipt, which lets a later build reuse the volume.
     receipt: str | UnsetType = UNSET
 
 
 class Counts(Struct, kw_only=True):
+    """The numbers of an archive's samples, files and bytes, and of the records that its build left out."""
+
     samples: Count
     files: Count
     rejected: Count
@@ -51,21 +55,24 @@ class Counts(Struct, kw_only=True):
     source_bytes: Count | None = None
     # Samples that a transform or tokenizing made, if any.
     added: Count | UnsetType = UNSET
-    # When names are opaque, the first is empty and the second holds it, sealed.
+    # The samples in each split. When names are opaque, `splits` is empty and `sealed_splits` holds it, sealed.
     splits: dict[str, Count] = field(default_factory=dict)
     sealed_splits: str | UnsetType = UNSET
     quality: dict[str, Count] = field(default_factory=dict)
 
 
 class Build(Struct, kw_only=True):
+    """The record of how an archive was built: its source, its settings and the libraries' versions."""
+
     manifest: Name
-    # None when it would tell what the encryption hides.
+    # The source's address, or None when that is private or would tell what the encryption hides.
     source: str | None
-    # Equal for two builds of one source.
+    # A hash that is equal for two builds of one source.
     source_id: str
     commit: str | None
-    # Hashes: of the source files' versions, and of those with the settings and the key.
+    # A hash of the source files' versions.
     source_version: str
+    # A hash of those versions, the settings and the key.
     recipe: str
     limit: Count | None
     # The manifest's sections that decide the bytes, less the keys in `withheld`.
@@ -86,8 +93,10 @@ class Build(Struct, kw_only=True):
 
 
 class FieldSummary(Struct, omit_defaults=True):
+    """One field of a plain archive, as the card shows it."""
+
     type: str
-    # How many label names it has, and the first of them.
+    # How many label names the field has, and the start of their list.
     classes: Count = 0
     names: list[str] = field(default_factory=list)
 
@@ -95,15 +104,15 @@ class FieldSummary(Struct, omit_defaults=True):
 class Purged(Struct):
     """What purges have done to one version of an archive."""
 
-    # Of the latest.
+    # The date of the latest purge.
     date: str
     samples: Count
-    # The root file's hash before each.
+    # The root file's hash before each purge.
     was: list[Sha256]
 
 
 class Erasure(Struct, kw_only=True):
-    """One purge. It outlasts the archives, so that no later one brings the samples back."""
+    """The record of one purge. It outlasts the archives, so that no later archive brings the samples back."""
 
     name: Name
     date: str
@@ -128,7 +137,9 @@ class KeptVersion(Struct):
 
 
 class CatalogueEntry(Struct, kw_only=True):
-    # Of the root file alone.
+    """What the catalogue records of one published archive."""
+
+    # The size and the hash are those of the root file alone.
     size: Count
     sha256: Sha256
     volumes: Annotated[list[CatalogueVolume], Meta(max_length=MAX_VOLUMES)]
@@ -142,7 +153,7 @@ class CatalogueEntry(Struct, kw_only=True):
     description: str = ""
     license: str = ""
     credit: str = ""
-    # Whether `report_name` lies beside it.
+    # Whether a quality report of ours lies beside the archive, under `report_name`.
     report: bool = False
     build: Build | None = None
     # These two are for plain archives alone. `catalogue.copies` says what an unset `stale` means.
@@ -155,14 +166,18 @@ class CatalogueEntry(Struct, kw_only=True):
     def total_size(self) -> int:
         return self.size + sum(volume.size for volume in self.volumes)
 
+    @property
+    def first_volume(self) -> str | None:
+        return self.volumes[0].name if self.volumes else None
+
     def files(self, root: str) -> dict[str, tuple[int, str]]:
-        """The size and hash of each file, by path, volumes first."""
+        """Return the size and SHA-256 of each of the archive's files, by path: the volumes, and then `root`."""
         volumes = {f"{volume_folder(root)}/{volume.name}": (volume.size, volume.sha256) for volume in self.volumes}
         return volumes | {root: (self.size, self.sha256)}
 
 
 class ReadSpeed(Struct, kw_only=True):
-    """Measured speeds."""
+    """How fast an archive was read when it was released."""
 
     # "hub" stands for any target that is read over the network.
     place: Literal["disk", "hub"]
@@ -194,18 +209,23 @@ class ReleasedArchive(Struct, kw_only=True):
 
 
 class ReleaseRecord(Struct, kw_only=True):
+    """What the catalogue records of one release."""
+
     tag: Name
     name: Name
     description: str
     published: str
     archives: Annotated[dict[FileName, ReleasedArchive], Meta(min_length=1)]
-    # The last release of this name, and for each archive of either what became of it.
+    # The tag of the release of this name that came before.
     previous: Name | None
+    # What became of each archive of either release, in words.
     changes: dict[FileName, str]
     reader_url: GitUrl | UnsetType = UNSET
 
 
 class Catalogue(Struct):
+    """A target's list of its archives, releases, purges and kept versions."""
+
     archives: dict[FileName, CatalogueEntry] = field(default_factory=dict)
     # Oldest first.
     releases: list[ReleaseRecord] = field(default_factory=list)
@@ -218,7 +238,7 @@ class Catalogue(Struct):
 
 
 def parse(content: bytes, where: str = CATALOGUE) -> Catalogue:
-    """Any bytes give a catalogue or a PublishError."""
+    """Return the catalogue that these bytes hold. Any other bytes raise PublishError, which names `where`."""
     try:
         return msgspec.convert(_document(content, where), Catalogue)
     except msgspec.ValidationError as error:
@@ -235,10 +255,14 @@ def updated(
     erasures: list[Erasure] | None = None,
     kept: Mapping[str, list[KeptVersion]] | None = None,
 ) -> bytes:
-    """A catalogue that `parse` has taken, with these in it. The rest stays, with any keys of a later writer.
+    """Return the catalogue's JSON with these entries and records put in. An entry of None is taken out.
 
-    A new `release` drops the records of its name that have none of `tags`: those were cut short, or deleted.
-    An `altered` one keeps its place, and an entry of None is taken out.
+    `content` is the old JSON, which `parse` has accepted, or None. It is edited as plain JSON, so that keys which a
+    later nra-pipeline wrote are kept.
+
+    A new `release` is appended, and drops the records of its name whose tag is not in `tags`: those releases were cut
+    short, or deleted. An `altered` release, which a purge has changed, keeps its place. `erasures` is the whole new
+    list, and `kept` replaces the kept versions of the archives that it names.
     """
     blank: dict[str, Any] = {"format": FORMAT, "version": VERSION}
     document = blank if content is None else _document(content, CATALOGUE)
@@ -250,7 +274,7 @@ def updated(
             for file, archive in altered.archives.items():
                 other["archives"][file] |= msgspec.to_builtins(archive)
     if erasures:
-        # The list only grows.
+        # The list of erasures only grows, so each new record is merged over the old one at its position.
         pairs = zip_longest(document.get("erasures", []), msgspec.to_builtins(erasures), fillvalue=dict[str, Any]())
         document["erasures"] = [old | new for old, new in pairs]
     if kept:
@@ -258,16 +282,17 @@ def updated(
         if any(all_kept.values()):
             document["kept"] = {file: versions for file, versions in sorted(all_kept.items()) if versions}
     if release:
-        others = (other for other in releases if other["tag"] != release.tag)
-        staying = [other for other in others if other["name"] != release.name or other["tag"] in tags]
+        other_releases = (other for other in releases if other["tag"] != release.tag)
+        staying = [other for other in other_releases if other["name"] != release.name or other["tag"] in tags]
         document["releases"] = [*staying, msgspec.to_builtins(release)]
     content = json.dumps(document, indent=2).encode() + b"\n"
-    # One that cannot be read would shut every later publisher out.
+    # A catalogue that cannot be read would shut every later publisher out.
     parse(content, f"The new {CATALOGUE}")
     return content
 
 
 def _document(content: bytes, where: str) -> dict[str, Any]:
+    """Decode a catalogue to plain JSON values, and raise unless its size, format, version and depth are fit."""
     if len(content) > MAX_CATALOGUE_BYTES:
         raise _damaged(where, f"it is over {format_size(MAX_CATALOGUE_BYTES)}")
     try:

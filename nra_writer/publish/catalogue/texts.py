@@ -19,7 +19,11 @@ def texts_with(
     kept: Mapping[str, list[KeptVersion]] | None = None,
     in_tag: bool = False,
 ) -> dict[str, bytes]:
-    """The card and, last, the catalogue with these in it: those of the two that would change."""
+    """Return the new bytes of the card and the catalogue, by file name, leaving out either that would not change.
+
+    The arguments say what to put in the catalogue, as for `updated`. The catalogue comes last, so that it is written
+    last. `in_tag` says that the files lie in a tag's own folder.
+    """
     old = {name: read_text(snapshot, name) for name in (CARD, CATALOGUE)}
     catalogue = updated(old[CATALOGUE], entries, record, tags, altered=altered, erasures=erasures, kept=kept)
     card = with_our_section(old[CARD], parse(catalogue), snapshot.repo, snapshot.address(CARD), in_tag=in_tag)

@@ -1,1 +1,1 @@
-"""Sets of archives under a tag."""
+"""Releases: sets of archives that are published together under a tag."""

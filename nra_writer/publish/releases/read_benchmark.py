@@ -1,4 +1,4 @@
-"""The speeds that a release states. The card gives the method."""
+"""Measuring the read speeds that a release states. The card describes the method."""
 
 import os
 import platform
@@ -26,60 +26,77 @@ _MOST_BATCH_BYTES = 256 * MiB
 
 
 def measure(pending: PendingArchive, snapshot: Snapshot) -> ReadSpeed | None:
-    """Before the commit, which has to hold the figures."""
+    """Measure how fast an archive of a release reads, or return None if it cannot be measured.
+
+    The release's commit has to hold the figures, so this runs before that commit, when the root file may still be local
+    while the volumes are at the target.
+    """
     remote = is_remote(snapshot.address(pending.file))
     if pending.root is None:
-        return _measure(snapshot.address(pending.file), pending, "hub" if remote else "disk")
+        place: Literal["disk", "hub"] = "hub" if remote else "disk"
+        return _measure(snapshot.address(pending.file), pending, place)
     if not pending.entry.volumes:
         return _measure(str(pending.root), pending, "disk")
     if remote:
-        # Its volumes are at the target alone, and nothing there leads to them yet.
+        # The volumes are only at the remote target, where no root file leads to them yet.
         return None
     with TemporaryDirectory() as folder:
-        root, volumes = Path(folder, pending.file), volume_folder(pending.file)
+        # A reader looks for the volumes beside the root file, so a copy of the root gets a symlink to them.
+        root = Path(folder, pending.file)
+        volumes = volume_folder(pending.file)
         root.write_bytes(pending.root.read_bytes())
         root.with_name(volumes).symlink_to(snapshot.address(volumes))
         return _measure(str(root), pending, "disk")
 
 
 def _measure(address: str, pending: PendingArchive, place: Literal["disk", "hub"]) -> ReadSpeed | None:
+    """Time the first shuffled batch from `address`, and then the read rate over later batches for `_SECONDS`.
+
+    Return None if the archive is empty, or if one sample is too large for a batch. `place` only labels the result.
+    """
     counts = pending.entry.counts
     sample_bytes = counts.file_bytes / max(1, counts.samples)
-    # This also does the imports, which the timing leaves out.
+    # Opening the archive once here also does the imports, which the timing must leave out.
     with nra_reader.open(address, key=pending.key) as archive:
-        names = list(archive.tensors)
+        tensor_names = list(archive.tensors)
 
     def read_tensors(archive: Archive, batch: Sequence[int]) -> float:
-        return sum(archive.tensors[names[number]].nbytes for number in batch)
+        """Read the tensors at these positions, and return their size in bytes."""
+        return sum(archive.tensors[tensor_names[number]].nbytes for number in batch)
 
     def read_samples(archive: Archive, batch: Sequence[int]) -> float:
+        """Read the samples at these positions, and return an estimate of their size in bytes."""
         return len(archive.get_batch(list(batch))) * sample_bytes
 
     # A model's samples are its few files, and what people read of it is tensors.
-    unit: Literal["samples", "tensors"] = "tensors" if names else "samples"
-    read: Callable[[Archive, Sequence[int]], float] = read_tensors if names else read_samples
-    count = len(names) or counts.samples
-    size = 1 if names else min(_BATCH_SIZE, count, int(_MOST_BATCH_BYTES / max(1, sample_bytes)))
-    if size == 0:
+    unit: Literal["samples", "tensors"] = "tensors" if tensor_names else "samples"
+    read: Callable[[Archive, Sequence[int]], float] = read_tensors if tensor_names else read_samples
+    count = len(tensor_names) or counts.samples
+    batch_size = 1 if tensor_names else min(_BATCH_SIZE, count, int(_MOST_BATCH_BYTES / max(1, sample_bytes)))
+    if batch_size == 0:
         return None
     order = random.Random(0).sample(range(count), min(count, _MOST_READ))
-    first, *rest = [order[start : start + size] for start in range(0, len(order), size)]
+    first_batch, *later_batches = [order[start : start + batch_size] for start in range(0, len(order), batch_size)]
 
-    started = perf_counter()
+    start_time = perf_counter()
     with nra_reader.open(address, key=pending.key) as archive:
-        read(archive, first)
-        opened = perf_counter()
-        measured, bytes_read, seconds = 0, 0.0, 0.0
-        for batch in rest or [first]:
+        read(archive, first_batch)
+        first_batch_end = perf_counter()
+        measured = 0
+        bytes_read = 0.0
+        seconds = 0.0
+        # An archive with a single batch has that batch read again.
+        for batch in later_batches or [first_batch]:
             bytes_read += read(archive, batch)
             measured += len(batch)
-            if (seconds := perf_counter() - opened) > _SECONDS:
+            seconds = perf_counter() - first_batch_end
+            if seconds > _SECONDS:
                 break
     return ReadSpeed(
         place=place,
         unit=unit,
-        batch_size=size,
-        first_batch_seconds=round(opened - started, 5),
+        batch_size=batch_size,
+        first_batch_seconds=round(first_batch_end - start_time, 5),
         measured=measured,
         per_second=round(measured / seconds, 1),
         bytes_per_second=round(bytes_read / seconds),

@@ -2,8 +2,7 @@
 
 import shutil
 from collections.abc import Mapping, Sequence
-from itertools import starmap, zip_longest
-from operator import eq
+from itertools import zip_longest
 from pathlib import Path
 
 from msgspec import Struct
@@ -36,36 +35,41 @@ from nra_writer.publish.targets.folder import FolderTarget
 
 
 class RebuiltArchive(Struct):
+    """How one rebuilt archive compares with the published one."""
+
     file: str
     matches: bool
     published_sha256: str
     rebuilt_sha256: str
-    # What differs from the first build, where the bytes do.
+    # If the bytes differ: what has changed since the first build.
     causes: list[str]
-    # A purge laid its bytes out anew, so its samples were compared.
+    # Whether a purge has rewritten the archive, so that its samples were compared instead of its bytes.
     purged: bool = False
 
 
 class Rebuilt(Struct):
+    """The result of rebuilding a release. `ok` says whether every archive matches."""
+
     tag: str
     ok: bool
     archives: list[RebuiltArchive]
 
     def __str__(self) -> str:
         unit = "sample" if any(archive.purged for archive in self.archives) else "byte"
-        lines = [f"Rebuilt {self.tag}: " + (f"every {unit} matches." if self.ok else f"the {unit}s do not match.")]
+        verdict = f"every {unit} matches" if self.ok else f"the {unit}s do not match"
+        lines = [f"Rebuilt {self.tag}: {verdict}."]
         for archive in self.archives:
-            causes = (
-                "; ".join(archive.causes)
-                or "the source and the libraries are the same, so a withheld setting may not be"
-            )
+            causes = "; ".join(archive.causes)
+            if not causes:
+                causes = "the source and the libraries are the same, so a withheld setting may not be"
             name = f"{archive.file} (purged, so compared by its samples)" if archive.purged else archive.file
-            lines.append(f"  {name}: " + ("matches" if archive.matches else f"differs ({causes})"))
+            outcome = "matches" if archive.matches else f"differs ({causes})"
+            lines.append(f"  {name}: {outcome}")
         return "\n".join(lines)
 
 
 class _Discard:
-    """A VolumeStore that keeps nothing. A root file holds the hash of each volume, so it alone is compared."""
+    """A VolumeStore that keeps nothing. A root file holds each volume's hash, so comparing root files is enough."""
 
     commit_interval = 0.0
 
@@ -82,28 +86,38 @@ class _Discard:
 def rebuild_release(
     release: Release | None, tag: str, target: Target, work: Path, build: BuildOne, *, exclude: Sequence[Path] = ()
 ) -> Rebuilt:
-    """Publishes nothing, and needs only to read the target. `release` supplies settings that were withheld."""
+    """Build each archive under `tag` again from its recorded settings, and compare it with the published one.
+
+    This publishes nothing, and needs only the right to read the target. The manifests of `release` supply the settings
+    that the catalogue withholds.
+    """
     check_tag(tag)
     tagged = target.tagged(tag)
     catalogue = read_catalogue(tagged) if tagged else None
-    if not tagged or not catalogue or not (record := catalogue.release(tag)):
+    record = catalogue.release(tag) if catalogue else None
+    if not tagged or not catalogue or not record:
         raise PublishError(f"{target.address} has no release {tag}. Its tags: {', '.join(target.tags()) or 'none'}.")
-    own = {manifest.name: manifest for manifest in reversed(manifests_of(release))} if release else {}
-    # Every manifest and key is found before the first build.
+    local_manifests = {}
+    if release:
+        # A plain copy has its original's name and comes after it, so in reverse order the original wins.
+        local_manifests = {manifest.name: manifest for manifest in reversed(manifests_of(release))}
+    # Every manifest and key is found before the first build, so that a missing one fails early.
     jobs = []
     for file in record.archives:
-        entry, where = catalogue.archives.get(file), f"{target.address}: {file} of {tag}"
+        entry = catalogue.archives.get(file)
+        where = f"{target.address}: {file} of {tag}"
         if entry is None or entry.build is None:
             raise PublishError(f"{where} has no record of its build, so it cannot be rebuilt.")
         # Another machine may keep the key under another name, and its fingerprint finds it.
         name = entry.build.manifest
-        named = _key_named_by(own.get(name) or _known(entry.build))
-        key = reading_key(entry.key_fingerprint, named, address=where) if entry.encrypted else None
+        key_name = _key_named_by(local_manifests.get(name) or _local_manifest_for(entry.build))
+        key = reading_key(entry.key_fingerprint, key_name, address=where) if entry.encrypted else None
         recorded = revealed(entry.build, key)
-        manifest = recorded_manifest(recorded, own.get(name) or _known(recorded), where)
+        manifest = recorded_manifest(recorded, local_manifests.get(name) or _local_manifest_for(recorded), where)
         jobs.append((file, entry, recorded, manifest, key))
 
-    archives, current = [], read_catalogue(target.snapshot())
+    archives = []
+    current_catalogue = read_catalogue(target.snapshot())
     with locked(work):
         for file, entry, recorded, manifest, key in jobs:
             plan = plan_build(
@@ -115,53 +129,74 @@ def rebuild_release(
                 previous=Previous(label_names=labels_of(recorded, key)),
                 cut_by_name=bool(recorded.cut_by_name),
             )
-            plan = without_purged(plan, purges_of(current, dataset_of(file, entry), key))
+            plan = without_purged(plan, purges_of(current_catalogue, dataset_of(file, entry), key))
             if entry.purged:
-                archives.append(_compared_by_samples(plan, build, entry, recorded, tagged.address(file)))
+                archives.append(_compare_samples(plan, build, entry, recorded, tagged.address(file)))
             else:
                 sha256 = sha256_of(build(plan, _Discard()).root)
-                archives.append(_compared(file, entry, sha256, _causes(recorded, plan)))
+                archives.append(_compare_hashes(file, entry, sha256, _causes(recorded, plan)))
             # No receipt may stay: the next rebuild has to do all of the work too.
             plan.context.work.clear(plan.work)
     return Rebuilt(tag, all(archive.matches for archive in archives), archives)
 
 
 def _key_named_by(manifest: Manifest | None) -> str | None:
+    """Return the name of the manifest's encryption key, or None unless this machine has a key of that name."""
     name = manifest.archive.key if manifest else None
     return name if name and key_path(name).exists() else None
 
 
-def _known(build: Build) -> Manifest | None:
-    has_code = build.transform or ":" in str(build.settings.get("source", {}).get("kind"))
-    return load_manifest(build.manifest) if (build.withheld or has_code) and build.manifest in available() else None
+def _local_manifest_for(build: Build) -> Manifest | None:
+    """Return this machine's manifest of the build's name, if there is one and the record alone is not enough.
+
+    The record is not enough if it withholds settings, or if it names code, which only a local manifest may choose.
+    """
+    source_kind = str(build.settings.get("source", {}).get("kind"))
+    has_code = build.transform or ":" in source_kind
+    if (build.withheld or has_code) and build.manifest in available():
+        return load_manifest(build.manifest)
+    return None
 
 
-def _compared(file: str, entry: CatalogueEntry, sha256: str, causes: list[str]) -> RebuiltArchive:
+def _compare_hashes(file: str, entry: CatalogueEntry, sha256: str, causes: list[str]) -> RebuiltArchive:
+    """Compare the rebuilt root file's `sha256` with the published one. `causes` are reported only if they differ."""
     matches = sha256 == entry.sha256
-    return RebuiltArchive(file, matches, entry.sha256, sha256, [] if matches else causes)
+    if matches:
+        causes = []
+    return RebuiltArchive(file, matches, entry.sha256, sha256, causes)
 
 
-def _compared_by_samples(
+def _compare_samples(
     plan: Plan, build: BuildOne, entry: CatalogueEntry, recorded: Build, address: str
 ) -> RebuiltArchive:
-    """Both indexes have each file's hash. Reading the new one takes its volumes, so they are kept for a moment."""
-    kept, file, key = plan.work / "compared", plan.file_name, key_of(plan)
+    """Rebuild an archive that a purge has rewritten, and compare its samples with those published at `address`.
+
+    The two indexes are compared, since they hold each file's hash. Reading the new index takes its volumes, so those
+    are kept in a scratch folder until the comparison ends.
+    """
+    scratch = plan.work / "compared"
+    file = plan.file_name
+    key = key_of(plan)
     try:
-        root = build(plan, volume_store(plan, FolderTarget(kept))).root
-        kept.mkdir(exist_ok=True)
-        move_into_place(root, kept / file)
-        with nra_reader.open(kept / file, key=key) as new, nra_reader.open(address, key=key) as old:
-            matches = new.features == old.features and all(starmap(eq, zip_longest(new.describe(), old.describe())))
+        root = build(plan, volume_store(plan, FolderTarget(scratch))).root
+        scratch.mkdir(exist_ok=True)
+        move_into_place(root, scratch / file)
+        with nra_reader.open(scratch / file, key=key) as new, nra_reader.open(address, key=key) as old:
+            pairs = zip_longest(new.describe(), old.describe())
+            matches = new.features == old.features and all(rebuilt == original for rebuilt, original in pairs)
         causes = [] if matches else _causes(recorded, plan)
-        return RebuiltArchive(file, matches, entry.sha256, sha256_of(kept / file), causes, purged=True)
+        return RebuiltArchive(file, matches, entry.sha256, sha256_of(scratch / file), causes, purged=True)
     finally:
-        shutil.rmtree(kept, ignore_errors=True)
+        shutil.rmtree(scratch, ignore_errors=True)
 
 
 def _causes(recorded: Build, plan: Plan) -> list[str]:
+    """Return what may explain other bytes than the recorded build's: changed source files, or library versions."""
+    causes = []
+    if source_version(plan) != recorded.source_version:
+        causes.append("the source's files have changed")
     versions = library_versions()
-    return ([] if source_version(plan) == recorded.source_version else ["the source's files have changed"]) + [
-        f"{name} was {version} and is {versions.get(name, 'missing')}"
-        for name, version in recorded.libraries.items()
-        if versions.get(name) != version
-    ]
+    for name, version in recorded.libraries.items():
+        if versions.get(name) != version:
+            causes.append(f"{name} was {version} and is {versions.get(name, 'missing')}")
+    return causes

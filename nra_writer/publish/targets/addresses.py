@@ -1,4 +1,4 @@
-"""Which target is meant."""
+"""Choosing a target from the arguments, the manifest or the environment, and opening it by its address."""
 
 import os
 import re
@@ -15,17 +15,24 @@ _DEFAULT_FOLDER = "published"
 
 
 def chosen_target(manifest: Manifest | Release | None, to: str | None = None) -> str | None:
-    """`to`, else the manifest's `publish.to`, else NRA_PUBLISH_TO."""
-    choices = (to, manifest.publish.to if manifest else None, os.environ.get("NRA_PUBLISH_TO"))
-    return next((open_target(choice).address for choice in choices if choice and choice.strip()), None)
+    """Return the address of the target that the user chose, or None if they chose none.
+
+    The choice is `to`, else the manifest's `publish.to`, else NRA_PUBLISH_TO. A blank value counts as unset.
+    """
+    manifest_choice = manifest.publish.to if manifest else None
+    for choice in (to, manifest_choice, os.environ.get("NRA_PUBLISH_TO")):
+        if choice and choice.strip():
+            return open_target(choice).address
+    return None
 
 
 def default_target(manifest: Manifest | Release | None, to: str | None = None) -> str:
+    """Return the address of the target that the user chose, or else that of the folder `published`."""
     return chosen_target(manifest, to) or open_target(_DEFAULT_FOLDER).address
 
 
 def open_target(to: str | os.PathLike[str]) -> Target:
-    """Touches neither the disk nor the network."""
+    """Return the target for a folder, an `s3://` prefix or a Hub repo. It does no I/O."""
     text = os.fspath(to).strip()
     if is_s3(text):
         from nra_writer.publish.targets.bucket import BucketTarget
@@ -48,7 +55,7 @@ def open_target(to: str | os.PathLike[str]) -> Target:
 
 
 def hub_account() -> str | None:
-    """Whose token is set, or None if none is."""
+    """Return the name of the Hub account whose token is set, or None if no token is set."""
     from nra_writer.publish.targets.hub import account
 
     return account()

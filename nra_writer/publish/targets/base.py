@@ -17,6 +17,8 @@ MAX_FILES_A_COMMIT = 99
 
 
 class Upload(Struct, frozen=True):
+    """A local `file` that is to appear at `path` in a target."""
+
     # Paths in a target have forward slashes, and at most one folder.
     path: str
     file: Path
@@ -26,9 +28,10 @@ class Upload(Struct, frozen=True):
     may_link: bool = False
 
 
-class Keeping(Struct):
+class VersionToKeep(Struct):
     """What a target without history keeps in `previous/` of a version that gives way to another."""
 
+    # The root file's path, and the names of its volumes.
     root: str
     volumes: list[str]
     # The names that the root file gets there.
@@ -36,15 +39,15 @@ class Keeping(Struct):
 
 
 class Change(Struct):
-    """What one commit does."""
+    """What one commit does. A change with no uploads, texts or removals is false, and makes no commit."""
 
     title: str
     uploads: list[Upload] = field(default_factory=list)
-    # Small files. They take their places after the uploads, in this order.
+    # The content of small files, by path. They are written after the uploads, in this order.
     texts: dict[str, bytes] = field(default_factory=dict)
     removals: list[str] = field(default_factory=list)
-    # These are kept before anything else changes.
-    replaced: list[Keeping] = field(default_factory=list)
+    # These versions are put in `previous/` before anything else changes.
+    replaced: list[VersionToKeep] = field(default_factory=list)
 
     def __len__(self) -> int:
         return len(self.uploads) + len(self.texts) + len(self.removals)
@@ -53,14 +56,17 @@ class Change(Struct):
 class OldCopies(Struct):
     """What a store keeps of files that were replaced or removed."""
 
-    # Whether it keeps such files at all.
+    # Whether the store keeps such files at all.
     are_kept: bool = False
+    # The copies that can be deleted, or that have just been.
     erasable: list[str] = field(default_factory=list)
-    # Those that cannot be deleted, each with the cause.
+    # The copies that cannot be deleted, each with the cause.
     remaining: list[str] = field(default_factory=list)
 
 
 class Repo(Struct, frozen=True):
+    """A dataset repo on the Hub."""
+
     id: str
     # Where its pages and files are served.
     url: str
@@ -68,26 +74,26 @@ class Repo(Struct, frozen=True):
 
 
 class Snapshot(Protocol):
-    """A target's files: on the Hub at one commit, in a folder as they are."""
+    """A read-only view of a target's files: on the Hub at one commit, and in a folder or a bucket as they are."""
 
-    # Both are None for a folder.
+    # Both are None for a folder or a bucket.
     commit: str | None
     repo: Repo | None
 
     def sizes(self, folder: str = "") -> Mapping[str, int]:
-        """The size of each file directly in `folder`, by name. Empty if there is no such folder."""
+        """Return the size of each file directly in `folder`, by name. A missing folder has no files."""
 
     def sha256(self, path: str) -> str:
-        """The hash of a file that exists."""
+        """Return the SHA-256 of a file that exists, in hex."""
 
     def read(self, path: str) -> bytes:
-        """The whole of a small file that exists."""
+        """Return the whole of a small file that exists."""
 
     def address(self, path: str) -> str:
-        """What `nra_writer.open` takes."""
+        """Return the file's address, as `nra_writer.open` takes it."""
 
     def is_public(self, file: str) -> bool:
-        """Whether anyone could read an archive of this name here, with no credentials."""
+        """Return whether anyone could read an archive of this name here, with no credentials."""
 
 
 class Writable(Protocol):
@@ -97,16 +103,16 @@ class Writable(Protocol):
     commit_interval: float
 
     def snapshot(self) -> Snapshot:
-        """The latest files. A target that does not exist has none."""
+        """Return a view of the latest files. A target that does not exist has none."""
 
     def upload(self, upload: Upload) -> None:
-        """Send the bytes ahead of their commit, unseen by readers. What is there already is not sent again."""
+        """Send a file's bytes ahead of their commit, unseen by readers. Bytes that have arrived are not sent again."""
 
     def commit(self, decide: Callable[[Snapshot], Change]) -> Snapshot:
         """Make the change that `decide` works out from the latest files, and return the files after it.
 
-        No other commit comes between that look and the change. `decide` may be asked again, and must then find
-        nothing to do if its change has landed.
+        No other commit comes between the snapshot that `decide` saw and the change. After a conflict or a lost reply
+        `decide` is called again, and it must then return an empty change if its change has landed.
         """
 
 
@@ -117,22 +123,25 @@ class Target(Writable, Protocol):
     remote: bool
 
     def check_access(self, *, create: bool) -> None:
-        """Raise unless it can be written to. One that does not exist is made only if `create`."""
+        """Raise unless the target can be written to. A target that does not exist is made only if `create`."""
 
     def tags(self) -> list[str]:
-        """Every tag."""
+        """Return the name of every tag."""
 
     def tagged(self, tag: str) -> Snapshot | None:
-        """The files under a tag, or None while the name is free."""
+        """Return the files under a tag, or None while the name is free."""
 
     def tag(self, tag: str, snapshot: Snapshot, files: Mapping[str, str], texts: Mapping[str, bytes]) -> None:
-        """Name a snapshot for good. A target without history keeps just `files` (paths to hashes) and `texts`."""
+        """Give a snapshot a tag, which never moves.
+
+        A target without history makes a folder that holds just `files`, given as SHA-256 hashes by path, and `texts`.
+        """
 
     def editing(self, tag: str) -> AbstractContextManager[Writable]:
-        """For a purge alone. On the Hub, the tag moves to the changed files when the block ends."""
+        """Open a tag's files for changes, which only a purge may do. On the Hub, the tag moves when the block ends."""
 
     def recover(self) -> None:
-        """Mend what a kill during `editing` left."""
+        """Finish or undo whatever a process that was killed during `editing` left half done."""
 
     def discard_uploads(self, roots: Sequence[str]) -> None:
         """Throw away whatever was sent for these archives and never committed."""
@@ -142,11 +151,15 @@ class Target(Writable, Protocol):
 
 
 def report_name(root: str) -> str:
+    """Return the file name of the quality report that lies beside the root file `root`."""
     return root.removesuffix(".nra") + ".report.html"
 
 
 def is_file_of(path: str, roots: Sequence[str]) -> bool:
-    """Whether a path in a target, or in one of its folders, is one of these archives' root, volume or report."""
+    """Return whether a path is the root file, a volume or the report of one of the archives `roots`.
+
+    The path may be at the top of a target, or in one of its folders, such as a tag or `previous/`.
+    """
     names = "|".join(re.escape(root.removesuffix(".nra")) for root in roots)
     file = rf"({names})\.(nra|report\.html|volumes/[0-9a-f]{{32}}\.nra)"
     return bool(re.fullmatch(rf"([^/]+/)?{file}", root_name(path)))

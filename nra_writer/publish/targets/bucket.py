@@ -4,7 +4,6 @@ import hashlib
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from itertools import count
 
 from nra_reader.errors import NraError, PublishError, StorageError, TransientError
 from nra_reader.storage import volume_folder
@@ -25,155 +24,196 @@ _ARCHIVE_FILE = re.compile(r"(\w[\w.-]*/){0,2}\w[\w.-]*\.nra")
 _UNFINISHED_SECONDS = 2 * 86400
 # Each lost race is another publisher's commit, so this many means a very busy target.
 _COMMIT_RETRIES = 30
-_UNMADE_COMMITS = 4
+# A commit gives up when its writes have found the files changed this many times, as by edits that bypass the journal.
+_MAX_FAILED_COMMITS = 4
 
 
 class BucketSnapshot:
-    """Each folder is listed once, when it is first asked about."""
+    """The files under a prefix in a bucket. Each folder is listed once, when it is first asked about."""
 
     commit: str | None = None
     repo: Repo | None = None
 
     def __init__(self, top: S3Address, *, shows_archives: bool = False) -> None:
-        """`shows_archives` says that a probe could be read with no credentials."""
+        """View the files under `top`. `shows_archives` says that a probe object was readable with no credentials."""
         self._top = top
         self._shows_archives = shows_archives
         self._folders: dict[str, dict[str, Listed]] = {}
-        self._read: dict[str, str] = {}
+        self._etags_read: dict[str, str] = {}
 
     def sizes(self, folder: str = "") -> dict[str, int]:
         return {name: listed.size for name, listed in self._files(folder).items()}
 
     def sha256(self, path: str) -> str:
-        """As it was recorded with the upload, which the store checked. Anyone else's object is read."""
+        """Return the SHA-256 that our upload put in the object's metadata, or else download the object and hash it.
 
-        def read_all() -> str:
+        The recorded hash can be trusted because the store checked the upload.
+        """
+
+        def download_and_hash() -> str:
             hasher = hashlib.sha256()
             with web.request("GET", self.address(path)) as response:
                 for piece in response.body:
                     hasher.update(piece)
             return hasher.hexdigest()
 
-        return self._stored(path, bucket.head).sha256 or web.fetch_with_retries(read_all, self.address(path))
+        recorded_sha256 = self._stored(path, bucket.head).sha256
+        if recorded_sha256:
+            return recorded_sha256
+        return web.fetch_with_retries(download_and_hash, self.address(path))
 
     def read(self, path: str) -> bytes:
+        """Return a small file's bytes, and remember its ETag for a later conditional write over it."""
         stored = self._stored(path, bucket.get)
-        self._read.setdefault(path, stored.etag)
+        self._etags_read.setdefault(path, stored.etag)
         return stored.content
 
     def address(self, path: str) -> str:
         return str(self._top.child(path))
 
     def is_public(self, file: str) -> bool:
-        """Only an object that exists can tell, so the nearest thing to the archive is asked for."""
+        """Return whether the bucket would serve an archive of this name to a request with no credentials.
+
+        Only an object that exists can be tried. So this tries the archive, or else the catalogue, or else the journal.
+        """
         if self._shows_archives:
             return True
-        present = next((path for path in (file, CATALOGUE) if self.etag(path)), JOURNAL)
-        with _explained():
-            return bucket.is_open_to_anyone(self._top.child(present))
+        existing_path = next((path for path in (file, CATALOGUE) if self.etag(path)), JOURNAL)
+        with _as_publish_errors():
+            return bucket.is_open_to_anyone(self._top.child(existing_path))
 
     def etag(self, path: str) -> str:
-        """Of the version that was read, or else listed, since that is what a change was worked out from."""
+        """Return the file's ETag as this snapshot first read it, or else listed it, or ABSENT (empty) if it is missing.
+
+        A change is worked out from that version, so a conditional write must name that ETag.
+        """
         folder, _, name = path.rpartition("/")
-        if path in self._read:
-            return self._read[path]
-        return listed.etag if (listed := self._files(folder).get(name)) else ABSENT
+        if path in self._etags_read:
+            return self._etags_read[path]
+        listed = self._files(folder).get(name)
+        return listed.etag if listed else ABSENT
 
     def _files(self, folder: str) -> dict[str, Listed]:
+        """Return the files directly in a folder, by name, without hidden ones. The listing is cached."""
         if folder not in self._folders:
-            with _explained():
+            with _as_publish_errors():
                 files, _ = bucket.list_folder(self._top.child(folder))
             self._folders[folder] = {name: listed for name, listed in files.items() if not name.startswith(".")}
         return self._folders[folder]
 
-    def _stored(self, path: str, ask: Callable[[S3Address], bucket.Stored | None]) -> bucket.Stored:
-        with _explained():
-            if (stored := ask(self._top.child(path))) is None:
+    def _stored(self, path: str, request: Callable[[S3Address], bucket.Stored | None]) -> bucket.Stored:
+        """Return the reply to `request`, a GET or a HEAD, for a file that was listed. Raise if the file has gone."""
+        with _as_publish_errors():
+            stored = request(self._top.child(path))
+            if stored is None:
                 raise TransientError(f"{self.address(path)} was removed meanwhile. Run it again.")
         return stored
 
 
 class BucketTarget:
+    """A prefix in a bucket as a `Target`. Its commits go through the journal that `bucket_journal` describes."""
+
     remote = True
     commit_interval = 0.0
 
     def __init__(self, top: S3Address) -> None:
         self._top = top._replace(key=top.key.rstrip("/"))
         self._journal = Journal(self._top)
-        self._waiting: dict[Upload, uploads.Parts] = {}
-        self._checked = False
+        # The multipart uploads whose parts are sent, and which a commit will complete.
+        self._open_uploads: dict[Upload, uploads.Parts] = {}
+        self._is_prepared = False
         self._shows_archives = False
         self.address = str(self._top)
 
     def check_access(self, *, create: bool) -> None:
-        """A bucket is never made: its region, its rules and who may read it are its owner's to choose."""
-        with _explained():
+        """Raise unless the prefix and its unfinished uploads can be listed. With `create`, also prepare it for commits.
+
+        Preparing tests that the store honours conditional writes, probes whether it is public, and starts the journal.
+        A bucket is never made: its region, its rules and who may read it are its owner's to choose.
+        """
+        with _as_publish_errors():
             bucket.list_folder(self._top)
             uploads.unfinished(self._top.child(""))
-            if create and not self._checked:
+            if create and not self._is_prepared:
                 bucket.require_conditional_puts(self._top)
                 self._shows_archives = bucket.shows_archives_to_anyone(self._top)
                 # The journal also tells a source around this target to pass it over.
                 if self._journal.settle() == ABSENT:
                     self._journal.begin(None, ABSENT)
-                self._checked = True
+                self._is_prepared = True
 
     def snapshot(self) -> BucketSnapshot:
-        with _explained():
+        """Finish any commit that the journal lists, and return a view of the latest files."""
+        with _as_publish_errors():
             try:
                 self._journal.settle()
             except S3Error as error:
-                # One who may only read sees the files as they are, and each of them is whole.
+                # A user who may only read cannot finish a commit, and sees the files as they are. Each file is whole.
                 if error.status != 403:
                     raise
         return self._snapshot()
 
     def upload(self, upload: Upload) -> None:
-        with _explained():
+        """Send a file ahead of its commit: a volume to its final place, any other as an open multipart upload."""
+        with _as_publish_errors():
             if _VOLUME.fullmatch(upload.path):
-                # Nothing refers to it yet, and its name is its hash, so it can take its place at once.
+                # Nothing refers to the volume yet, and its name is its hash, so it can take its place at once.
                 uploads.upload(self._top.child(upload.path), upload.file, upload.sha256)
             else:
                 self._parts_of(upload)
 
     def commit(self, decide: Callable[[Snapshot], Change]) -> BucketSnapshot:
+        """Make the change that `decide` works out, through the journal, and return the files after it."""
+
         def writes(snapshot: BucketSnapshot) -> Writes | None:
-            return self._writes_of(change, snapshot) if (change := decide(snapshot)) else None
+            change = decide(snapshot)
+            return self._writes_of(change, snapshot) if change else None
 
         self._commit(writes)
         return self._snapshot()
 
     def tags(self) -> list[str]:
+        """Return the sorted names of the subfolders that are tags, which are those with a catalogue of their own."""
+
         def is_tag(folder: str) -> bool:
             files, folders = bucket.list_folder(self._top.child(folder))
             # A target inside this one is not a tag of it.
             return CATALOGUE in files and STATE_FOLDER not in folders
 
         self.snapshot()
-        with _explained():
-            names = [name for name in bucket.list_folder(self._top)[1] if not name.endswith(".volumes")]
-            return sorted(name for name, found in zip(names, bucket.side_by_side(is_tag, names), strict=True) if found)
+        with _as_publish_errors():
+            _, folders = bucket.list_folder(self._top)
+            names = [name for name in folders if not name.endswith(".volumes")]
+            verdicts = bucket.side_by_side(is_tag, names)
+            return sorted(name for name, is_a_tag in zip(names, verdicts, strict=True) if is_a_tag)
 
     def tagged(self, tag: str) -> BucketSnapshot | None:
+        """Finish any begun commit, and return the files in the tag's folder, or None if that folder is empty."""
         self.snapshot()
-        with _explained():
+        with _as_publish_errors():
             return BucketSnapshot(self._top.child(tag)) if self._holds_anything(tag) else None
 
     def tag(self, tag: str, snapshot: Snapshot, files: Mapping[str, str], texts: Mapping[str, bytes]) -> None:
+        """Make the tag's folder in one commit, with the store's own copies of `files` and with the new `texts`.
+
+        `files` has each path's SHA-256, so that a file which another publisher has replaced is not tagged.
+        """
+
         def writes(latest: BucketSnapshot) -> Writes | None:
+            """Return the writes that make the tag, or None if an earlier try has made it with these same texts."""
             if self._holds_anything(tag):
-                there = BucketSnapshot(self._top.child(tag))
-                if all(there.etag(path) and there.read(path) == text for path, text in texts.items()):
+                tagged = BucketSnapshot(self._top.child(tag))
+                if all(tagged.etag(path) and tagged.read(path) == text for path, text in texts.items()):
                     return None
                 raise PublishError(f"{latest.address(tag)} was made meanwhile, and a tag never moves. Choose another.")
             for path, sha256 in files.items():
                 if not latest.etag(path) or latest.sha256(path) != sha256:
                     raise TransientError(f"{latest.address(path)} was replaced before it was tagged. Release it again.")
-            copies = [
-                _copies(latest, root, [path for path in files if path.startswith(f"{volume_folder(root)}/")], tag)
-                for root in files
-                if not _VOLUME.fullmatch(root)
-            ]
+            copies = []
+            for root in files:
+                if not _VOLUME.fullmatch(root):
+                    volumes = [path for path in files if path.startswith(f"{volume_folder(root)}/")]
+                    copies.append(_copies(latest, root, volumes, tag))
             return Writes(copies, texts=[Text(f"{tag}/{path}", text, ABSENT) for path, text in texts.items()])
 
         self._commit(writes)
@@ -182,86 +222,113 @@ class BucketTarget:
         return nullcontext(Subfolder(self, tag))
 
     def recover(self) -> None:
+        """Finish a commit that was killed, which taking a snapshot does."""
         self.snapshot()
 
     def discard_uploads(self, roots: Sequence[str]) -> None:
-        top, names = self._top.child(""), {*roots, *map(volume_folder, roots)}
-        with _explained():
-            for one in uploads.unfinished(top):
-                path = one.address.key.removeprefix(top.key)
+        """Abort every unfinished multipart upload of these archives' root files and volumes."""
+        top = self._top.child("")
+        names = {*roots, *map(volume_folder, roots)}
+        with _as_publish_errors():
+            for upload in uploads.unfinished(top):
+                path = upload.address.key.removeprefix(top.key)
                 if _ARCHIVE_FILE.fullmatch(path) and names.intersection(path.split("/")):
-                    uploads.abort(one.address, one.id)
+                    uploads.abort(upload.address, upload.id)
 
     def old_copies(self, roots: Sequence[str], *, erase: bool = False) -> OldCopies:
-        with _explained():
+        with _as_publish_errors():
             return old_versions(self._top, roots, erase=erase)
 
     def _snapshot(self) -> BucketSnapshot:
+        """Return a fresh view of the files, without looking at the journal first."""
         return BucketSnapshot(self._top, shows_archives=self._shows_archives)
 
     def _commit(self, decide: Callable[[BucketSnapshot], Writes | None]) -> None:
+        """Make the writes that `decide` works out as one commit, and retry whenever another publisher commits first.
+
+        This is optimistic concurrency: the journal's ETag is noted before `decide` looks at the files, and the writes
+        enter the journal by a conditional write on that ETag. `decide` returns None if there is nothing to do.
+        """
+        lost_race = RetryableError("keeps taking other publishers' commits first")
+        failed_commits = 0
+
         def attempt() -> None:
-            before = self._journal.settle()
+            nonlocal failed_commits
+            etag_before = self._journal.settle()
             try:
                 writes = decide(self._snapshot())
             except NraError:
-                # It may have seen half of another publisher's commit.
-                if self._journal.is_at(before):
+                # If the journal has moved on, `decide` may have failed only because it saw half of another commit.
+                if self._journal.is_at(etag_before):
                     raise
-                raise lost from None
+                raise lost_race from None
             if writes is None:
-                if not self._journal.is_at(before):
-                    raise lost
-            elif (begun := self._journal.begin(writes, before)) is None:
-                raise lost
-            elif not self._journal.finish(writes, begun):
-                if next(setbacks) == _UNMADE_COMMITS:
+                if not self._journal.is_at(etag_before):
+                    raise lost_race
+                return
+            etag_of_commit = self._journal.begin(writes, etag_before)
+            if etag_of_commit is None:
+                raise lost_race
+            if not self._journal.finish(writes, etag_of_commit):
+                failed_commits += 1
+                if failed_commits == _MAX_FAILED_COMMITS:
                     raise TransientError(f"{self.address}: its files keep changing during a commit. Run it again.")
-                raise lost
+                raise lost_race
 
-        lost, setbacks = RetryableError("keeps taking other publishers' commits first"), count(1)
-        if not self._checked:
+        if not self._is_prepared:
             self.check_access(create=True)
-        with _explained():
+        with _as_publish_errors():
             with_retries(attempt, RetryPolicy(self.address, _COMMIT_RETRIES, contacted=True))
 
     def _writes_of(self, change: Change, snapshot: BucketSnapshot) -> Writes:
+        """Return the journal's writes for a change, and send the parts of any upload that has not been sent yet.
+
+        Each text and each copy is tied to the ETag that `snapshot` saw.
+        """
         writes = Writes(removals=list(change.removals))
         writes.completions = {upload.path: self._parts_of(upload) for upload in change.uploads}
         writes.texts = [Text(path, text, snapshot.etag(path)) for path, text in change.texts.items()]
-        for keeping in change.replaced:
-            folder = volume_folder(keeping.root)
-            lacking = [name for name in keeping.volumes if name not in snapshot.sizes(f"{PREVIOUS}/{folder}")]
-            volumes, root = _copies(snapshot, keeping.root, [f"{folder}/{name}" for name in lacking], PREVIOUS)
-            for name in keeping.names:
+        for version in change.replaced:
+            folder = volume_folder(version.root)
+            missing_names = [name for name in version.volumes if name not in snapshot.sizes(f"{PREVIOUS}/{folder}")]
+            volumes, root = _copies(snapshot, version.root, [f"{folder}/{name}" for name in missing_names], PREVIOUS)
+            for name in version.names:
                 writes.copies.append((volumes, Copy(root.source, root.etag, f"{PREVIOUS}/{name}")))
+                # The volumes are copied once, ahead of the root file's first name.
                 volumes = []
-        writes.abandoned = list(self._abandoned(writes))
+        writes.abandoned = list(self._abandoned_uploads(writes))
         return writes
 
-    def _abandoned(self, writes: Writes) -> Iterator[tuple[str, str]]:
-        """What killed runs left of the archives that this commit replaces, and of any archive long ago."""
+    def _abandoned_uploads(self, writes: Writes) -> Iterator[tuple[str, str]]:
+        """Yield the path and id of each multipart upload that a killed run left, and that this commit should abort.
+
+        Those are the other uploads of the archives that this commit replaces, and the uploads of any archive that are
+        older than `_UNFINISHED_SECONDS`.
+        """
         top = self._top.child("")
-        ours = {parts.id for parts in writes.completions.values()}
+        our_upload_ids = {parts.id for parts in writes.completions.values()}
         folders = {volume_folder(path) for path in writes.completions}
-        for one in uploads.unfinished(top):
-            path = one.address.key.removeprefix(top.key)
-            superseded = path in writes.completions or path.rpartition("/")[0] in folders
-            is_candidate = one.id not in ours and _ARCHIVE_FILE.fullmatch(path)
-            if is_candidate and (superseded or uploads.age(one) > _UNFINISHED_SECONDS):
-                yield path, one.id
+        for upload in uploads.unfinished(top):
+            path = upload.address.key.removeprefix(top.key)
+            is_superseded = path in writes.completions or path.rpartition("/")[0] in folders
+            is_candidate = upload.id not in our_upload_ids and _ARCHIVE_FILE.fullmatch(path)
+            if is_candidate and (is_superseded or uploads.age(upload) > _UNFINISHED_SECONDS):
+                yield path, upload.id
 
     def _parts_of(self, upload: Upload) -> uploads.Parts:
+        """Return the file's open multipart upload, and send its parts first unless the store has them waiting."""
         address = self._top.child(upload.path)
-        if upload not in self._waiting or not uploads.is_waiting(address, self._waiting[upload]):
-            self._waiting[upload] = uploads.send_parts(address, upload.file, upload.sha256)
-        return self._waiting[upload]
+        if upload not in self._open_uploads or not uploads.is_waiting(address, self._open_uploads[upload]):
+            self._open_uploads[upload] = uploads.send_parts(address, upload.file, upload.sha256)
+        return self._open_uploads[upload]
 
     def _holds_anything(self, folder: str) -> bool:
         return next(bucket.list_prefix(self._top.child(f"{folder}/")), None) is not None
 
 
 def _copies(snapshot: BucketSnapshot, root: str, volumes: list[str], folder: str) -> tuple[list[Copy], Copy]:
+    """Return the copies that put an archive into `folder`: those of its volumes that exist, and that of its root."""
+
     def copy(path: str) -> Copy:
         return Copy(path, snapshot.etag(path), f"{folder}/{path}")
 
@@ -269,7 +336,8 @@ def _copies(snapshot: BucketSnapshot, root: str, volumes: list[str], folder: str
 
 
 @contextmanager
-def _explained() -> Iterator[None]:
+def _as_publish_errors() -> Iterator[None]:
+    """Turn a lasting StorageError in the block into a PublishError. A TransientError passes, so that it is retried."""
     try:
         yield
     except TransientError:

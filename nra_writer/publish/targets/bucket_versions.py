@@ -22,6 +22,7 @@ class _ObjectVersion(NamedTuple):
 
 
 def old_versions(top: S3Address, roots: Sequence[str], *, erase: bool) -> OldCopies:
+    """Find the old object versions of the archives `roots` under `top`, and with `erase` delete them for good."""
     is_versioned = _is_versioned(top)
     if is_versioned is False:
         return OldCopies()
@@ -31,13 +32,18 @@ def old_versions(top: S3Address, roots: Sequence[str], *, erase: bool) -> OldCop
         if error.status == _NOT_IMPLEMENTED:
             return OldCopies()
         return OldCopies(True, remaining=[f"Old object versions under {top} cannot be listed. {error}"])
+    copies = OldCopies(are_kept=bool(is_versioned or versions))
     failures = bucket.side_by_side(_delete, versions) if erase else [None] * len(versions)
-    erasable = [str(version) for version, failure in zip(versions, failures, strict=True) if not failure]
-    return OldCopies(bool(is_versioned or versions), erasable, [failure for failure in failures if failure])
+    for version, failure in zip(versions, failures, strict=True):
+        if failure:
+            copies.remaining.append(failure)
+        else:
+            copies.erasable.append(str(version))
+    return copies
 
 
 def _is_versioned(top: S3Address) -> bool | None:
-    """Whether the bucket has ever had versioning. It is None if the store does not say."""
+    """Return whether the bucket has ever had versioning, or None if the store does not say."""
     with suppress(S3Error):
         return "Status" in bucket.request(top, "get_bucket_versioning")
     # The reply about an object has a version's id only in a bucket with versioning.
@@ -47,18 +53,22 @@ def _is_versioned(top: S3Address) -> bool | None:
 
 
 def _versions_of(top: S3Address, roots: Sequence[str]) -> Iterator[_ObjectVersion]:
-    """The journal is among the files, since a report passes through it."""
+    """Yield each object version, other than the latest, of these archives' files and of the journal.
+
+    The journal is included because a report, which shows samples, passes through it.
+    """
     prefix = top.child("").key
-    listed = [(version["Key"].removeprefix(prefix), version) for version in _listed(top)]
+    versions = [(version["Key"].removeprefix(prefix), version) for version in _list_object_versions(top)]
     # A target inside this one is no part of it.
-    inner_targets = tuple(path.removesuffix(JOURNAL) for path, _ in listed if path.endswith(f"/{JOURNAL}"))
-    for path, version in listed:
+    inner_targets = tuple(path.removesuffix(JOURNAL) for path, _ in versions if path.endswith(f"/{JOURNAL}"))
+    for path, version in versions:
         is_ours = path == JOURNAL or (is_file_of(path, roots) and not path.startswith(inner_targets))
         if is_ours and not version["IsLatest"]:
             yield _ObjectVersion(top.child(path), version["VersionId"])
 
 
-def _listed(top: S3Address) -> Iterator[Any]:
+def _list_object_versions(top: S3Address) -> Iterator[Any]:
+    """Yield the store's record of every object version under `top`, page by page."""
     markers: dict[str, str] = {}
     while True:
         page = bucket.request(top, "list_object_versions", Prefix=top.child("").key, **markers)
@@ -69,7 +79,10 @@ def _listed(top: S3Address) -> Iterator[Any]:
 
 
 def _delete(version: _ObjectVersion) -> str | None:
-    """Return the cause if the version stays, as it does under a lock or without s3:DeleteObjectVersion."""
+    """Delete an object version for good. Return None, or the cause if the store refuses.
+
+    The store refuses under an object lock, or without the permission s3:DeleteObjectVersion.
+    """
     try:
         with bucket.unless_missing():
             bucket.request(version.address, "delete_object", Key=version.address.key, VersionId=version.id)

@@ -1,7 +1,7 @@
 """A folder as a target.
 
-Each file is staged under a hidden name beside its place, and takes that place by a rename. A commit lists its renames
-in a journal first, so that whoever comes next finishes one that was killed.
+Each file is staged under a hidden name beside its place, and takes that place by a rename. A commit holds a file lock,
+and lists its renames in a write-ahead journal first, so that whoever comes next can replay a commit that was killed.
 """
 
 import hashlib
@@ -25,11 +25,11 @@ from nra_reader.storage.base import PREVIOUS
 from nra_writer.publish.targets.base import (
     CATALOGUE,
     Change,
-    Keeping,
     OldCopies,
     Repo,
     Snapshot,
     Upload,
+    VersionToKeep,
     Writable,
     sha256_of,
 )
@@ -40,30 +40,38 @@ _STAGED = ".staged"
 # As on the Hub, an upload that no commit names is collected after two days.
 _STAGED_SECONDS = 2 * 86400
 
-# No journal can name a file outside its folder.
+# Paths must have this form, so that no journal can name a file outside its folder.
 _Inside = Annotated[str, msgspec.Meta(pattern=r"^(\w[\w.-]*/){0,2}\.?\w[\w.-]*\Z")]
 
 
 class _Journal(msgspec.Struct):
+    """The steps of one commit. Each rename is a pair of a staged path and a final path."""
+
     renames: list[tuple[_Inside, _Inside]]
     removals: list[_Inside]
 
 
 class _Hashes:
-    """One publish meets a file under several names: staged, in place and under its tag. It is read once."""
+    """A cache of files' SHA-256, whose cache key is the inode with its size and modification time.
+
+    One publish meets a file under several names: staged, in place and under its tag. The cache lets it be read once.
+    """
 
     def __init__(self) -> None:
-        self._known: dict[tuple[int, ...], str] = {}
+        self._cache: dict[tuple[int, ...], str] = {}
 
     def of(self, path: Path) -> str:
+        """Return the file's SHA-256, from the cache unless the file has changed."""
         status = path.stat()
-        version = (status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns)
-        if version not in self._known:
-            self._known[version] = sha256_of(path)
-        return self._known[version]
+        cache_key = (status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns)
+        if cache_key not in self._cache:
+            self._cache[cache_key] = sha256_of(path)
+        return self._cache[cache_key]
 
 
 class FolderSnapshot:
+    """The files in a folder. Nothing is frozen: each call sees the folder as it is then."""
+
     commit: str | None = None
     repo: Repo | None = None
 
@@ -72,9 +80,10 @@ class FolderSnapshot:
         self._hashes = hashes
 
     def sizes(self, folder: str = "") -> dict[str, int]:
+        """Return the size of each file directly in `folder`, by name, leaving out hidden and vanished files."""
         sizes = {}
         with (
-            _explained(),
+            _explaining_os_errors(),
             suppress(FileNotFoundError, NotADirectoryError),
             os.scandir(self._folder / folder) as entries,
         ):
@@ -85,11 +94,11 @@ class FolderSnapshot:
         return sizes
 
     def sha256(self, path: str) -> str:
-        with _explained():
+        with _explaining_os_errors():
             return self._hashes.of(self._folder / path)
 
     def read(self, path: str) -> bytes:
-        with _explained():
+        with _explaining_os_errors():
             return (self._folder / path).read_bytes()
 
     def address(self, path: str) -> str:
@@ -100,6 +109,8 @@ class FolderSnapshot:
 
 
 class FolderTarget:
+    """A local or mounted folder as a `Target`."""
+
     remote = False
     commit_interval = 0.0
 
@@ -111,9 +122,14 @@ class FolderTarget:
         self.address = str(self._folder)
 
     def __reduce__(self) -> tuple[type["FolderTarget"], tuple[Path]]:
+        """Pickle or copy the target as its path alone, so that the new one starts with an empty cache of hashes."""
         return FolderTarget, (self._folder,)
 
     def check_access(self, *, create: bool) -> None:
+        """Raise unless the folder, or its nearest parent that exists, is writable.
+
+        With `create`, make it and try a write.
+        """
         nearest = next(folder for folder in (self._folder, *self._folder.parents) if os.path.lexists(folder))
         if not nearest.is_dir():
             raise PublishError(f"{nearest} is not a folder, so nothing can go to {self.address}. Name another target.")
@@ -126,26 +142,35 @@ class FolderTarget:
                 (self._state / "probe").unlink()
 
     def snapshot(self) -> FolderSnapshot:
+        """Return a view of the files, after waiting for any commit under way or replaying one that was killed."""
         if self._journal.exists():
+            # Taking the lock replays the journal.
             with self._locked():
                 pass
         return FolderSnapshot(self._folder, self._hashes)
 
     def upload(self, upload: Upload) -> None:
-        with _explained():
+        with _explaining_os_errors():
             self._stage(upload)
 
     def commit(self, decide: Callable[[Snapshot], Change]) -> FolderSnapshot:
+        """Make the change that `decide` works out, under the commit lock, and return a view of the files.
+
+        The new files are staged, the journal is written, and then its renames and removals are made. Once the journal
+        exists, the commit survives a kill.
+        """
         with self._locked():
             snapshot = self.snapshot()
-            if change := decide(snapshot):
+            change = decide(snapshot)
+            if change:
                 # All that can fail for want of room comes before the journal.
                 renames = [(self._stage(upload), upload.path) for upload in change.uploads]
                 for path, text in change.texts.items():
-                    write_whole(self._folder / (staged := self._staged_name(path, "")), text)
+                    staged = self._staged_name(path, "")
+                    write_whole(self._folder / staged, text)
                     renames.append((staged, path))
-                for keeping in change.replaced:
-                    self._keep(keeping)
+                for version in change.replaced:
+                    self._keep_version(version)
                 write_whole(self._journal, msgspec.json.encode(_Journal(renames, change.removals)))
                 self._follow_journal()
                 for folder in {(self._folder / path).parent for _, path in renames}:
@@ -153,36 +178,45 @@ class FolderTarget:
             return snapshot
 
     def tags(self) -> list[str]:
-        with _explained():
-            found = (path.parent for path in self._folder.glob(f"*/{CATALOGUE}"))
+        """Return the sorted names of the subfolders that are tags, which are those with a catalogue of their own."""
+        with _explaining_os_errors():
+            folders = (path.parent for path in self._folder.glob(f"*/{CATALOGUE}"))
             # A target inside this one is not a tag of it.
-            return sorted(folder.name for folder in found if not (folder / _STATE).exists())
+            return sorted(folder.name for folder in folders if not (folder / _STATE).exists())
 
     def tagged(self, tag: str) -> FolderSnapshot | None:
         return FolderSnapshot(self._folder / tag, self._hashes) if os.path.lexists(self._folder / tag) else None
 
     def tag(self, tag: str, snapshot: Snapshot, files: Mapping[str, str], texts: Mapping[str, bytes]) -> None:
+        """Make the tag's folder, with hard links to `files` (or copies) and with the new `texts`.
+
+        The folder is filled aside and renamed, so it appears whole. `files` has each path's SHA-256, so that a file
+        which another publisher has replaced is not tagged.
+        """
         with self._locked():
             if self.tagged(tag):
                 raise PublishError(f"{self._folder / tag} was made meanwhile, and a tag never moves. Choose another.")
-            draft = self._state / "tag"
-            shutil.rmtree(draft, ignore_errors=True)
+            staged_folder = self._state / "tag"
+            shutil.rmtree(staged_folder, ignore_errors=True)
             for path, sha256 in files.items():
                 if not (self._folder / path).is_file() or snapshot.sha256(path) != sha256:
                     raise TransientError(f"{self._folder / path} was replaced before it was tagged. Release it again.")
-                _link_or_copy(self._folder / path, draft / path)
+                _link_or_copy(self._folder / path, staged_folder / path)
             for path, text in texts.items():
-                write_whole(draft / path, text)
-            move_into_place(draft, self._folder / tag)
+                write_whole(staged_folder / path, text)
+            move_into_place(staged_folder, self._folder / tag)
 
     def editing(self, tag: str) -> AbstractContextManager[Writable]:
         return nullcontext(Subfolder(self, tag))
 
     def recover(self) -> None:
+        """Replay a commit that was killed, which taking a snapshot does."""
         self.snapshot()
 
     def discard_uploads(self, roots: Sequence[str]) -> None:
-        # A staged name does not tell whose it is. Another publisher's commit stages its files again.
+        """Delete a half-made tag, and every staged file in the folders where these archives' files may be staged."""
+        # A staged name does not tell whose file it is, so other publishers' files go too. Their commits stage them
+        # again.
         with self._locked(), FileLock(self._state / "copy.lock"):
             shutil.rmtree(self._state / "tag", ignore_errors=True)
             for top in (self._folder / name for name in ("", PREVIOUS, *self.tags())):
@@ -194,14 +228,18 @@ class FolderTarget:
 
     @contextmanager
     def _locked(self) -> Iterator[None]:
-        with _explained():
+        """Hold the commit lock for the block, after replaying any journal that a killed commit left."""
+        with _explaining_os_errors():
             self._state.mkdir(parents=True, exist_ok=True)
             with FileLock(self._state / "commit.lock"):
                 self._follow_journal()
                 yield
 
     def _follow_journal(self) -> None:
-        """Safe to repeat, from any point."""
+        """Make the renames and removals that the journal lists, if there is one, and then delete it.
+
+        It is safe to replay from any point: a staged file that is missing has been renamed already.
+        """
         try:
             journal = msgspec.json.decode(self._journal.read_bytes(), type=_Journal)
         except FileNotFoundError:
@@ -213,6 +251,7 @@ class FolderTarget:
                 _rename(self._folder / staged, self._folder / path)
         for path in journal.removals:
             (self._folder / path).unlink(missing_ok=True)
+            # A subfolder goes with its last file. `rmdir` fails while it holds others.
             if "/" in path:
                 with suppress(OSError):
                     (self._folder / path).parent.rmdir()
@@ -220,17 +259,22 @@ class FolderTarget:
         sync_folder(self._state)
 
     def _staged_name(self, path: str, sha256: str) -> str:
+        """Return the hidden path, beside `path`, at which a file waits for its commit.
+
+        The name depends only on the path and the hash, so a later run finds what a killed run has staged.
+        """
         if (self._folder / path).is_dir():
             raise PublishError(f"{self._folder / path} is a folder, and a file belongs there. Move it away.")
         name = hashlib.sha256(f"{path} {sha256}".encode()).hexdigest()[:32]
         return Path(path).with_name(f".{name}{_STAGED}").as_posix()
 
     def _stage(self, upload: Upload) -> str:
+        """Hard-link or copy the upload's file to its staged path, and return that path. A copy's hash is checked."""
         name = self._staged_name(upload.path, upload.sha256 or "")
         staged = self._folder / name
         staged.parent.mkdir(parents=True, exist_ok=True)
         if upload.may_link:
-            # It is there already, or on another file system, or on one without links.
+            # The link fails if the file is staged already, is on another file system, or is on one without links.
             with suppress(OSError):
                 os.link(upload.file, staged)
                 sync_folder(staged.parent)
@@ -241,28 +285,34 @@ class FolderTarget:
                 with FileLock(self._state / "copy.lock"):
                     if not staged.exists():
                         _copy(upload.file, staged)
-            # Another publisher of the same bytes may commit it at any moment.
+            # Another publisher of the same bytes may commit the staged file at any moment, which takes it away.
             with suppress(FileNotFoundError):
                 if staged.samefile(upload.file):
                     return name
-                if self._hashes.of(staged) == (upload.sha256 or self._hashes.of(upload.file)):
+                staged_sha256 = self._hashes.of(staged)
+                expected_sha256 = upload.sha256 or self._hashes.of(upload.file)
+                if staged_sha256 == expected_sha256:
                     return name
                 staged.unlink()
         raise PublishError(f"{upload.file} changed while it was copied to {self.address}. Publish it again.")
 
-    def _keep(self, keeping: Keeping) -> None:
-        """Volumes come first, so that each root file in `previous` is whole."""
+    def _keep_version(self, version: VersionToKeep) -> None:
+        """Hard-link or copy a version that is about to be replaced into `previous/`.
+
+        Its volumes come first, so that no root file there ever lacks a volume.
+        """
         previous = self._folder / PREVIOUS
-        for path in (f"{volume_folder(keeping.root)}/{name}" for name in keeping.volumes):
+        for path in (f"{volume_folder(version.root)}/{name}" for name in version.volumes):
             if (self._folder / path).is_file() and not (previous / path).is_file():
                 _link_or_copy(self._folder / path, previous / path)
-        for name in keeping.names:
-            _link_or_copy(self._folder / keeping.root, previous / name)
+        for name in version.names:
+            _link_or_copy(self._folder / version.root, previous / name)
         _collect_abandoned(previous, _STAGED_SECONDS)
 
 
 @contextmanager
-def _explained() -> Iterator[None]:
+def _explaining_os_errors() -> Iterator[None]:
+    """Turn an OSError in the block into one of our errors, which says what to do about it."""
     try:
         yield
     except OSError as error:
@@ -270,12 +320,14 @@ def _explained() -> Iterator[None]:
 
 
 def _rename(source: Path, path: Path) -> None:
+    """Move a file to `path`, and make sure that its old name is gone."""
     move_into_place(source, path)
     # Between two links to one file, a rename does nothing.
     source.unlink(missing_ok=True)
 
 
 def _link_or_copy(source: Path, path: Path) -> None:
+    """Put a hard link to `source` at `path`, or a copy where links fail. It replaces `path` in one rename."""
     path.parent.mkdir(parents=True, exist_ok=True)
     aside = path.with_name(f".{os.urandom(16).hex()}{_STAGED}")
     try:
@@ -286,7 +338,7 @@ def _link_or_copy(source: Path, path: Path) -> None:
 
 
 def _copy(source: Path, path: Path) -> None:
-    """Goes on from where a killed copy to the same path stopped."""
+    """Copy a file by way of a partial file and a rename. It resumes where a killed copy to the same path stopped."""
     partial = path.with_name(path.name + PARTIAL_SUFFIX)
     try:
         with source.open("rb") as reader, partial.open("ab") as writer:
@@ -302,6 +354,7 @@ def _copy(source: Path, path: Path) -> None:
 
 
 def _collect_abandoned(folder: Path, seconds: float) -> None:
+    """Delete the staged files in `folder`, whole or partial, that were last changed over `seconds` ago."""
     for path in folder.glob(f".{'[0-9a-f]' * 32}{_STAGED}*"):
         with suppress(FileNotFoundError):
             if time.time() - path.stat().st_ctime > seconds:

@@ -29,18 +29,20 @@ TOKEN_ADVICE = "Set HF_TOKEN to a token with write access to it, or run `hf auth
 
 
 class PublishRetries(RetryPolicy):
-    """Rate limits and conflicts with other publishers have long budgets of their own."""
+    """The retry policy for one call to the Hub. Rate limits and commit conflicts have long budgets of their own."""
 
     def __init__(self, repo_id: str, doing: str) -> None:
         self._repo = HubAddress("dataset", repo_id, None, "")
         super().__init__(f"{self._repo}: cannot {doing}", settings.retries(), contacted=True)
-        self._conflicts = self._limits = 0
+        self._conflicts = 0
+        self._rate_limits = 0
         self._limited_seconds = 0.0
 
     def wait_after(self, failure: RetryableError) -> float:
+        """Log a failure, and return how many seconds to wait before the retry. Raise once a budget is spent."""
         if failure.status == 429:
-            self._limits += 1
-            wait = failure.retry_after + 1 if failure.retry_after else min(300, 5 * 2**self._limits)
+            self._rate_limits += 1
+            wait = failure.retry_after + 1 if failure.retry_after else min(300, 5 * 2**self._rate_limits)
             self._limited_seconds += wait
         elif failure.status in (409, 412):
             # Another commit came first. The jitter keeps two publishers from meeting again.
@@ -48,14 +50,19 @@ class PublishRetries(RetryPolicy):
             wait = jitter(0, min(5, 0.2 * self._conflicts))
         else:
             wait = super().wait_after(failure)
-        said = f"{self.where}: the server {failure.cause}"
+        message = f"{self.where}: the server {failure.cause}"
         if self._limited_seconds > _MAX_RATE_LIMITED_SECONDS or self._conflicts > _MAX_CONFLICTS:
-            raise TransientError(f"{said}. Run it again later: finished work is kept.") from None
-        _log.log(logging.INFO if wait < 5 else logging.WARNING, "%s. Waiting %.0f s.", said, wait)
+            raise TransientError(f"{message}. Run it again later: finished work is kept.") from None
+        level = logging.INFO if wait < 5 else logging.WARNING
+        _log.log(level, "%s. Waiting %.0f s.", message, wait)
         return wait
 
     def once(self, call: Callable[[], T]) -> T:
-        """`call` is the client's work alone. A reply that it cannot parse counts as a passing fault."""
+        """Make one try of `call`, and turn whatever the Hub's client raises into one of our errors.
+
+        `call` must be the client's work alone, because an unknown exception, as from a reply that the client cannot
+        parse, counts as a passing fault and is retried.
+        """
         try:
             limit_silence()
             return call()
@@ -65,53 +72,72 @@ class PublishRetries(RetryPolicy):
             raise self._explain(error) from None
 
     def _explain(self, error: Exception) -> NraError | RetryableError:
-        failed, chain = self.where, list(causes(error))
+        """Return the error to raise for an exception of the Hub's client.
+
+        A known lasting cause gives an error that says what to do. Anything else gives a RetryableError.
+        """
+        where = self.where
+        chain = list(causes(error))
+        root_cause = chain[-1]
         reply = next((cause for cause in chain if isinstance(cause, HfHubHTTPError)), None)
-        said = without_secrets(reply or chain[-1])
-        status, headers = _status(reply, said) or 0, reply.response.headers if reply else {}
-        again = RetryableError(f"fails ({said})", status=status, retry_after=retry_after(status, headers))
+        message = without_secrets(reply or root_cause)
+        status = _status(reply, message) or 0
+        headers = reply.response.headers if reply else {}
+        retryable = RetryableError(f"fails ({message})", status=status, retry_after=retry_after(status, headers))
         if status in (409, 412, 429):
-            return again
-        if status in (402, 507) or _QUOTA.search(said):
+            return retryable
+        if status in (402, 507) or _QUOTA.search(message):
             return PublishError(
-                f"{failed}: the account is out of storage ({said}). Free some, remembering that replaced files "
+                f"{where}: the account is out of storage ({message}). Free some, remembering that replaced files "
                 "count while history holds them, or raise the limit. Then run it again: finished work is kept."
             )
         if isinstance(error, ValueError) and str(error).startswith("Invalid metadata"):
-            return PublishError(f"{failed}: {without_secrets(error)}. Correct the YAML at the top of that file.")
+            return PublishError(f"{where}: {without_secrets(error)}. Correct the YAML at the top of that file.")
         if status == 403 and reply is None:
-            # Xet drops the Hub's reason, and both have this status.
+            # Xet drops the Hub's reason, and both a full account and a read-only token give this status.
             return PublishError(
-                f"{failed} ({said}). The account is out of storage, or the token may not write: with "
+                f"{where} ({message}). The account is out of storage, or the token may not write: with "
                 "HF_HUB_DISABLE_XET=1 the Hub says which. Finished work is kept."
             )
-        if hub_error(self._repo, status, headers)[0] != "other" or isinstance(error, LocalTokenNotFoundError):
-            return PublishError(f"{failed} ({said}). Check the repo's name. {TOKEN_ADVICE}")
-        if (400 <= status < 500 and status != 408) or said.startswith("LFS batch API returned errors"):
-            return PublishError(f"{failed}: the Hub refused ({said}).")
-        if isinstance(chain[-1], OfflineModeIsEnabled):
-            return PublishError(f"{failed}: HF_HUB_OFFLINE is set. Unset it, or publish to a folder.")
+        kind, _ = hub_error(self._repo, status, headers)
+        if kind != "other" or isinstance(error, LocalTokenNotFoundError):
+            return PublishError(f"{where} ({message}). Check the repo's name. {TOKEN_ADVICE}")
+        if (400 <= status < 500 and status != 408) or message.startswith("LFS batch API returned errors"):
+            return PublishError(f"{where}: the Hub refused ({message}).")
+        if isinstance(root_cause, OfflineModeIsEnabled):
+            return PublishError(f"{where}: HF_HUB_OFFLINE is set. Unset it, or publish to a folder.")
         if isinstance(error, HFValidationError):
-            return UsageError(f"{failed}: {said}.")
-        if isinstance(chain[-1], httpx2.LocalProtocolError | UnicodeEncodeError):
-            return PublishError(f"{failed}: the token holds a character that none has. {TOKEN_ADVICE}")
-        return explain_os_error(chain[-1]) if isinstance(chain[-1], OSError) and chain[-1].filename else again
+            return UsageError(f"{where}: {message}.")
+        if isinstance(root_cause, httpx2.LocalProtocolError | UnicodeEncodeError):
+            return PublishError(f"{where}: the token holds a character that none has. {TOKEN_ADVICE}")
+        if isinstance(root_cause, OSError) and root_cause.filename:
+            return explain_os_error(root_cause)
+        return retryable
 
 
 def call_hub(repo_id: str, doing: str, call: Callable[[], T]) -> T:
-    """`call` is safe to repeat."""
+    """Return the result of `call` to the Hub's client, with retries, so `call` must be safe to repeat.
+
+    `doing` completes the words "cannot ..." in an error.
+    """
     policy = PublishRetries(repo_id, doing)
     return with_retries(lambda: policy.once(call), policy)
 
 
-def _status(reply: HfHubHTTPError | None, said: str) -> int | None:
+def _status(reply: HfHubHTTPError | None, message: str) -> int | None:
+    """Return the HTTP status by which to judge a failure, or None if it has none that tells a lasting cause.
+
+    `reply` is the client's HTTP error, if it raised one, and `message` is the failure's text. A refusal of a
+    short-lived token or a signed URL gives None, so that it is retried.
+    """
     if reply is None:
         # Xet's errors are plain ones, with the status in their text.
-        match = re.search(r"\b(40[1-4]|429) (Unauthorized|Payment Required|Forbidden|Not Found|Too Many)", said)
-        # Its storage takes a short-lived token, which is not the user's, and the next try gets a new one.
-        expired = match and match[1] == "401" and re.search(r"/v\d+/(xorb|shards|chunks)", said)
-        return int(match[1]) if match and not expired else None
-    status, url = reply.response.status_code, reply.response.url
+        match = re.search(r"\b(40[1-4]|429) (Unauthorized|Payment Required|Forbidden|Not Found|Too Many)", message)
+        # Xet's storage takes a short-lived token, which is not the user's, and the next try gets a new one.
+        has_expired = match and match[1] == "401" and re.search(r"/v\d+/(xorb|shards|chunks)", message)
+        return int(match[1]) if match and not has_expired else None
+    status = reply.response.status_code
+    url = reply.response.url
     on_the_hub = url.netloc.decode() == urlsplit(constants.ENDPOINT).netloc
     # A signed URL that is refused has expired, and the next try gets a new one.
     return status if status == 429 or (on_the_hub and b"Signature" not in url.query) else None

@@ -9,20 +9,24 @@ _SHOWN = 10
 
 
 class PurgedVersion(Struct):
+    """A version that holds some of the purged samples, and that the purge rewrites."""
+
     # `FILE`, `previous/FILE` or `TAG/FILE`.
     path: str
     # The keys that the samples have in this version.
     keys: list[str]
-    # Before the purge. All of it is read and written again.
+    # The version's size before the purge. All of it is read and written again.
     size: int
 
 
 class PurgeResult(Struct, kw_only=True):
+    """What a purge did, or in a dry run would do."""
+
     name: str
     target: str
     dry_run: bool
     keys: list[str]
-    # Keys of an earlier purge that had not finished. They were not looked up again.
+    # Keys of an earlier purge that had not finished. These keys were not looked up again.
     resumed: list[str]
     versions: list[PurgedVersion]
     # The tags whose files change.
@@ -32,20 +36,25 @@ class PurgeResult(Struct, kw_only=True):
     unused_volumes: list[str]
     # Reports and builds' work in the work folder, which are removed.
     work_files: list[str]
-    # What the store keeps of files that were replaced, or that this purge replaces. It is deleted.
+    # What the store keeps of files that were replaced, or that this purge replaces. These copies are deleted.
     old_copies: list[str]
     # Where a copy of ours stays, each with the cause.
     remaining: list[str]
     out_of_reach: list[str]
 
     def __str__(self) -> str:
-        would, samples = self.dry_run, counted(len(self.keys), "sample")
-        to_be = "to be " if would else ""
+        """Return the report for the user. A dry run's report says what would happen."""
+        samples = counted(len(self.keys), "sample")
+        to_be = "to be " if self.dry_run else ""
+        would = "would " if self.dry_run else ""
         if self.versions:
-            lines = [f"{'Would erase' if would else 'Erased'} {samples} of {self.name} from {self.target}:"]
+            verb = "Would erase" if self.dry_run else "Erased"
+            lines = [f"{verb} {samples} of {self.name} from {self.target}:"]
         else:
             lines = [f"No version of {self.name} in {self.target} has the {samples} any more."]
-        lines += [f"  {one.path} ({format_size(one.size)}): {some_of(one.keys)}" for one in self.versions]
+        lines += [
+            f"  {version.path} ({format_size(version.size)}): {some_of(version.keys)}" for version in self.versions
+        ]
         lines += [f"  {report}: {to_be}made again" for report in self.reports]
         if self.unused_volumes:
             lines.append(f"  {counted(len(self.unused_volumes), 'unused volume')}: {to_be}removed")
@@ -57,16 +66,20 @@ class PurgeResult(Struct, kw_only=True):
                 "samples, wherever they are now."
             )
         if self.releases:
-            lines.append(f"It {'would alter' if would else 'altered'} these releases: {', '.join(self.releases)}.")
-        lines.append(f"Later builds to this target {'would ' if would else ''}leave out what is erased, under any key.")
+            verb = "would alter" if self.dry_run else "altered"
+            lines.append(f"It {verb} these releases: {', '.join(self.releases)}.")
+        lines.append(f"Later builds to this target {would}leave out what is erased, under any key.")
         lines += ["A purge cannot reach:", *(f"  {place}" for place in self.out_of_reach)]
         if self.remaining:
-            lines.append(f"Copies {'would ' if would else ''}remain here. See to them, and run the purge again:")
+            lines.append(f"Copies {would}remain here. See to them, and run the purge again:")
             lines += [f"  {place}" for place in self.remaining]
-        return "\n".join([*lines, "Nothing was changed. Add --yes to do it."] if would else lines)
+        if self.dry_run:
+            lines.append("Nothing was changed. Add --yes to do it.")
+        return "\n".join(lines)
 
 
 def out_of_reach(target: Target, snapshot: Snapshot) -> list[str]:
+    """Return a line for each kind of place where copies may survive a purge of this kind of target."""
     places = ["Copies that others have: downloads, caches and backups.", "The source, and other work folders."]
     if snapshot.repo:
         return places
@@ -76,5 +89,8 @@ def out_of_reach(target: Target, snapshot: Snapshot) -> list[str]:
 
 
 def some_of(names: list[str]) -> str:
-    more = len(names) - _SHOWN
-    return ", ".join(map(repr, names[:_SHOWN])) + (f" and {more:,} more" if more > 0 else "")
+    """Return the first few names, quoted for a message, with the number of those that are left out."""
+    text = ", ".join(map(repr, names[:_SHOWN]))
+    if len(names) > _SHOWN:
+        text += f" and {len(names) - _SHOWN:,} more"
+    return text

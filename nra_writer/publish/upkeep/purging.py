@@ -5,7 +5,7 @@ its own. A repeated purge keeps no notes: it looks for what the catalogue has on
 """
 
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -24,10 +24,10 @@ from nra_writer.publish.catalogue.erasures import (
     Purge,
     dataset_of,
     ids_of,
-    opened,
     purged_keys_in,
     purges_of,
     sealed_for,
+    unseal_erasure,
 )
 from nra_writer.publish.catalogue.inventory import read_catalogue
 from nra_writer.publish.catalogue.schema import Catalogue, Erasure
@@ -40,7 +40,7 @@ from nra_writer.publish.upkeep.purge_commits import (
     lacks_report,
     note_in_release,
     replace_version,
-    require_fit,
+    require_rewritable,
     restore_report,
 )
 from nra_writer.publish.upkeep.purge_result import PurgedVersion, PurgeResult, out_of_reach
@@ -60,7 +60,7 @@ from nra_writer.publish.upkeep.versions import (
     no_such_archive,
 )
 from nra_writer.publish.upkeep.work_files import WorkFiles
-from nra_writer.publish.volumes import sweep, unused_volumes
+from nra_writer.publish.volumes import remove_unused_volumes, unused_volumes
 
 # A publisher that began before the purge may yet move an old version to `previous/`, or tag it.
 _ROUNDS = 3
@@ -86,8 +86,10 @@ def purge_samples(
     """
     if not keys:
         raise UsageError("No sample was named. Give each one's key with --key.")
-    files, entries = files_named(name), check_files(target.snapshot()).archives
-    dataset = dataset_of(name, next((entries[file] for file in files if file in entries), None))
+    files = files_named(name)
+    entries = check_files(target.snapshot()).archives
+    entry = next((entries[file] for file in files if file in entries), None)
+    dataset = dataset_of(name, entry)
     request = _Request(name, list(dict.fromkeys(keys)), within, in_doubt)
     purge = _Purge(dataset, request, target, work, builds or work.parent, workers, on_progress)
     try:
@@ -101,13 +103,26 @@ def purge_samples(
 
 
 class _Request(NamedTuple):
+    """What the user asked to purge: the archive's name as they gave it, the sample keys, and their options."""
+
     archive: str
     keys: list[str]
     within: Sequence[str]
     in_doubt: InDoubt
 
 
+class _LocationContents(NamedTuple):
+    """What one location holds of the dataset."""
+
+    snapshot: Snapshot
+    # The names that the dataset's root files may have there.
+    files: list[str]
+    versions: list[Version]
+
+
 class _Purge:
+    """One run of a purge on the dataset `name`."""
+
     def __init__(
         self,
         name: str,
@@ -118,60 +133,78 @@ class _Purge:
         workers: int | None,
         on_progress: OnProgress,
     ) -> None:
-        self._name, self._request, self._target = name, request, target
-        self._work, self._builds = work / "versions", builds
-        self._workers, self._on_progress = workers, on_progress
+        self._name = name
+        self._request = request
+        self._target = target
+        self._work = work / "versions"
+        self._builds = builds
+        self._workers = workers
+        self._on_progress = on_progress
         self._versions: list[Version] = []
         # The dataset's root files, in any place.
         self._files: set[str] = set()
         # Every purge of the dataset is carried out, and `_new` is the one that has yet to be recorded.
         self._purges: list[Purge] = []
-        self._new: Purge | None = None
+        self._new_purge: Purge | None = None
         # The keys of the purged samples in each archive, by its identity.
-        self._held: dict[str, list[str]] = {}
-        # What each archive became, by its identity, where it can be linked to.
+        self._purged_keys: dict[str, list[str]] = {}
+        # In a folder: what each archive was rewritten to, by its identity, so that its other names can link to that.
         self._linkable: dict[str, Rewritten] = {}
 
     def preview(self) -> PurgeResult:
-        """Whatever can be refused is refused here, before anything changes."""
-        top = self._target.snapshot()
-        found = [(location, *there) for location in locations(self._target) for there in self._versions_at(location)]
-        self._versions = [version for *_, versions in found for version in versions]
-        resumed = self._decide(read_catalogue(top))
-        unused, reports, tags, replaced = [], [], [], []
-        for location, snapshot, files, versions in found:
-            holding = self._holding(versions)
+        """Search every version for the samples, and return what the purge would do. The target is not changed.
+
+        Whatever can be refused is refused here. This also works out the purge that `run` records.
+        """
+        main_snapshot = self._target.snapshot()
+        contents_by_location = {}
+        for location in locations(self._target):
+            contents = self._contents_at(location)
+            if contents:
+                contents_by_location[location] = contents
+        self._versions = [version for contents in contents_by_location.values() for version in contents.versions]
+        resumed_keys = self._plan_purges(read_catalogue(main_snapshot))
+        unused_paths = []
+        reports = []
+        tags = []
+        purged_versions = []
+        for location, (snapshot, files, versions) in contents_by_location.items():
+            affected_versions = self._with_purged_samples(versions)
             unused_here = [location.path(path) for file in files for path in unused_volumes(snapshot, file)]
-            unused += unused_here
-            if location.kind == "tag" and (unused_here or holding):
+            unused_paths += unused_here
+            if location.kind == "tag" and (unused_here or affected_versions):
                 tags.append(location.name)
-            for version in holding:
-                require_fit(version, snapshot)
-                replaced.append(PurgedVersion(version.path, version.held, version.info.archive_bytes))
+            for version in affected_versions:
+                require_rewritable(version, snapshot)
+                purged_versions.append(PurgedVersion(version.path, version.purged_keys, version.info.archive_bytes))
                 if version.entry and version.entry.report:
                     reports.append(location.path(report_name(version.file)))
-        old = self._target.old_copies(sorted(self._files))
-        superseded = [f"{one.path} as it is now" for one in replaced] if old.are_kept else []
+        old_copies = self._target.old_copies(sorted(self._files))
+        superseded = [f"{version.path} as it is now" for version in purged_versions] if old_copies.are_kept else []
         return PurgeResult(
             name=self._name,
             target=self._target.address,
             dry_run=True,
             keys=self._request.keys,
-            resumed=resumed,
-            versions=replaced,
+            resumed=resumed_keys,
+            versions=purged_versions,
             releases=tags,
             reports=reports,
-            unused_volumes=unused,
+            unused_volumes=unused_paths,
             work_files=self._work_files().listed(),
-            old_copies=[*old.erasable, *superseded],
-            remaining=old.remaining,
-            out_of_reach=out_of_reach(self._target, top),
+            old_copies=[*old_copies.erasable, *superseded],
+            remaining=old_copies.remaining,
+            out_of_reach=out_of_reach(self._target, main_snapshot),
         )
 
     def run(self) -> PurgeResult:
+        """Record the purge, rewrite each version that holds its samples, delete leftover copies, and mark it finished.
+
+        The locations are gone through again until a round finds nothing, since a publisher may add a version meanwhile.
+        """
         self._target.recover()
         result = self.preview()
-        self._target.commit(self._recording)
+        self._target.commit(self._change_recording)
         for _ in range(_ROUNDS):
             changed = [self._clear(location) for location in locations(self._target)]
             if not any(changed):
@@ -182,67 +215,92 @@ class _Purge:
         files = sorted(self._files)
         self._target.discard_uploads(files)
         remaining = self._work_files().remove()
-        old = self._target.old_copies(files, erase=True)
-        remaining += old.remaining
-        self._target.commit(partial(self._finishing, bool(remaining)))
-        return replace(result, dry_run=False, old_copies=old.erasable, remaining=remaining)
+        old_copies = self._target.old_copies(files, erase=True)
+        remaining += old_copies.remaining
+        self._target.commit(partial(self._change_finishing, bool(remaining)))
+        return replace(result, dry_run=False, old_copies=old_copies.erasable, remaining=remaining)
 
-    def _versions_at(self, location: Location) -> Iterator[tuple[Snapshot, list[str], list[Version]]]:
-        """Nothing, if the tag has gone meanwhile."""
-        if snapshot := location.snapshot(self._target):
-            top = self._target.snapshot()
-            files = files_of(self._name, top, snapshot)
-            self._files.update(files)
-            yield snapshot, files, list(versions_in(location, snapshot, files, read_catalogue(top)))
+    def _contents_at(self, location: Location) -> _LocationContents | None:
+        """Return the dataset's versions at a location, or None if it is a tag that has gone meanwhile.
 
-    def _decide(self, catalogue: Catalogue) -> list[str]:
-        """Work out the new purge, if there is one. Return the keys that belong to an unfinished one instead."""
+        The names of the dataset's root files are also added to `_files`.
+        """
+        snapshot = location.snapshot(self._target)
+        if snapshot is None:
+            return None
+        main_snapshot = self._target.snapshot()
+        files = files_of(self._name, main_snapshot, snapshot)
+        self._files.update(files)
+        versions = list(versions_in(location, snapshot, files, read_catalogue(main_snapshot)))
+        return _LocationContents(snapshot, files, versions)
+
+    def _plan_purges(self, catalogue: Catalogue) -> list[str]:
+        """Load the dataset's recorded purges, and add a new one for the requested keys if they name any sample.
+
+        Return the requested keys that belong to an unfinished purge. That purge is taken up in place of a new one.
+        """
         request = self._request
         self._purges = purges_of(catalogue, self._name)
         if not self._versions and not self._purges:
             raise no_such_archive(self._target, self._name, catalogue)
-        # A build may have given such a key to another sample since.
-        pending = {one for purge in self._purges if purge.is_pending for one in purge.hashes}
-        resumed = [key for key in request.keys if key_hash(key) in pending]
-        keys = [key for key in request.keys if key_hash(key) not in pending]
-        if picked := pick(request.archive, keys, request.within, self._versions, self._purges):
+        # The keys of an unfinished purge are not looked up again: a build may have given them to other samples since.
+        pending_hashes = {digest for purge in self._purges if purge.is_pending for digest in purge.hashes}
+        resumed_keys = [key for key in request.keys if key_hash(key) in pending_hashes]
+        new_keys = [key for key in request.keys if key_hash(key) not in pending_hashes]
+        picked = pick(request.archive, new_keys, request.within, self._versions, self._purges)
+        if picked:
             contents = purged_content(picked, self._versions, request.in_doubt)
-            new = Purge(frozenset(key_hash(sample.key) for sample in picked), contents, samples=0)
-            if new.id not in ids_of(self._purges):
-                self._new = new
-            self._purges.append(new)
-        return resumed
+            purge = Purge(frozenset(key_hash(sample.key) for sample in picked), contents, samples=0)
+            if purge.id not in ids_of(self._purges):
+                self._new_purge = purge
+            self._purges.append(purge)
+        return resumed_keys
 
-    def _holding(self, versions: Sequence[Version]) -> list[Version]:
+    def _with_purged_samples(self, versions: Sequence[Version]) -> list[Version]:
+        """Set each version's `purged_keys`, and return the versions that hold any purged sample.
+
+        The search is cached by the archive's identity, since the same archive may lie in several locations.
+        """
         for version in versions:
-            if version.info.identity not in self._held:
-                self._held[version.info.identity] = purged_keys_in(version.address, self._purges)
-            version.held = self._held[version.info.identity]
-        return [version for version in versions if version.held]
+            if version.info.identity not in self._purged_keys:
+                self._purged_keys[version.info.identity] = purged_keys_in(version.address, self._purges)
+            version.purged_keys = self._purged_keys[version.info.identity]
+        return [version for version in versions if version.purged_keys]
 
     def _work_files(self) -> WorkFiles:
+        """Return the work files of the dataset, and of each manifest that has built one of its versions."""
         builds = (version.entry.build for version in self._versions if version.entry)
         return WorkFiles(self._builds, {self._name, *(build.manifest for build in builds if build)})
 
-    def _recording(self, snapshot: Snapshot) -> Change:
+    def _change_recording(self, snapshot: Snapshot) -> Change:
+        """Return the change that adds the new purge to the catalogue as unfinished.
+
+        It is empty if there is none to add.
+        """
         catalogue = read_catalogue(snapshot)
-        if not self._new or self._new.id in ids_of(purges_of(catalogue, self._name)):
+        if not self._new_purge or self._new_purge.id in ids_of(purges_of(catalogue, self._name)):
             return Change("")
-        samples = max(len(version.held) for version in self._versions)
+        samples = max(len(version.purged_keys) for version in self._versions)
         blank = Erasure(name=self._name, date=now(), samples=samples, hashes={}, finished=False)
-        erasure = sealed_for(blank, self._new, self._sealing_keys(samples))
+        erasure = sealed_for(blank, self._new_purge, self._sealing_keys(samples))
         texts = texts_with(snapshot, {}, erasures=[*catalogue.erasures, erasure])
         return Change(f"Record a purge of {self._name}", texts=texts)
 
     def _sealing_keys(self, samples: int) -> list[Key | None]:
-        """A hash lets anyone test a guess, so it is sealed unless a plain version has shown every sample already."""
-        if any(not version.info.encrypted and len(version.held) == samples for version in self._versions):
+        """Return the encryption keys under which to seal the record of a purge of this many samples.
+
+        A hash lets anyone test a guess, so the record is sealed with each encrypted version's key. If a plain version
+        has shown every sample already, the result is `[None]`, for a record that anyone can read.
+        """
+        if any(not version.info.encrypted and len(version.purged_keys) == samples for version in self._versions):
             return [None]
         return [key_of_version(version) for version in self._versions if version.info.encrypted]
 
-    def _finishing(self, copies_remain: bool, snapshot: Snapshot) -> Change:
+    def _change_finishing(self, copies_remain: bool, snapshot: Snapshot) -> Change:
+        """Return the change that marks the purges that this run carried out as finished, and notes if copies remain."""
+
         def finished(erasure: Erasure) -> Erasure:
-            if erasure.name == self._name and opened(erasure).id in ids_of(self._purges):
+            if erasure.name == self._name and unseal_erasure(erasure).id in ids_of(self._purges):
                 return replace(erasure, finished=True, copies_remain=copies_remain)
             return erasure
 
@@ -252,45 +310,64 @@ class _Purge:
         return Change(f"Finish a purge of {self._name}", texts=texts)
 
     def _clear(self, location: Location) -> bool:
-        """Whether any version there had to be replaced."""
-        for snapshot, files, versions in self._versions_at(location):
-            holding = self._holding(versions)
-            unreported = location == CURRENT and any(lacks_report(snapshot, file) for file in files)
-            if holding or unreported or any(unused_volumes(snapshot, file) for file in files):
-                with location.editing(self._target) as place:
-                    for version in holding:
-                        require_fit(version, snapshot)
-                        self._replace(version, place)
-                    for file in files:
-                        sweep(place, file)
-                        restore_report(place, file)
-            return bool(holding)
-        return False
+        """Rewrite each version at a location that holds purged samples, and return whether there was any.
 
-    def _replace(self, version: Version, place: Writable) -> None:
-        file, location, work = version.file, version.location, self._work / version.info.identity
-        if new := self._linkable.get(version.info.identity) or self._made_earlier(version):
-            link(new, place, file)
+        Unused volumes, which cannot be searched, are removed, and reports that the purge took away are made again.
+        """
+        contents = self._contents_at(location)
+        if contents is None:
+            return False
+        snapshot, files, versions = contents
+        affected_versions = self._with_purged_samples(versions)
+        needs_report = location == CURRENT and any(lacks_report(snapshot, file) for file in files)
+        if affected_versions or needs_report or any(unused_volumes(snapshot, file) for file in files):
+            with location.editing(self._target) as place:
+                for version in affected_versions:
+                    require_rewritable(version, snapshot)
+                    self._replace_version(version, place)
+                for file in files:
+                    remove_unused_volumes(place, file)
+                    restore_report(place, file)
+        return bool(affected_versions)
+
+    def _replace_version(self, version: Version, place: Writable) -> None:
+        """Commit to `place` a copy of the version without its purged samples, and read it back.
+
+        In a folder, an archive that was rewritten already under another name is hard-linked, and not written again.
+        """
+        file = version.file
+        location = version.location
+        work = self._work / version.info.identity
+        rewritten = self._linkable.get(version.info.identity) or self._rewritten_earlier(version)
+        if rewritten:
+            link(rewritten, place, file)
         else:
-            new = rewrite(version, place, work, self._workers, self._on_progress)
-        entry = purged_entry(version.entry, new.entry) if version.entry else new.entry
-        root = Upload(file, new.root, entry.sha256, may_link=True)
+            rewritten = rewrite(version, place, work, self._workers, self._on_progress)
+        entry = purged_entry(version.entry, rewritten.entry) if version.entry else rewritten.entry
+        root = Upload(file, rewritten.root, entry.sha256, may_link=True)
         place.upload(root)
         if location.kind == "tag" and version.entry:
-            # The record comes first: once the tag has changed, a repeated purge could not tell that it was our doing.
+            # The release's record is updated first. Once the tag has changed, a repeated purge could not tell that
+            # the change was our doing.
             self._target.commit(partial(note_in_release, version, entry))
-        after = place.commit(partial(replace_version, version, entry, root))
-        read_back(place, after, file, entry, key_of_version(version))
+        snapshot = place.commit(partial(replace_version, version, entry, root))
+        read_back(place, snapshot, file, entry, key_of_version(version))
         if not self._target.remote:
-            self._linkable[version.info.identity] = Rewritten(Path(after.address(file)), new.entry)
+            self._linkable[version.info.identity] = Rewritten(Path(snapshot.address(file)), rewritten.entry)
         shutil.rmtree(work, ignore_errors=True)
 
-    def _made_earlier(self, version: Version) -> Rewritten | None:
-        """What a killed run made of the same bytes, if it can be linked to."""
+    def _rewritten_earlier(self, version: Version) -> Rewritten | None:
+        """Return another version that a killed run has rewritten from the same bytes, so that it can be hard-linked.
+
+        Return None if there is none, or if the target is not a folder.
+        """
         if self._target.remote or not version.entry:
             return None
         for other in self._versions:
-            has_the_rest = not other.held and other.info.samples == version.info.samples - len(version.held)
-            if has_the_rest and (entry := other.entry) and entry.purged and version.entry.sha256 in entry.purged.was:
+            has_remaining_samples = not other.purged_keys and other.info.samples == version.info.samples - len(
+                version.purged_keys
+            )
+            entry = other.entry
+            if has_remaining_samples and entry and entry.purged and version.entry.sha256 in entry.purged.was:
                 return Rewritten(Path(other.address), entry)
         return None

@@ -16,23 +16,28 @@ from nra_writer.publish.upkeep.versions import (
     no_such_archive,
     untagged_locations,
 )
-from nra_writer.publish.volumes import roots_in, sweep, volumes_in
+from nra_writer.publish.volumes import remove_unused_volumes, roots_in, volumes_in
 
 
 class Removed(Struct):
+    """What removing an archive did, or in a dry run would do."""
+
     target: str
     dry_run: bool
     # Root files and reports, by path.
     removed: list[str]
     volumes: int
-    # The releases that still hold it.
+    # The tags of the releases that still hold the archive.
     kept: list[str]
-    # Whether the Hub's history still holds it.
+    # Whether the Hub's history still holds the archive.
     in_history: bool
 
     def __str__(self) -> str:
-        what = ", ".join([*self.removed, *([counted(self.volumes, "volume")] if self.volumes else [])])
-        lines = [f"{'Would remove' if self.dry_run else 'Removed'} {what} from {self.target}."]
+        items = list(self.removed)
+        if self.volumes:
+            items.append(counted(self.volumes, "volume"))
+        verb = "Would remove" if self.dry_run else "Removed"
+        lines = [f"{verb} {', '.join(items)} from {self.target}."]
         if self.kept:
             lines.append(f"These releases keep their own: {', '.join(self.kept)}. To retire one, delete its tag.")
         if self.in_history:
@@ -41,54 +46,75 @@ class Removed(Struct):
 
 
 def remove_archive(name: str, target: Target, *, dry_run: bool = False) -> Removed:
-    """With its volumes, its report and its kept versions. Safe to repeat after a kill."""
-    files, snapshot = files_named(name), target.snapshot()
+    """Take an archive off the target, with its volumes, its report and its kept versions. Releases keep theirs.
+
+    A bare name stands for the encrypted archive and the plain one. It is safe to repeat after a kill.
+    """
+    files = files_named(name)
+    snapshot = target.snapshot()
     catalogue = check_files(snapshot)
-    ours = [file for file in files if file in catalogue.archives or file not in snapshot.sizes()]
-    removed: list[str] = []
+    # A root file that the catalogue does not list may be someone else's. Where the root file is gone, a killed run may
+    # have left volumes or kept versions.
+    our_files = [file for file in files if file in catalogue.archives or file not in snapshot.sizes()]
+    removed_paths: list[str] = []
     volumes = 0
     for location in untagged_locations(snapshot):
-        if there := location.snapshot(target):
-            listed = catalogue.archives.keys() if location == CURRENT else set[str]()
-            for file in ours:
-                removed += map(location.path, [file] if file in listed else roots_in(there, file))
-            volumes += sum(len(volumes_in(there, file)) for file in ours)
-    removed += _reports(snapshot, ours)
+        location_snapshot = location.snapshot(target)
+        if location_snapshot:
+            for file in our_files:
+                is_listed = location == CURRENT and file in catalogue.archives
+                roots = [file] if is_listed else roots_in(location_snapshot, file)
+                removed_paths += map(location.path, roots)
+            volumes += sum(len(volumes_in(location_snapshot, file)) for file in our_files)
+    removed_paths += _reports(snapshot, our_files)
     tags = target.tags()
-    kept = [one.tag for one in catalogue.releases if one.tag in tags and not one.archives.keys().isdisjoint(files)]
-    if not removed and not volumes:
-        if foreign := [file for file in files if file not in ours]:
+    holding_tags = [
+        release.tag
+        for release in catalogue.releases
+        if release.tag in tags and not release.archives.keys().isdisjoint(files)
+    ]
+    if not removed_paths and not volumes:
+        foreign_files = [file for file in files if file not in our_files]
+        if foreign_files:
             raise PublishError(
-                f"{snapshot.address(foreign[0])} is not in the catalogue, so it may be someone else's. If it is "
+                f"{snapshot.address(foreign_files[0])} is not in the catalogue, so it may be someone else's. If it is "
                 "yours, delete it by hand."
             )
-        if kept:
-            raise PublishError(f"{target.address} has {name} only in releases ({', '.join(kept)}). Delete their tags.")
+        if holding_tags:
+            raise PublishError(
+                f"{target.address} has {name} only in releases ({', '.join(holding_tags)}). Delete their tags."
+            )
         raise no_such_archive(target, name, catalogue)
     if not dry_run:
         target.check_access(create=False)
         for location in untagged_locations(snapshot):
+            decide = _change_unlisting if location == CURRENT else _change_deleting_roots
             with location.editing(target) as place:
-                place.commit(partial(_unlisting if location == CURRENT else _deleting, ours))
-                for file in ours:
-                    sweep(place, file)
-        target.discard_uploads(ours)
-    return Removed(target.address, dry_run, removed, volumes, kept, snapshot.repo is not None)
+                place.commit(partial(decide, our_files))
+                for file in our_files:
+                    remove_unused_volumes(place, file)
+        target.discard_uploads(our_files)
+    return Removed(target.address, dry_run, removed_paths, volumes, holding_tags, snapshot.repo is not None)
 
 
-def _unlisting(files: list[str], snapshot: Snapshot) -> Change:
-    listed = [file for file in files if file in read_catalogue(snapshot).archives]
-    change = _deleting(listed, snapshot)
-    change.removals += _reports(snapshot, listed)
-    change.texts = texts_with(snapshot, dict.fromkeys(listed), kept={file: [] for file in listed}) if listed else {}
+def _change_unlisting(files: list[str], snapshot: Snapshot) -> Change:
+    """Return the change that removes the listed ones of these archives: root files, reports and catalogue entries."""
+    listed_files = [file for file in files if file in read_catalogue(snapshot).archives]
+    change = _change_deleting_roots(listed_files, snapshot)
+    change.removals += _reports(snapshot, listed_files)
+    if listed_files:
+        # An entry of None, and an empty list of kept versions, take the archive out of the catalogue.
+        change.texts = texts_with(snapshot, dict.fromkeys(listed_files), kept={file: [] for file in listed_files})
     return change
 
 
-def _deleting(files: list[str], snapshot: Snapshot) -> Change:
+def _change_deleting_roots(files: list[str], snapshot: Snapshot) -> Change:
+    """Return the change that removes these archives' root files, including those of their kept versions."""
     return Change(f"Remove {', '.join(files)}", removals=[root for file in files for root in roots_in(snapshot, file)])
 
 
 def _reports(snapshot: Snapshot, files: list[str]) -> list[str]:
+    """Return the paths of these archives' reports that exist, and that the catalogue says are ours."""
     entries = read_catalogue(snapshot).archives
     pages = (report_name(file) for file in files if file in entries and entries[file].report)
     return [page for page in pages if page in snapshot.sizes()]

@@ -1,4 +1,4 @@
-"""Every version of a dataset that a target holds."""
+"""Finding every version of a dataset that a target holds."""
 
 from collections.abc import Iterator, Sequence
 
@@ -20,6 +20,8 @@ from nra_writer.publish.volumes import roots_in
 
 
 class Version(Struct):
+    """One root file of a dataset at one location: current, in `previous/`, or under a tag."""
+
     location: Location
     file: str
     address: str
@@ -31,24 +33,29 @@ class Version(Struct):
     # As `Build.conversion`, or None if that is not known.
     conversion: str | None
     # The keys of the purged samples that it has, once it has been searched.
-    held: list[str] = field(default_factory=list)
+    purged_keys: list[str] = field(default_factory=list)
 
     @property
     def path(self) -> str:
         return self.location.path(self.file)
 
     def open(self) -> Archive:
-        return _opened(self.address)
+        return _open_for_purge(self.address)
 
 
 def files_of(name: str, *snapshots: Snapshot) -> list[str]:
-    """The root files that a dataset may have: encrypted, plain, and those of its trials."""
+    """Return the root file names that a dataset may have: encrypted, plain, and the trials that the catalogues list."""
     entries = (listed for snapshot in snapshots for listed in read_catalogue(snapshot).archives.items())
     return sorted({*files_named(name), *(file for file, entry in entries if dataset_of(file, entry) == name)})
 
 
-def versions_in(location: Location, snapshot: Snapshot, files: Sequence[str], top: Catalogue) -> Iterator[Version]:
-    """`top` is the target's own catalogue, which has the record of the versions in `previous/`."""
+def versions_in(
+    location: Location, snapshot: Snapshot, files: Sequence[str], main_catalogue: Catalogue
+) -> Iterator[Version]:
+    """Open each version of the root `files` at a location, kept versions included, and yield what is known of it.
+
+    `main_catalogue` is the target's own catalogue, which has the record of the versions in `previous/`.
+    """
     entries = read_catalogue(snapshot).archives
     for file in files:
         if file in entries and file not in snapshot.sizes():
@@ -57,25 +64,30 @@ def versions_in(location: Location, snapshot: Snapshot, files: Sequence[str], to
                 "with `nra-pipeline remove`. Under a tag, delete the tag."
             )
         for root in roots_in(snapshot, file):
-            address, entry = snapshot.address(root), entries.get(root)
-            with _opened(address) as archive:
+            address = snapshot.address(root)
+            entry = entries.get(root)
+            with _open_for_purge(address) as archive:
                 info = archive.info
                 fields = frozenset(archive.features) - {info.label_field, KEY_FIELD}
-            conversion = (
-                recorded_conversion(entry.build) if entry and entry.build else _kept_conversion(top, root, info)
-            )
+            if entry and entry.build:
+                conversion = recorded_conversion(entry.build)
+            else:
+                conversion = _kept_conversion(main_catalogue, root, info)
             yield Version(location, root, address, entry, info, fields, conversion)
 
 
-def _kept_conversion(top: Catalogue, root: str, info: Info) -> str | None:
+def _kept_conversion(main_catalogue: Catalogue, root: str, info: Info) -> str | None:
+    """Return how a kept version's samples were converted, as the catalogue records it, or None if it does not."""
     file = root_name(root)
-    for kept in top.kept.get(file, []):
-        if kept.identity == info.identity or kept_name(file, kept.identity) == root:
-            return kept.conversion
+    for kept_version in main_catalogue.kept.get(file, []):
+        # A purge changes a kept version's identity and keeps its name, so either may match.
+        if kept_version.identity == info.identity or kept_name(file, kept_version.identity) == root:
+            return kept_version.conversion
     return None
 
 
-def _opened(address: str) -> Archive:
+def _open_for_purge(address: str) -> Archive:
+    """Open an archive. If its encryption key is missing, the error also says why a purge needs that key."""
     try:
         return nra_reader.open(address)
     except EncryptionKeyError as error:

@@ -1,4 +1,4 @@
-"""Which of a sample's values stand for it, so that it is known when its other fields change."""
+"""Choosing which of a sample's values stand for it, so that a purge recognises it when its other fields change."""
 
 import re
 from collections import Counter
@@ -26,7 +26,10 @@ _MOST_WORDS = 10_000
 
 
 def constants_in(version: Version) -> set[bytes]:
-    """The digests of the texts that most of a version's samples have."""
+    """Return the digests of the texts that most of a version's samples share, such as a system prompt.
+
+    It reads only a few samples, evenly spaced. A version with too few samples has no constants.
+    """
     if version.info.samples < _FEWEST_PROBES:
         return set()
     with version.open() as archive:
@@ -38,6 +41,7 @@ def constants_in(version: Version) -> set[bytes]:
 
 
 def is_substantial(part: Part) -> bool:
+    """Return whether a value is enough to identify a sample: it is long, or it is prose of some length."""
     if part.size >= LONG_VALUE:
         return True
     # An address or a path has no spaces, and prose in Chinese or Japanese has none either.
@@ -46,23 +50,31 @@ def is_substantial(part: Part) -> bool:
 
 
 def main_parts(content: Content, constants: Collection[bytes]) -> list[Part]:
-    """The values that together stand for a sample: its files but for masks, or else its texts, or else its arrays."""
+    """Return the values that together stand for a sample: its files, or else its texts, or else its arrays.
+
+    Only substantial values count, and masks count only if there is no other file. `constants` are the digests of texts
+    that most samples share.
+    """
     varying = [part for part in content.values() if part.digest not in constants]
     substantial = [part for part in varying if is_substantial(part)]
-    masks = {name for name in content if is_mask_field(name)}
-    for fields in ({name: part for name, part in content.items() if name not in masks}, content):
-        if files := [part for part in all_parts(fields) if part.kind == "file" and is_substantial(part)]:
+    without_masks = {name: part for name, part in content.items() if not is_mask_field(name)}
+    for fields in (without_masks, content):
+        files = [part for part in all_parts(fields) if part.kind == "file" and is_substantial(part)]
+        if files:
             return files[:_MOST_MAIN_PARTS]
     texts = [part for part in substantial if part.kind == "text"]
-    size = sum(part.size for part in texts)
+    text_bytes = sum(part.size for part in texts)
     # A short title does not stand for a row that is mostly other values.
-    if size >= LONG_VALUE or 2 * size > sum(part.size for part in varying):
+    if text_bytes >= LONG_VALUE or 2 * text_bytes > sum(part.size for part in varying):
         return texts
     return [part for part in substantial if part.kind == "array"]
 
 
 def plain_texts(content: Content, constants: Collection[bytes]) -> list[Part]:
-    """A sample's substantial texts, each once, however its lists and dicts arrange them. A file's sample has none."""
+    """Return a sample's substantial texts, each once, however its lists and dicts arrange them.
+
+    Texts among `constants` are left out. A sample with a substantial file is known by that file, and gives none.
+    """
     if any(part.kind == "file" and is_substantial(part) for part in all_parts(content)):
         return []
     leaves = (leaf for part in content.values() for leaf in part.inner or [part])
@@ -71,44 +83,61 @@ def plain_texts(content: Content, constants: Collection[bytes]) -> list[Part]:
 
 
 def beside_arrays(content: Content) -> list[Part]:
-    """What stands for a sample whose arrays may be computed anew, as embeddings are. A short caption does not."""
-    rest = [part for part in content.values() if part.kind != "array"]
-    distinctive = [part for part in rest if part.size >= DISTINCTIVE_BYTES]
-    is_enough = len(distinctive) > 1 or any(is_substantial(part) and part.size >= 2 * _SHORT_PROSE for part in rest)
-    return distinctive if is_enough and len(rest) < len(content) else []
+    """Return the values other than arrays that identify a sample whose arrays may be computed anew, like embeddings.
+
+    The result is empty if the sample has no array, or if its other values are too little, as a short caption is.
+    """
+    other_parts = [part for part in content.values() if part.kind != "array"]
+    distinctive = [part for part in other_parts if part.size >= DISTINCTIVE_BYTES]
+    is_enough = len(distinctive) > 1 or any(
+        is_substantial(part) and part.size >= 2 * _SHORT_PROSE for part in other_parts
+    )
+    has_arrays = len(other_parts) < len(content)
+    return distinctive if is_enough and has_arrays else []
 
 
 def distinctive_parts(content: Content, main: Collection[Part]) -> list[Part]:
-    """The values that may belong to this sample alone. A sample that has a file is known by that."""
+    """Return the values that are long enough to belong to this sample alone.
+
+    The result is empty if the sample's `main` values include a file, since the sample is known by that.
+    """
     if any(part.kind == "file" for part in main):
         return []
     return [part for part in content.values() if part.size >= DISTINCTIVE_BYTES]
 
 
 def long_lines(main: Collection[Part]) -> list[Part]:
-    """The longest lines of a sample's texts. Another version may have cut its source so that each is a sample."""
+    """Return the longest lines of a sample's main texts.
+
+    Another version may have cut its source so that each line is a sample.
+    """
     lines = {line for part in main for line in lines_of(part) if len(line) >= LONG_VALUE}
     return [part_of_text(line) for line in sorted(lines, key=lambda line: (len(line), line))[-_MOST_LINES:]]
 
 
-def sufficient_choices(own: list[Part], main: Collection[Part]) -> list[tuple[Part, ...]]:
-    """What stands for a sample when one of its main values is edited.
+def sufficient_choices(distinctive: list[Part], main: Collection[Part]) -> list[tuple[Part, ...]]:
+    """Return the sets of values that each still identify a sample when one of its `main` values is edited.
 
-    Any one of several files does. Of several texts, one does together with over half of the sample's `own` values.
+    Any one of several files is enough. Otherwise a set is over half of the sample's largest `distinctive` values, and
+    includes a main value. A sample with a single main value has no such set.
     """
     if len(main) > 1 and all(part.kind == "file" for part in main):
         return [(part,) for part in main]
-    if len(main) < 2 or len(own) < 2:
+    if len(main) < 2 or len(distinctive) < 2:
         return []
-    largest = sorted(own, key=lambda part: part.size)[-_MOST_VALUES_TO_COMBINE:]
-    chosen = combinations([part for part in own if part in largest], len(largest) // 2 + 1)
-    return [parts for parts in chosen if any(part in main for part in parts)]
+    largest = sorted(distinctive, key=lambda part: part.size)[-_MOST_VALUES_TO_COMBINE:]
+    choices = combinations([part for part in distinctive if part in largest], len(largest) // 2 + 1)
+    return [parts for parts in choices if any(part in main for part in parts)]
 
 
 def fewer_fields(
     content: Content, fields: frozenset[str], versions: Iterable[Version], main: Collection[Part]
 ) -> set[frozenset[str]]:
-    """The sets of a sample's `fields` that other versions have, and those that a later one may be left with."""
+    """Return the subsets of a sample's `fields` by which it may have to be recognised when fields are dropped.
+
+    They are the fields that it shares with each other version, and, unless it has just one main value, its fields less
+    any one that is under half of its size. A subset with none or all of the sample's values is left out.
+    """
     subsets = {fields & version.fields for version in versions}
     if len(main) != 1 and len(content) <= _MOST_FIELDS_TO_LEAVE_OUT:
         total = sum(part.size for part in content.values())
@@ -116,12 +145,19 @@ def fewer_fields(
     return {subset for subset in subsets if not subset.isdisjoint(content) and not subset.issuperset(content)}
 
 
-def resemble(one: Content, other: Content) -> bool:
-    """Whether one may be an edit of the other: half of their files, or else of their words, are the same."""
-    first, second = _pieces_of(one), _pieces_of(other)
-    return 2 * len(first & second) >= min(len(first), len(second))
+def resemble(content: Content, other_content: Content) -> bool:
+    """Return whether one sample may be an edit of the other: half of their files, or else words, are the same.
+
+    The half is of the sample that has fewer.
+    """
+    pieces = _pieces_of(content)
+    other_pieces = _pieces_of(other_content)
+    return 2 * len(pieces & other_pieces) >= min(len(pieces), len(other_pieces))
 
 
 def _pieces_of(content: Content) -> set[bytes]:
-    files = {part.digest for part in content.values() if part.kind != "text"}
-    return files or {word for part in content.values() for word in part.text.split()[:_MOST_WORDS]}
+    """Return what `resemble` compares: the digests of a sample's files and arrays, or its words if it has neither."""
+    digests = {part.digest for part in content.values() if part.kind != "text"}
+    if digests:
+        return digests
+    return {word for part in content.values() for word in part.text.split()[:_MOST_WORDS]}

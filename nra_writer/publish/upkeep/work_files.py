@@ -13,17 +13,23 @@ from nra_writer.pipeline.state.work import WorkFolder, locked
 
 
 class WorkFiles:
+    """The files under a work folder that may hold one dataset's samples, and that a purge therefore removes."""
+
     def __init__(self, root: Path, names: Collection[str]) -> None:
-        """`names` are those of the dataset and of the manifests that have built it."""
+        """Look under `root` for the work of `names`: the dataset's name, and those of the manifests that built it."""
         self._root = root
-        self._name = re.compile(rf"({'|'.join(map(re.escape, names))})(-first\d+)?(\.enc)?")
+        self._name_pattern = re.compile(rf"({'|'.join(map(re.escape, names))})(-first\d+)?(\.enc)?")
 
     def listed(self) -> list[str]:
+        """Return the paths of the reports and the builds' folders that `remove` would clear."""
         folders = [str(bucket_of(work.path) or work.path) for _, work in self._builds()]
         return [*map(str, self._reports()), *folders]
 
     def remove(self) -> list[str]:
-        """Return the places that could not be cleared, each with the cause."""
+        """Delete the dataset's reports, and the samples and remarks in its builds' folders.
+
+        Return the places that could not be cleared, each with the cause.
+        """
         remaining = []
         for guard, work in list(self._builds()):
             try:
@@ -41,11 +47,15 @@ class WorkFiles:
         return remaining + [f"{report}: it may not be removed." for report in self._reports()]
 
     def _reports(self) -> list[Path]:
+        """Return the dataset's quality reports at the top of the work folder."""
         reports = self._root.glob("*.report.html")
-        return sorted(path for path in reports if self._name.fullmatch(path.name.removesuffix(".report.html")))
+        return sorted(path for path in reports if self._name_pattern.fullmatch(path.name.removesuffix(".report.html")))
 
     def _builds(self) -> Iterator[tuple[Path, WorkFolder]]:
-        """Each build's folder that holds anything, with the folder whose lock guards it."""
+        """Yield, for each of the dataset's builds that has left anything, the folder to lock and the build's folder.
+
+        The builds of a release or a rebuild lie inside that run's folder, and share its lock.
+        """
         for top in _folders_in(self._root):
             folders = [top]
             if top.name.startswith("release-"):
@@ -53,22 +63,32 @@ class WorkFiles:
             if top.name.startswith("rebuild-"):
                 folders += [folder for tag in _folders_in(top / "rebuilt") for folder in _folders_in(tag)]
             for folder in folders:
-                if self._name.fullmatch(folder.name) and _holds_anything(work := work_at(folder)):
+                if not self._name_pattern.fullmatch(folder.name):
+                    continue
+                work = work_at(folder)
+                if _holds_anything(work):
                     yield top, work
 
 
 def _folders_in(folder: Path) -> list[Path]:
+    """Return a work folder's subfolders, sorted: the local ones, and those in the bucket that mirrors it, if any."""
     names = {path.name for path in folder.glob("*") if path.is_dir()}
-    if address := bucket_of(folder):
+    address = bucket_of(folder)
+    if address:
         names.update(bucket.list_folder(address)[1])
     return [folder / name for name in sorted(names)]
 
 
 def _folders_with_samples(work: WorkFolder) -> list[Path]:
+    """Return the subfolders of a build's work folder in which samples may lie."""
     return [work.downloads, work.parts, work.first_pass, work.volumes, work.path / "compared"]
 
 
 def _holds_anything(work: WorkFolder) -> bool:
+    """Return whether a build's folder has remarks or a subfolder for samples.
+
+    An unreadable folder may, so it counts.
+    """
     try:
         return work.remarks.exists() or not set(_folders_in(work.path)).isdisjoint(_folders_with_samples(work))
     except PermissionError:
