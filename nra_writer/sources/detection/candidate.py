@@ -1,5 +1,6 @@
 """One way to read a source, as a proposer hands it to the checks."""
 
+import re
 from typing import Any
 
 import msgspec
@@ -17,6 +18,8 @@ _MOST_EXCLUDED_BY_NAME = 100
 
 
 class Candidate(Struct):
+    """A proposed reading of a source: its settings, the files that it takes and leaves, and the evidence against it."""
+
     # The user's settings, with nothing left to detect.
     settings: SourceSettings
     # The files that are samples, or that hold them.
@@ -25,63 +28,108 @@ class Candidate(Struct):
     left_out: dict[str, list[SourceFile]] = {}
     # The structure that this reading leaves unexplained, or what it only guesses, each in a sentence.
     doubts: list[str] = []
-    # The name of a well-known layout.
-    layout: str = ""
+    # The name of a well-known dataset layout, such as COCO.
+    layout_name: str = ""
 
-    def doubted(self, doubt: str) -> "Candidate":
+    @property
+    def is_annotated(self) -> bool:
+        """Tell whether the reading gives its samples the rows of a table, or more than one file each."""
+        files = self.settings.files
+        return bool(self.settings.join) or (isinstance(files, dict) and len(files) > 1)
+
+    def with_doubt(self, doubt: str) -> "Candidate":
+        """Return a copy with one more piece of evidence against it. An empty `doubt` changes nothing."""
         return replace(self, doubts=[*self.doubts, doubt]) if doubt else self
 
     def with_settings(self, **changes: Any) -> "Candidate":
         return replace(self, settings=replace(self.settings, **changes))
 
+    def with_left_out(self, rule: str, files: list[SourceFile]) -> "Candidate":
+        """Return a copy in which these files, and no others, are left out under `rule`."""
+        return replace(self, left_out={**self.left_out, rule: files})
+
     def files_in(self, found: SourceFiles) -> SourceFiles:
-        """Return what the reader is given."""
+        """Return a copy of the source's files for the reader, without those that this reading leaves out."""
         taken = found.copy()
         for rule, files in self.left_out.items():
             taken.leave_out(files, rule)
         return taken
 
     def as_manifest(self) -> dict[str, Any]:
-        """Return the `source` section that reads the source in this way, without its defaults."""
+        """Return the `source` section that reads the source in this way, without its defaults.
+
+        A file that is left out, although the patterns would match it, is added to `exclude`.
+        """
         settings = self.settings
         if settings.files:
             patterns = FilePatterns(settings.files)
-            matching = [file for files in self.left_out.values() for file in files if patterns.match(file.name)]
-            globs = [*(settings.exclude or ()), *_globs_for(matching, self.samples)]
+            to_exclude = []
+            for files in self.left_out.values():
+                to_exclude += [file for file in files if patterns.match(file.name)]
+            globs = [*(settings.exclude or ()), *_exclude_globs(to_exclude, self.samples)]
             settings = replace(settings, exclude=globs or None)
         return without_defaults(settings)
 
 
-def _globs_for(files: list[SourceFile], samples: list[SourceFile]) -> list[str]:
-    def family_of(file: SourceFile) -> str:
-        folder, slash, base = file.name.rpartition("/")
-        return f"/{glob_for(folder)}{slash}*.{glob_for(base.rpartition('.')[2])}" if "." in base else ""
+def _exclude_globs(files: list[SourceFile], samples: list[SourceFile]) -> list[str]:
+    """Return globs for `source.exclude` that match `files` and none of the `samples`.
 
-    by_name = [f"/{glob_for(file.name)}" for file in files]
+    A few files are each named. Many are covered by globs such as `/plots/*.png`, where no sample matches that too.
+    """
     if len(files) <= _MOST_EXCLUDED_BY_NAME:
-        return by_name
-    shared = {"", *map(family_of, samples)}
-    globs = (name if family_of(file) in shared else family_of(file) for file, name in zip(files, by_name, strict=True))
+        return [f"/{glob_for(file.name)}" for file in files]
+    globs_with_samples = set(map(_family_glob, samples))
+    globs = []
+    for file in files:
+        glob = _family_glob(file)
+        if not glob or glob in globs_with_samples:
+            glob = f"/{glob_for(file.name)}"
+        globs.append(glob)
     return list(dict.fromkeys(globs))
 
 
+def _family_glob(file: SourceFile) -> str:
+    """Return the glob for all files of this file's folder and extension, or "" if it has no extension."""
+    folder, slash, base = file.name.rpartition("/")
+    if "." not in base:
+        return ""
+    extension = base.rpartition(".")[2]
+    return f"/{glob_for(folder)}{slash}*.{glob_for(extension)}"
+
+
 def without_defaults(settings: Struct) -> dict[str, Any]:
+    """Return settings as the nested dicts of a manifest, with only the keys that differ from their defaults."""
     section = {}
     for field in msgspec.structs.fields(settings):
         value = getattr(settings, field.name)
-        if value == field.default:
-            continue
-        if isinstance(value, list):
-            value = [without_defaults(item) if isinstance(item, Struct) else item for item in value]
-        section[field.encode_name] = without_defaults(value) if isinstance(value, Struct) else value
+        if value != field.default:
+            section[field.encode_name] = _as_plain_value(value)
     return section
 
 
-def one_or_all(patterns: list[str]) -> str | list[str]:
-    distinct = list(dict.fromkeys(patterns))
+def _as_plain_value(value: Any) -> Any:
+    """Return a setting's value with each Struct in it turned into a dict without its defaults."""
+    if isinstance(value, Struct):
+        return without_defaults(value)
+    if isinstance(value, list):
+        return [_as_plain_value(item) for item in value]
+    return value
+
+
+def one_or_list(values: list[str]) -> str | list[str]:
+    """Return the values without repeats, as a manifest writes them: a single one bare, and several as a list."""
+    distinct = list(dict.fromkeys(values))
     return distinct[0] if len(distinct) == 1 else distinct
 
 
-def choice_of(text: str) -> str:
-    """Return a glob for this text that may stand inside a part's braces."""
-    return "".join("?" if character in "{},*?[]" else character for character in text)
+def glob_inside_braces(text: str) -> str:
+    """Return a glob for this text that may stand inside a pattern's braces, as `cat` does in `{label:cat,dog}`.
+
+    Each character that has a meaning there is replaced by the wildcard `?`.
+    """
+    return re.sub(r"[{},*?\[\]]", "?", text)
+
+
+def numbered_columns(count: int) -> list[str]:
+    """Return made-up names for the columns of a table that has none: `column_1`, `column_2` and so on."""
+    return [f"column_{number}" for number in range(1, count + 1)]

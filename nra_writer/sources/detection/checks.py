@@ -1,4 +1,4 @@
-"""The checks that every candidate reading goes through. Each gives its evidence against the reading, or nothing."""
+"""The checks that every candidate reading goes through. Each returns a sentence of evidence against it, or ""."""
 
 import re
 from collections import Counter
@@ -11,8 +11,8 @@ from nra_writer.formats import MEDIA_FIELDS, TABLE_EXTENSIONS, field_of, inner_e
 from nra_writer.sources.arrays.formats import array_format
 from nra_writer.sources.detection.candidate import UNCLAIMED, Candidate
 from nra_writer.sources.detection.joins import could_be_joined
-from nra_writer.sources.detection.survey import MOST_FIGURES, MOST_STRAYS, Survey, spread, stem_of
-from nra_writer.sources.detection.words import base_of, is_side_name, seems_to_describe
+from nra_writer.sources.detection.survey import MOST_FIGURES, MOST_STRAYS, Survey, evenly_spaced, stem_of, total_size
+from nra_writer.sources.detection.words import base_name, folder_of, is_reference_file, seems_to_describe_samples
 from nra_writer.sources.discovery.splits import splits_of_files
 from nra_writer.sources.files import SourceFile
 from nra_writer.sources.text.lines import head_of
@@ -21,131 +21,178 @@ from nra_writer.sources.text.lines import head_of
 _OPAQUE_EXTENSIONS = frozenset({"mat", "pkl", "pickle", "p", "npy", "npz", "h5", "hdf5", "xls", "xlsx", "ods", "db"})
 _NAME_OF_LABELS = re.compile("label|annot|truth|split|setid|list|meta", re.IGNORECASE)
 _FORMATS_OF_RECORDS = (*TABLE_EXTENSIONS, "json", "xml", *_OPAQUE_EXTENSIONS)
-_CONTAINERS = frozenset({"zip", "tar", "7z", "rar"})
+_CONTAINER_EXTENSIONS = frozenset({"zip", "tar", "7z", "rar"})
 
 
 def evidence_against(candidate: Candidate, survey: Survey) -> list[str]:
-    """Return why a reading does not account for all of the source. What the user has stated is not questioned."""
+    """Return a candidate's own doubts, and after them why it does not account for all of the source.
+
+    What the user has stated is not questioned.
+    """
     settings = survey.settings
     if settings.unit == "file" or settings.files:
         return candidate.doubts
-    found = [_leaves_out_too_much(candidate, survey)]
+    evidence = [_check_amount_left_out(candidate, survey)]
     if candidate.settings.kind == "folder" and settings.join is None:
-        found += [_leaves_a_description_unjoined(candidate, survey), _stores_a_table_whole(candidate, survey)]
-    return [*candidate.doubts, *filter(None, found)]
+        evidence.append(_check_unjoined_descriptions(candidate, survey))
+        evidence.append(_check_unread_tables(candidate, survey))
+    return [*candidate.doubts, *filter(None, evidence)]
 
 
-def _leaves_out_too_much(candidate: Candidate, survey: Survey) -> str:
-    """A guess never leaves out more than it keeps."""
-    left, kept = candidate.left_out.get(UNCLAIMED, []), candidate.samples
+def _check_amount_left_out(candidate: Candidate, survey: Survey) -> str:
+    """Return evidence if a reading leaves out too many files, or too much, with no rule to explain it, and else ""."""
+    unclaimed = candidate.left_out.get(UNCLAIMED, [])
+    samples = candidate.samples
+    reads_folder = candidate.settings.kind == "folder"
     is_stated = survey.settings.kind or survey.found.kind or survey.settings.join is not None
-    if not left or (is_stated and candidate.settings.kind != "folder"):
+    if not unclaimed or (is_stated and not reads_folder):
         return ""
-    evidence = f"it leaves out {counted(len(left), 'file')}, such as {max(left, key=lambda file: file.size).name}"
-    media = [file for file in left if field_of(file.name) in MEDIA_FIELDS]
-    if len(media) > MOST_FIGURES or len(left) > max(MOST_STRAYS, len(kept) // 10):
+    largest = max(unclaimed, key=lambda file: file.size)
+    evidence = f"it leaves out {counted(len(unclaimed), 'file')}, such as {largest.name}"
+    media = [file for file in unclaimed if field_of(file.name) in MEDIA_FIELDS]
+    if len(media) > MOST_FIGURES or len(unclaimed) > max(MOST_STRAYS, len(samples) // 10):
         return evidence
-    others = [file for file in left if not is_side_name(file.name) and field_of(file.name) not in MEDIA_FIELDS]
-    if candidate.settings.kind == "folder":
-        records = [file for file in others if inner_extension(file.name) in _FORMATS_OF_RECORDS]
-        are_documents = field_of(kept[0].name) not in MEDIA_FIELDS if kept else False
-        if are_documents and sum(file.size for file in records) > sum(file.size for file in kept):
-            return evidence
-        # About as many files of one sort as there are samples are most likely their annotations.
-        sorts = Counter((file.name.rpartition("/")[0], inner_extension(file.name)) for file in others)
-        is_one_each = max(sorts.values(), default=0) >= max(4, 0.8 * len(kept))
-        return evidence if is_one_each or len(others) + len(media) > len(kept) + 2 else ""
-    formats = {array_format(file.name) or inner_extension(file.name) for file in kept}
-    alike = [file for file in others if (array_format(file.name) or inner_extension(file.name)) in formats]
-    if 4 * sum(file.size for file in alike) > sum(file.size for file in kept):
-        return evidence
-    splits = splits_of_files([file.name for file in [*others, *kept]])
-    stems = {split_extension(file.name)[0] for file in kept}
-    # A split in a format of its own would be lost. One that has a namesake among the samples is a copy.
-    if any(splits[file.name] and split_extension(file.name)[0] not in stems for file in others):
-        return evidence
-    is_larger = sum(file.size for file in others) > sum(file.size for file in kept)
-    return evidence if is_larger and len(others) > len(kept) + 2 else ""
+    others = [
+        file for file in unclaimed if not is_reference_file(file.name) and field_of(file.name) not in MEDIA_FIELDS
+    ]
+    if reads_folder:
+        is_too_much = _look_like_data_beside_files(others, samples) or len(others) + len(media) > len(samples) + 2
+    else:
+        is_too_much = _look_like_data_beside_rows(others, samples)
+    return evidence if is_too_much else ""
 
 
-def _leaves_a_description_unjoined(candidate: Candidate, survey: Survey) -> str:
-    left = spread(candidate.left_out.get(UNCLAIMED, []), MOST_STRAYS)
-    names = _telling_names(candidate.samples) if any(could_be_joined(file.name) for file in left) else set()
-    for file in left:
+def _look_like_data_beside_files(left_out: list[SourceFile], samples: list[SourceFile]) -> bool:
+    """Tell whether the files that a reading of loose files leaves out seem to be the real data, or its annotations."""
+    record_files = [file for file in left_out if inner_extension(file.name) in _FORMATS_OF_RECORDS]
+    samples_are_documents = bool(samples) and field_of(samples[0].name) not in MEDIA_FIELDS
+    if samples_are_documents and total_size(record_files) > total_size(samples):
+        return True
+    # About as many files of one folder and format as there are samples are most likely their annotations.
+    family_sizes = Counter((folder_of(file.name), inner_extension(file.name)) for file in left_out)
+    return max(family_sizes.values(), default=0) >= max(4, 0.8 * len(samples))
+
+
+def _look_like_data_beside_rows(left_out: list[SourceFile], row_files: list[SourceFile]) -> bool:
+    """Tell whether the files that a reading of rows leaves out seem to be more of the data.
+
+    They seem so if they are sizeable and of the same format, are a split, or are both more numerous and larger.
+    """
+    formats = set(map(_format_of, row_files))
+    same_format = [file for file in left_out if _format_of(file) in formats]
+    if 4 * total_size(same_format) > total_size(row_files):
+        return True
+    splits = splits_of_files([file.name for file in [*left_out, *row_files]])
+    stems = {split_extension(file.name)[0] for file in row_files}
+    # A split in a format of its own would be lost. But `train.json` beside the `train.csv` that is read is a copy.
+    if any(splits[file.name] and split_extension(file.name)[0] not in stems for file in left_out):
+        return True
+    return total_size(left_out) > total_size(row_files) and len(left_out) > len(row_files) + 2
+
+
+def _format_of(file: SourceFile) -> str:
+    return array_format(file.name) or inner_extension(file.name)
+
+
+def _check_unjoined_descriptions(candidate: Candidate, survey: Survey) -> str:
+    """Return evidence if a file that the reading leaves out seems to hold the samples' labels, and else ""."""
+    unclaimed = evenly_spaced(candidate.left_out.get(UNCLAIMED, []), MOST_STRAYS)
+    sample_names: set[str] = set()
+    if any(could_be_joined(file.name) for file in unclaimed):
+        sample_names = _distinctive_names(candidate.samples)
+    for file in unclaimed:
         if could_be_joined(file.name):
-            evidence = _of_a_text(file, names, candidate, survey)
+            evidence = _check_left_out_text(file, sample_names, candidate, survey)
         else:
-            evidence = _of_another_format(file, candidate)
+            evidence = _check_left_out_binary(file, candidate)
         if evidence:
             return evidence
     return ""
 
 
-def _telling_names(samples: list[SourceFile]) -> set[str]:
-    """Return the samples' names, and those of their stems that would not occur in a text by chance."""
+def _distinctive_names(samples: list[SourceFile]) -> set[str]:
+    """Return the samples' file names, and those of their stems that would not occur in a text by chance."""
     stems = {stem for stem in map(stem_of, samples) if len(stem) > 2 and not stem.isdecimal()}
-    return stems | {base_of(file.name) for file in samples}
+    return stems | {base_name(file.name) for file in samples}
 
 
-def _of_another_format(file: SourceFile, candidate: Candidate) -> str:
+def _check_left_out_binary(file: SourceFile, candidate: Candidate) -> str:
+    """Return evidence if a left-out file is a large unopened zip or tar, or is like `labels.mat`, and else ""."""
     extension = inner_extension(file.name)
-    if extension in _CONTAINERS and not file.member and file.size > 2 * sum(one.size for one in candidate.samples):
+    is_container = extension in _CONTAINER_EXTENSIONS and not file.member
+    if is_container and file.size > 2 * total_size(candidate.samples):
         return f"it leaves out {file.name}, which is larger than all of the samples"
     if extension in _OPAQUE_EXTENSIONS and _NAME_OF_LABELS.search(file.name):
         return f"{file.name} seems to describe the samples, and its format is not joined"
     return ""
 
 
-def _of_a_text(file: SourceFile, names: set[str], candidate: Candidate, survey: Survey) -> str:
+def _check_left_out_text(file: SourceFile, sample_names: set[str], candidate: Candidate, survey: Survey) -> str:
+    """Return evidence if a left-out table or list names the samples, or is named as if it described them, else ""."""
     settings = candidate.settings
-    if not file.size and not file.remote and not settings.join and seems_to_describe(file.name):
+    is_empty = not file.size and not file.remote
+    if is_empty and not settings.join and seems_to_describe_samples(file.name):
         return f"{file.name} seems meant to describe the samples, and is empty"
-    head = _text_of(file, survey)
+    head = _head_text(file, survey)
     if not re.search(r"\w", head):
         return ""
-    # A list of bare names or paths says nothing of them.
-    rows = [re.findall(r"[\w.-]+", line) for line in head.splitlines() if re.search(r"\S[\s,;|:]+\S", line)]
-    named = {cell for row in rows for cell in row if cell in names}
-    if len(named) >= min(max(len(candidate.samples) // 2, 1), 20):
+
+    mentioned: set[str] = set()
+    for line in head.splitlines():
+        # A line with only a name or a path says nothing about that sample.
+        if re.search(r"\S[\s,;|:]+\S", line):
+            mentioned |= sample_names.intersection(re.findall(r"[\w.-]+", line))
+    half_of_samples = max(len(candidate.samples) // 2, 1)
+    if len(mentioned) >= min(half_of_samples, 20):
         return f"{file.name} names the samples, and is not joined"
-    is_described = settings.join or (isinstance(settings.files, dict) and len(settings.files) > 1)
-    if is_described or is_side_name(file.name) or not seems_to_describe(file.name):
+
+    if candidate.is_annotated or is_reference_file(file.name) or not seems_to_describe_samples(file.name):
         return ""
-    if inner_extension(file.name) in (*TABLE_EXTENSIONS, "json", "xml") or _has_a_line_for_each(
-        head, candidate.samples
-    ):
+    is_table = inner_extension(file.name) in (*TABLE_EXTENSIONS, "json", "xml")
+    if is_table or _has_a_line_for_each(head, candidate.samples):
         return f"{file.name} seems to describe the samples, but none of its columns names them"
     return ""
 
 
-def _has_a_line_for_each(head: str, samples: list[SourceFile]) -> bool:
-    """Line N of such a list is likely the label of file N, which only the order of the names would tell."""
-    counts = Counter(file.name.rpartition("/")[0] for file in samples)
-    lines = len(head.strip().splitlines())
-    is_one_for_each_class = lines == len({folder.rpartition("/")[2] for folder in counts})
-    return not is_one_for_each_class and lines > 2 and lines in (len(samples), *counts.values())
+def _has_a_line_for_each(text: str, samples: list[SourceFile]) -> bool:
+    """Tell whether a text has as many lines as there are samples, in all or in one folder.
+
+    Line N of such a list is likely the label of file N. A list with a line for each class folder does not count.
+    """
+    samples_by_folder = Counter(file.name.rpartition("/")[0] for file in samples)
+    line_count = len(text.strip().splitlines())
+    class_count = len({base_name(folder) for folder in samples_by_folder})
+    if line_count <= 2 or line_count == class_count:
+        return False
+    return line_count in (len(samples), *samples_by_folder.values())
 
 
-def _stores_a_table_whole(candidate: Candidate, survey: Survey) -> str:
-    """No record hides in a file: a table is neither one sample, nor left out beside a few other files."""
+def _check_unread_tables(candidate: Candidate, survey: Survey) -> str:
+    """Return evidence if a reading of loose files would hide the rows of a table, and else "".
+
+    It hides them if it stores tables whole as its samples, or leaves out a table that seems to be the real data.
+    """
     if survey.settings.kind or survey.found.kind:
         return ""
-    left = [file for file in candidate.left_out.get(UNCLAIMED, ()) if inner_extension(file.name) in TABLE_EXTENSIONS]
-    if left and field_of(candidate.samples[0].name) not in MEDIA_FIELDS:
-        splits = splits_of_files([file.name for file in left])
-        if split_table := next((name for name, split in splits.items() if split), None):
-            return f"it leaves out the table {split_table}, which is a split"
-        largest = max(left, key=lambda file: file.size)
-        if largest.size >= sum(file.size for file in candidate.samples):
+    samples = candidate.samples
+    unclaimed = candidate.left_out.get(UNCLAIMED, [])
+    left_out_tables = [file for file in unclaimed if inner_extension(file.name) in TABLE_EXTENSIONS]
+    if left_out_tables and field_of(samples[0].name) not in MEDIA_FIELDS:
+        for name, split in splits_of_files([file.name for file in left_out_tables]).items():
+            if split:
+                return f"it leaves out the table {name}, which is a split"
+        largest = max(left_out_tables, key=lambda file: file.size)
+        if largest.size >= total_size(samples):
             return f"it leaves out the table {largest.name}, which is larger than all of the samples"
-    if len(candidate.samples) <= MOST_STRAYS * 100:
-        tables = [file for file in candidate.samples if inner_extension(file.name) in TABLE_EXTENSIONS]
-        if 2 * len(tables) > len(candidate.samples):
-            return f"it stores {tables[0].name} whole, although it is a table"
+    if len(samples) <= MOST_STRAYS * 100:
+        stored_tables = [file for file in samples if inner_extension(file.name) in TABLE_EXTENSIONS]
+        if 2 * len(stored_tables) > len(samples):
+            return f"it stores {stored_tables[0].name} whole, although it is a table"
     return ""
 
 
-def _text_of(file: SourceFile, survey: Survey) -> str:
+def _head_text(file: SourceFile, survey: Survey) -> str:
+    """Return the start of a file as text, or "" if it cannot be read."""
     with suppress(OSError, SourceError):
         return decode_text(head_of(file), survey.settings.encoding or "utf-8", "replace")
     return ""

@@ -1,9 +1,8 @@
-"""Well-known layouts, whose files say which tables describe the samples and what their columns are."""
+"""Well-known dataset layouts, whose files say which tables describe the samples and what their columns are."""
 
 import posixpath
 import re
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from typing import Any
 
 from msgspec import Struct
@@ -12,7 +11,7 @@ from nra_reader.errors import NraError, SourceError
 from nra_reader.limits import MAX_YAML_BYTES
 from nra_reader.text import decode_text
 from nra_writer.manifest.source import WHITESPACE, JoinSettings
-from nra_writer.sources.detection.survey import Survey, files_of, spread
+from nra_writer.sources.detection.survey import Survey, evenly_spaced, files_of
 from nra_writer.sources.files import SourceFile
 from nra_writer.sources.folder.join import rows_of
 from nra_writer.sources.table.json_rows import outline
@@ -20,10 +19,12 @@ from nra_writer.sources.text.lines import TextFile, head_of
 
 _MOST_CLASSES = 1_000_000
 _MOST_LOOKED_AT = 100
+# A line of YOLO's labels is a class's number and at least four coordinates.
+_YOLO_LINE = re.compile(r"\s*\d+( +[\d.e-]+){4,}\s*$", re.MULTILINE)
 
 
 class Convention(Struct):
-    """What a well-known layout says of a source."""
+    """What a well-known dataset layout, such as COCO, says of a source."""
 
     name: str = ""
     joins: list[JoinSettings] = []
@@ -33,176 +34,238 @@ class Convention(Struct):
     # The split of each of these folders' names.
     splits: dict[str, str] = {}
     # The layout's files that say nothing more of the samples.
-    spare: list[SourceFile] = []
+    unneeded: list[SourceFile] = []
 
 
 class _Source:
-    """What a layout may look at: the names of the source's folders, and its files that are no media."""
+    """What a source's layout is recognized by: the names of its folders, and its files that are no media."""
 
     def __init__(self, survey: Survey) -> None:
         self.settings = survey.settings
-        self.folders = {name for family in survey.families for name in family.folder.split("/")}
+        self.folder_names = {name for family in survey.families for name in family.folder.split("/")}
         self._families = [family for family in survey.families if not family.media]
         self._strays = [file for files in survey.strays.values() for file in files]
 
-    def named(self, pattern: str, *extensions: str) -> list[SourceFile]:
+    def find(self, pattern: str, *extensions: str) -> list[SourceFile]:
+        """Return the files, in any folder and strays included, whose paths end in a match of a regular expression.
+
+        `extensions` are those that a match can have. They save a look at the other families.
+        """
         matches = re.compile(f"(.*/)?(?:{pattern})", re.IGNORECASE).fullmatch
         files = files_of(family for family in self._families if family.extension in extensions)
         return [file for file in [*files, *self._strays] if matches(file.name)]
 
     def head(self, file: SourceFile) -> str:
+        """Return the start of a file as text, with any bytes that cannot be decoded replaced."""
         return decode_text(head_of(file), self.settings.encoding or "utf-8", "replace")
 
 
 def convention_of(survey: Survey) -> Convention:
+    """Return what all the well-known layouts that a source follows say of it, merged into one."""
     source = _Source(survey)
-    found = [one for describe in _LAYOUTS if (one := describe(source))]
-    return Convention(
-        " and ".join(one.name for one in found),
-        [join for one in found for join in one.joins],
-        {folder: field for one in found for folder, field in one.fields.items()},
-        {field: names for one in found for field, names in one.class_names.items()},
-        {folder: split for one in found for folder, split in one.splits.items()},
-        [file for one in found for file in one.spare],
-    )
+    merged = Convention()
+    names = []
+    for recognize in _LAYOUTS:
+        convention = recognize(source)
+        if convention:
+            names.append(convention.name)
+            merged.joins += convention.joins
+            merged.fields |= convention.fields
+            merged.class_names |= convention.class_names
+            merged.splits |= convention.splits
+            merged.unneeded += convention.unneeded
+    merged.name = " and ".join(names)
+    return merged
 
 
 def _coco(source: _Source) -> Convention | None:
-    files = source.named(r".*\.json", "json")
+    """Return the joins of a source's COCO files, or None if it has none.
+
+    Each kind of file, such as `instances` or `captions`, has one join for its `images`, and one for its `annotations`,
+    which find their images by id.
+    """
+    files = source.find(r".*\.json", "json")
     if len(files) > _MOST_LOOKED_AT:
         files = [file for file in files if re.search("coco|instances|annot", posixpath.basename(file.name), re.I)]
-    keys = {file.name: own for file in files[:_MOST_LOOKED_AT] if (own := _keys_of_coco(source, file))}
-    kinds: dict[str, list[SourceFile]] = {}
+    sections = {file.name: _coco_sections(source, file) for file in files[:_MOST_LOOKED_AT]}
+    files_by_kind: dict[str, list[SourceFile]] = {}
     for file in files:
-        if file.name in keys:
+        if sections.get(file.name):
             prefix = re.match(r"instances|captions|person_keypoints|panoptic|stuff", posixpath.basename(file.name))
-            kinds.setdefault(prefix[0] if prefix else "", []).append(file)
+            kind = prefix[0] if prefix else ""
+            files_by_kind.setdefault(kind, []).append(file)
     joins = []
-    for kind, tables in kinds.items():
+    for kind, tables in files_by_kind.items():
         joins.append(JoinSettings([file.name for file in tables], column="file_name", records="images"))
-        if annotated := [file.name for file in tables if "annotations" in keys[file.name]]:
-            classes = _categories(source, [file for file in tables if "categories" in keys[file.name]])
-            names = _by_number(list(classes), tables[0])
-            field = "annotations" if kind in ("", "instances") or len(kinds) == 1 else kind
+        annotated = [file.name for file in tables if "annotations" in sections[file.name]]
+        if annotated:
+            classes = _coco_categories(source, [file for file in tables if "categories" in sections[file.name]])
+            names = _names_by_number(classes, tables[0])
+            field = "annotations" if kind in ("", "instances") or len(files_by_kind) == 1 else kind
             joins.append(
                 JoinSettings(annotated, column="image_id", to="id", field=field, records="annotations", names=names)
             )
     return Convention("COCO", joins) if joins else None
 
 
-def _keys_of_coco(source: _Source, file: SourceFile) -> set[str]:
+def _coco_sections(source: _Source, file: SourceFile) -> set[str]:
+    """Return the keys under which a COCO file has lists, such as `images`. For any other JSON, return an empty set."""
     if not re.search(r'(?s)\A\s*\{.*"(images|annotations|categories|licenses)"\s*:\s*\[', source.head(file)):
         return set()
-    keys = set(outline(file, TextFile(file, None, source.settings.encoding)).records)
-    if "images" not in keys:
+    sections = set(outline(file, TextFile(file, None, source.settings.encoding)).records)
+    if "images" not in sections:
         return set()
-    first = next(rows_of(file, JoinSettings(file.name, records="images"), source.settings), None)
-    return keys if isinstance(first, dict) and {"id", "file_name"} <= first.keys() else set()
+    first_image = next(rows_of(file, JoinSettings(file.name, records="images"), source.settings), None)
+    is_coco = isinstance(first_image, dict) and {"id", "file_name"} <= first_image.keys()
+    return sections if is_coco else set()
 
 
-def _categories(source: _Source, files: list[SourceFile]) -> Iterator[tuple[Any, Any]]:
+def _coco_categories(source: _Source, files: list[SourceFile]) -> list[tuple[Any, Any]]:
+    """Return the id and the name of every category in these COCO files."""
+    categories = []
     for file in files:
         for row in rows_of(file, JoinSettings(file.name, records="categories"), source.settings):
             if isinstance(row, dict):
-                yield row.get("id"), row.get("name")
+                categories.append((row.get("id"), row.get("name")))
+    return categories
 
 
 def _yolo(source: _Source) -> Convention | None:
-    texts = source.named(r"labels/.*\.txt", "txt") if "labels" in source.folders else []
-    if not any(re.match(r"\s*\d+( +[\d.e-]+){4,}\s*$", source.head(file), re.MULTILINE) for file in spread(texts, 20)):
+    """Return the class names and splits of a source with YOLO's boxes in `labels/*.txt`, or None if it has none.
+
+    The names come from a YAML file such as data.yaml, or else from a list such as classes.txt.
+    """
+    if "labels" not in source.folder_names:
         return None
-    lists = source.named(r"classes\.txt|[^/]*\.names", "txt", "names")
-    spare = [*lists, *source.named(r"[^/]*\.(cache|data)", "cache", "data")]
-    convention = Convention("YOLO", fields={"labels": "labels"}, spare=spare)
-    names = [line.strip() for line in source.head(lists[0]).splitlines() if line.strip()] if lists else None
+    label_files = source.find(r"labels/.*\.txt", "txt")
+    if not any(_YOLO_LINE.match(source.head(file)) for file in evenly_spaced(label_files, 20)):
+        return None
+    class_lists = source.find(r"classes\.txt|[^/]*\.names", "txt", "names")
+    unneeded = [*class_lists, *source.find(r"[^/]*\.(cache|data)", "cache", "data")]
+    convention = Convention("YOLO", fields={"labels": "labels"}, unneeded=unneeded)
+    names = None
+    if class_lists:
+        names = [line.strip() for line in source.head(class_lists[0]).splitlines() if line.strip()]
     for file, document in _yaml_documents(source):
-        stated = document.get("names")
-        if isinstance(stated, dict | list):
-            names = _by_number(list(stated.items() if isinstance(stated, dict) else enumerate(stated)), file)
-            convention.splits = _yolo_splits(document, source.folders)
+        classes = document.get("names")
+        if isinstance(classes, list):
+            classes = dict(enumerate(classes))
+        if isinstance(classes, dict):
+            names = _names_by_number(list(classes.items()), file)
+            convention.splits = _yolo_splits(document, source.folder_names)
             break
-    convention.class_names = {"labels": names} if names else {}
+    if names:
+        convention.class_names = {"labels": names}
     return convention
 
 
 def _yaml_documents(source: _Source) -> Iterator[tuple[SourceFile, dict[str, Any]]]:
+    """Yield the first few YAML files of a source with their contents, without malformed ones other than data.yaml."""
     from nra_writer.manifest.document import parse_document
 
-    for file in source.named(r"[^/]*\.ya?ml", "yaml", "yml")[:10]:
-        # Another YAML file may be anything, but without this one the classes would lose their names.
-        passing = () if posixpath.basename(file.name).lower().startswith("data") else (NraError,)
-        with suppress(*passing), file.open() as opened:
-            yield file, parse_document(opened.read(MAX_YAML_BYTES + 1), file.name)
+    for file in source.find(r"[^/]*\.ya?ml", "yaml", "yml")[:10]:
+        try:
+            with file.open() as opened:
+                document = parse_document(opened.read(MAX_YAML_BYTES + 1), file.name)
+        except NraError:
+            # Another YAML file may be anything, but without data.yaml the classes would lose their names.
+            if posixpath.basename(file.name).lower().startswith("data"):
+                raise
+            continue
+        yield file, document
 
 
-def _yolo_splits(document: dict[str, Any], folders: set[str]) -> dict[str, str]:
-    """Return the split of each folder that data.yaml names, unless the folders' own names say as much."""
+def _yolo_splits(document: dict[str, Any], folder_names: set[str]) -> dict[str, str]:
+    """Return the split of each folder that YOLO's data.yaml names, or none if the folders' own names say as much."""
     splits: dict[str, str] = {}
-    for key, split in (("train", "train"), ("val", "validation"), ("test", "test")):
-        paths = document.get(key)
-        for path in paths if isinstance(paths, list) else [paths]:
-            names = [name for name in re.split(r"[/\\]", str(path)) if name in folders and name not in ("images", "")]
-            if names:
-                splits.setdefault(names[-1], split)
-    return {} if all(re.match("train|val|test", name, re.IGNORECASE) for name in splits) else splits
+    for yaml_key, split in (("train", "train"), ("val", "validation"), ("test", "test")):
+        paths = document.get(yaml_key)
+        if not isinstance(paths, list):
+            paths = [paths]
+        for path in paths:
+            names = re.split(r"[/\\]", str(path))
+            folders = [name for name in names if name in folder_names and name not in ("images", "")]
+            if folders:
+                splits.setdefault(folders[-1], split)
+    if all(re.match("train|val|test", folder, re.IGNORECASE) for folder in splits):
+        return {}
+    return splits
 
 
 def _pascal_voc(source: _Source) -> Convention | None:
-    if not {"JPEGImages", "Annotations"} <= source.folders:
+    """Return the fields of Pascal VOC's folders and the joins of its lists of splits, or None for any other source."""
+    if not {"JPEGImages", "Annotations"} <= source.folder_names:
         return None
     fields = {"Annotations": "annotations", "SegmentationClass": "mask", "SegmentationObject": "instance_mask"}
-    main = "Main" if "Main" in source.folders else "Segmentation"
+    task = "Main" if "Main" in source.folder_names else "Segmentation"
     joins = []
     for name, split in (("train", "train"), ("val", "validation"), ("test", "test"), ("trainval", "trainval")):
-        if lists := [file.name for file in source.named(rf"ImageSets/({main}/)?{name}\.txt", "txt")]:
+        lists = [file.name for file in source.find(rf"ImageSets/({task}/)?{name}\.txt", "txt")]
+        if lists:
             join = JoinSettings(
                 lists,
                 column="file_name",
                 columns=["file_name"],
                 delimiter=WHITESPACE,
                 split=split,
+                # trainval.txt repeats train.txt and val.txt, so it takes only the pictures that those lack.
                 rest=name == "trainval",
             )
             joins.append(join)
-    return Convention("Pascal VOC", joins, fields, spare=source.named(r"ImageSets/.*", "txt") if joins else [])
+    unneeded = source.find(r"ImageSets/.*", "txt") if joins else []
+    return Convention("Pascal VOC", joins, fields, unneeded=unneeded)
 
 
 def _ljspeech(source: _Source) -> Convention | None:
+    """Return the join of LJSpeech's headerless `id|text` metadata beside `wavs`, or None for any other source."""
+    if "wavs" not in source.folder_names:
+        return None
     joins = []
-    for file in source.named(r"metadata\.(csv|txt)", "csv", "txt") if "wavs" in source.folders else ():
-        cells = source.head(file).lstrip().partition("\n")[0].split("|")
-        if len(cells) in (2, 3) and re.search(r"\d", cells[0]) and "," not in cells[0]:
+    for file in source.find(r"metadata\.(csv|txt)", "csv", "txt"):
+        first_line = source.head(file).lstrip().partition("\n")[0]
+        cells = first_line.split("|")
+        starts_with_id = re.search(r"\d", cells[0]) and "," not in cells[0]
+        if len(cells) in (2, 3) and starts_with_id:
             columns = ["id", "text", "normalized_text"][: len(cells)]
             joins.append(JoinSettings(file.name, column="id", columns=columns, delimiter="|", quoted=False))
     return Convention("LJSpeech", joins) if joins else None
 
 
 def _common_voice(source: _Source) -> Convention | None:
+    """Return a join for each of Common Voice's tables of a split beside `clips`, or None for any other source."""
+    if "clips" not in source.folder_names:
+        return None
     joins = []
-    # validated.tsv repeats the first three, and holds clips that are in none of them.
-    for name in ("train", "dev", "test", "validated", "other", "invalidated") if "clips" in source.folders else ():
-        files = source.named(rf"{name}\.tsv", "tsv")
-        if tables := [file.name for file in files if source.head(file).startswith("client_id\tpath")]:
+    for name in ("train", "dev", "test", "validated", "other", "invalidated"):
+        files = source.find(rf"{name}\.tsv", "tsv")
+        tables = [file.name for file in files if source.head(file).startswith("client_id\tpath")]
+        if tables:
             split = "validation" if name == "dev" else name
-            is_rest = name not in ("train", "dev", "test")
-            joins.append(JoinSettings(tables, column="path", quoted=False, split=split, rest=is_rest))
-    return Convention("Common Voice", joins, spare=source.named(r".*\.tsv", "tsv")) if joins else None
+            # validated.tsv repeats the first three, and holds clips that are in none of them.
+            takes_only_the_rest = name not in ("train", "dev", "test")
+            joins.append(JoinSettings(tables, column="path", quoted=False, split=split, rest=takes_only_the_rest))
+    if not joins:
+        return None
+    return Convention("Common Voice", joins, unneeded=source.find(r".*\.tsv", "tsv"))
 
 
 def _kaldi(source: _Source) -> Convention | None:
-    """With `segments`, an utterance is a span of a recording, which no join can say."""
-    scripts = source.named(r"wav\.scp", "scp")
-    if not scripts or source.named("segments", ""):
+    """Return the joins of Kaldi's `wav.scp`, `text` and `utt2spk`, or None for any other source.
+
+    A source with `segments` gives None too: its utterances are spans of recordings, which no join can express.
+    """
+    audio_lists = [file.name for file in source.find(r"wav\.scp", "scp")]
+    if not audio_lists or source.find("segments", ""):
         return None
-    names = [file.name for file in scripts]
-    joins = [JoinSettings(names, column="file_name", columns=["utterance", "file_name"], delimiter=WHITESPACE)]
+    joins = [JoinSettings(audio_lists, column="file_name", columns=["utterance", "file_name"], delimiter=WHITESPACE)]
     for name, column in (("text", "text"), ("utt2spk", "speaker")):
-        if tables := [file.name for file in source.named(name, "")]:
+        tables = [file.name for file in source.find(name, "")]
+        if tables:
             columns = ["utterance", column]
             joins.append(
                 JoinSettings(tables, column="utterance", to="utterance", columns=columns, delimiter=WHITESPACE)
             )
-    return Convention("Kaldi", joins, spare=source.named(r"(spk2|utt2|reco2)\w+|\w+\.scp", "", "scp"))
+    return Convention("Kaldi", joins, unneeded=source.find(r"(spk2|utt2|reco2)\w+|\w+\.scp", "", "scp"))
 
 
 _LAYOUTS: tuple[Callable[[_Source], Convention | None], ...] = (
@@ -215,16 +278,22 @@ _LAYOUTS: tuple[Callable[[_Source], Convention | None], ...] = (
 )
 
 
-def _by_number(classes: list[tuple[Any, Any]], file: SourceFile) -> list[str] | None:
-    """Return each name at its number's place. A number that is not used has no name."""
+def _names_by_number(classes: list[tuple[Any, Any]], file: SourceFile) -> list[str] | None:
+    """Turn pairs of a class's number and name into a list with each name at its number, and "" at unused numbers.
+
+    Return None if there are no classes, or if a number cannot be an index. Raise if one number has two names.
+    """
     names: dict[int, str] = {}
     for number, name in classes:
         if not str(number).isdecimal() or int(number) > _MOST_CLASSES:
             return None
-        if names.setdefault(int(number), str(name)) != str(name):
+        first_name = names.setdefault(int(number), str(name))
+        if first_name != str(name):
             raise SourceError(
-                f"{file.name} and a file of its kind call the class {number} both {names[int(number)]!r} and "
+                f"{file.name} and a file of its kind call the class {number} both {first_name!r} and "
                 f"{name!r}. Number the classes alike in all of them, or choose one in source.join.",
                 settings=["join"],
             )
-    return [names.get(number, "") for number in range(max(names, default=-1) + 1)] or None
+    if not names:
+        return None
+    return [names.get(number, "") for number in range(max(names) + 1)]

@@ -4,7 +4,7 @@ import json
 import posixpath
 import re
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from contextlib import suppress
 from itertools import islice
 from typing import Any
@@ -16,9 +16,9 @@ from nra_reader.limits import MAX_FIELDS
 from nra_reader.text import decode_text
 from nra_writer.formats import BY_EXTENSION, inner_extension, split_extension
 from nra_writer.manifest.source import SourceSettings
-from nra_writer.sources.detection.candidate import Candidate
-from nra_writer.sources.detection.survey import spread
-from nra_writer.sources.detection.words import is_side_name
+from nra_writer.sources.detection.candidate import Candidate, numbered_columns
+from nra_writer.sources.detection.survey import evenly_spaced, total_size
+from nra_writer.sources.detection.words import is_reference_file
 from nra_writer.sources.discovery.splits import splits_among, splits_of_files
 from nra_writer.sources.files import SourceFile
 from nra_writer.sources.table.json_rows import EACH_VALUE, JsonOutline, is_json_lines, is_line_of_many, outline
@@ -26,204 +26,268 @@ from nra_writer.sources.table.reader import open_table
 from nra_writer.sources.table.xml_rows import repeated_elements
 from nra_writer.sources.text.lines import TextFile, head_of
 
-AS_FILES = "To store the files whole, set source.unit to file."
+_STORE_WHOLE_ADVICE = "To store the files whole, set source.unit to file."
 _MOST_COMPARED = 64
 _MOST_OFFERED = 5
 # With more documents than this and no splits in their names, each is a sample.
-_FEW = 4
+_FEW_DOCUMENTS = 4
+# With more files than this in a source, its documents are likely samples too.
+_FEW_FILES = 8
+_MOST_WHOLE_DATASETS = 16
 _MANY_ELEMENTS = 20
-# Some files, and the settings that cut them into rows.
-_Way = tuple[list[SourceFile], Candidate]
 
 
-def propose_documents(data: list[SourceFile], settings: SourceSettings, *, insist: bool) -> Iterator[_Way]:
-    documents = [file for file in data if inner_extension(file.name) == "json"]
-    markup = [file for file in data if inner_extension(file.name) == "xml"]
+def propose_documents(files: list[SourceFile], settings: SourceSettings, *, kind_is_stated: bool) -> list[Candidate]:
+    """Return the ways to cut a source's JSON, XML or JSON Lines files into rows, or none if each file is one sample.
+
+    Each candidate has only the files and the settings that cut them, which `tables.as_tables` completes.
+    `kind_is_stated` says that the user has called the source a table.
+    """
+    json_files = [file for file in files if inner_extension(file.name) == "json"]
+    xml_files = [file for file in files if inner_extension(file.name) == "xml"]
     if settings.records:
-        named = [file for file in documents or markup if not is_side_name(file.name)]
-        yield named or documents or markup or data, Candidate(settings)
-        return
+        documents = json_files or xml_files
+        data = [file for file in documents if not is_reference_file(file.name)]
+        return [Candidate(settings, data or documents or files)]
     # A few documents that are most of the bytes count as the only files, however many small ones lie beside them.
-    few = [*documents, *markup]
-    is_most = len(few) <= _FEW and 2 * sum(file.size for file in few) > sum(file.size for file in data)
-    count = min(len(data), 2 * _FEW) if is_most else len(data)
-    ways = list(_of_json(documents, count, settings, insist=insist)) if documents else []
-    ways = ways or list(_of_xml(markup, count, settings, insist=insist))
-    texts = [file for file in data if inner_extension(file.name) != "json"]
-    if not ways and texts and 2 * len(texts) >= len(data):
-        is_lines = all(is_in_json_lines(file, settings) for file in spread(texts, _MOST_COMPARED))
-        ways = [(texts, Candidate(settings))] if is_lines else []
-    yield from ways
-
-
-def rows_in_documents(documents: list[SourceFile], settings: SourceSettings) -> list[SourceFile]:
-    return [file for file in documents if _outline(file, settings, strict=False).is_rows]
-
-
-def _of_json(documents: list[SourceFile], files: int, settings: SourceSettings, *, insist: bool) -> Iterator[_Way]:
-    folders = Counter(posixpath.dirname(file.name) for file in documents if "=" not in file.name)
-    splits = splits_of_files([file.name for file in documents])
-    are_in_classes = len(folders) > max(1, len(set(splits.values()))) and min(folders.values()) > 1
-    are_named_for_splits = any(splits_of_files([posixpath.basename(file.name) for file in documents[:100]]).values())
-    # Files in class folders are samples, whatever each holds.
-    if are_in_classes and not (insist or are_named_for_splits):
-        return
-    few = documents if len(documents) <= _MOST_COMPARED else documents[:3]
-    is_strict = insist or files == 1 or are_named_for_splits
-    shapes = {one.name: _outline(one, settings, strict=is_strict and not is_side_name(one.name)) for one in few}
-    if any(shape.is_rows for shape in shapes.values()):
-        rows = [file for file in documents if file.name not in shapes or shapes[file.name].is_rows or splits[file.name]]
-        if 2 * len(rows) >= len(documents) or any(splits.values()) or len(documents) <= _FEW:
-            yield from _at_each_depth(rows, settings)
-            return
-    wholes = [one for one in few if _are_splits(shapes[one.name].records or shapes[one.name].widths)]
-    # Many such documents are tasks, each with its own examples for training and for testing.
-    wholes = wholes if len(documents) <= 4 * _FEW else []
-    if len(wholes) > 1:
-        doubt = f"{wholes[0].name} and {wholes[1].name} each hold all the splits of a dataset"
-        for file in wholes[:_MOST_OFFERED]:
-            ways = _under_keys([file], shapes[file.name], settings, insist)
-            yield from ((files, way.doubted(doubt)) for files, way in ways)
-        return
-    in_splits = wholes or [file for file in few if splits[file.name]]
-    main = in_splits or [file for file in few if not is_side_name(file.name)] or few
-    if (
-        insist
-        or wholes
-        or are_named_for_splits
-        or (len(main) <= _FEW and files <= 2 * _FEW)
-        or len(in_splits) == len(folders) > 1
-    ):
-        yield from _under_keys(documents if few is not documents else main, shapes[main[0].name], settings, insist)
-
-
-def _under_keys(files: list[SourceFile], shape: JsonOutline, settings: SourceSettings, insist: bool) -> Iterator[_Way]:
-    name = files[0].name
-    by_split = replace(settings, records=f"{EACH_VALUE}.value", split_column="key")
-    if _are_splits(shape.records):
-        yield files, Candidate(by_split)
-    elif _are_splits(shape.widths) and not shape.records:
-        yield files, _with_made_up_names(name, max(shape.widths.values()), by_split)
-    elif len(shape.records) > 1:
-        keys = ", ".join(f"{key} ({count:,})" for key, count in islice(shape.records.items(), 10))
-        for key in sorted(shape.records, key=lambda key: -shape.records[key])[:_MOST_OFFERED]:
-            yield (
-                files,
-                Candidate(replace(settings, records=key)).doubted(f"{name} has rows under several keys: {keys}"),
-            )
-    elif shape.records:
-        yield from _at_each_depth(files, replace(settings, records=next(iter(shape.records))))
-    elif shape.widths.get("data") == len(set(shape.columns)) > 0:
-        # pandas saves a table so with orient="split".
-        yield files, Candidate(replace(settings, records="data", columns=settings.columns or shape.columns))
-    elif shape.is_other_table or shape.widths:
-        yield from _of_bare_values(files, shape, settings)
-    elif insist:
-        yield files, Candidate(settings)
-
-
-def _are_splits(keys: Collection[str]) -> bool:
-    return len(keys) > 1 and len(splits_among(keys)) == len(keys)
-
-
-def _with_made_up_names(name: str, width: int, settings: SourceSettings) -> Candidate:
-    if settings.columns:
-        return Candidate(settings)
-    columns = [f"column_{number + 1}" for number in range(min(max(width, 1), MAX_FIELDS))]
-    doubt = f"the rows of {name} have no names for their values, which source.columns (--columns) can give"
-    return Candidate(replace(settings, columns=columns)).doubted(doubt)
-
-
-def _of_bare_values(files: list[SourceFile], shape: JsonOutline, settings: SourceSettings) -> Iterator[_Way]:
-    """Give the ways to read arrays of arrays, and objects that hold a row under each key."""
-    name, head = files[0].name, TextFile(files[0], None, settings.encoding).head.lstrip()
-    if head.startswith("[") or len(shape.widths) == 1:
-        records = None if head.startswith("[") else next(iter(shape.widths))
-        width = shape.widths[records] if records else _width_of_rows(head)
-        yield files, _with_made_up_names(name, width, replace(settings, records=records))
-    elif re.match(r'\{\s*"[^"]*"\s*:\s*\{\s*"0"\s*:', head):
-        raise SourceError(
-            f'{name} seems to hold a table column by column. Save it row by row (in pandas, with orient="records"), '
-            f"or give its rows to `nra_writer.write`. {AS_FILES}",
-            settings=["unit"],
+    documents = json_files + xml_files
+    documents_dominate = len(documents) <= _FEW_DOCUMENTS and 2 * total_size(documents) > total_size(files)
+    has_few_files = documents_dominate or len(files) <= _FEW_FILES
+    candidates = []
+    if json_files:
+        must_parse = kind_is_stated or len(files) == 1
+        candidates = _json_readings(
+            json_files, settings, kind_is_stated=kind_is_stated, must_parse=must_parse, has_few_files=has_few_files
         )
-    else:
-        doubt = f"each key of {name} could name a row, or the file could be one sample"
-        yield files, Candidate(replace(settings, records=EACH_VALUE)).doubted(doubt)
-
-
-def _at_each_depth(files: list[SourceFile], settings: SourceSettings) -> Iterator[_Way]:
-    """Rows that hold lists of objects within lists of objects may only be chapters of the real rows."""
-    rows = _first_rows(files[0], settings)
-    steps = _deepest_lists(rows[0]) if rows else []
-    above = [settings.records] if settings.records else []
-    if steps[:2] == ["paragraphs", "qas"]:
-        yield files, Candidate(replace(settings, records=".".join([*above, *steps[:2]])), layout="SQuAD")
-    elif len(steps) < 2 or not above:
-        yield files, Candidate(settings)
-    else:
-        doubt = f"{files[0].name} has lists of objects at {'.'.join([*above, *steps])}, and any level could be the rows"
-        for depth in range(min(len(steps), _MOST_OFFERED) + 1):
-            yield files, Candidate(replace(settings, records=".".join([*above, *steps[:depth]]))).doubted(doubt)
-
-
-def _deepest_lists(row: dict[str, Any]) -> list[str]:
-    paths = [
-        [key, *_deepest_lists(value[0])]
-        for key, value in islice(row.items(), 100)
-        if type(value) is list and value and type(value[0]) is dict
-    ]
-    return max(paths, key=len, default=[])
-
-
-def _first_rows(file: SourceFile, settings: SourceSettings) -> list[dict[str, Any]]:
-    with suppress(SourceError, PermissionError), open_table(file, None, settings) as opened:
-        return [row for row in islice(opened.rows(), 1) if isinstance(row, dict)]
+    are_few_xml_files = has_few_files and len(xml_files) <= _FEW_DOCUMENTS
+    if not candidates and xml_files and (kind_is_stated or are_few_xml_files):
+        candidates = _xml_readings(xml_files, settings, kind_is_stated=kind_is_stated)
+    if candidates:
+        return candidates
+    others = [file for file in files if inner_extension(file.name) != "json"]
+    are_most_files = bool(others) and 2 * len(others) >= len(files)
+    if are_most_files and all(holds_json_lines(file, settings) for file in evenly_spaced(others, _MOST_COMPARED)):
+        return [Candidate(settings, others)]
     return []
 
 
-def _width_of_rows(head: str) -> int:
-    """Return the number of values in the first row of an array of arrays, or of lines that are arrays."""
-    first = head if is_line_of_many(head) else head[1:].lstrip()
+def documents_of_rows(documents: list[SourceFile], settings: SourceSettings) -> list[SourceFile]:
+    """Return those of the JSON files that are plainly rows: an array of objects, or an object on each line."""
+    return [file for file in documents if _outline(file, settings, must_parse=False).is_rows]
+
+
+def _json_readings(
+    documents: list[SourceFile],
+    settings: SourceSettings,
+    *,
+    kind_is_stated: bool,
+    must_parse: bool,
+    has_few_files: bool,
+) -> list[Candidate]:
+    """Return the ways to cut JSON files into rows, or none if each file seems to be one sample.
+
+    Files that are plain rows are looked for first, then files that hold all the splits under keys, and then rows under
+    any other key. `must_parse` makes a malformed file an error. `has_few_files` says that the whole source has few.
+    """
+    folder_sizes = Counter(posixpath.dirname(file.name) for file in documents if "=" not in file.name)
+    splits = splits_of_files([file.name for file in documents])
+    has_more_folders_than_splits = len(folder_sizes) > max(1, len(set(splits.values())))
+    are_in_classes = has_more_folders_than_splits and min(folder_sizes.values()) > 1
+    are_named_for_splits = any(splits_of_files([posixpath.basename(file.name) for file in documents[:100]]).values())
+    # Files in class folders are samples, whatever each holds.
+    if are_in_classes and not (kind_is_stated or are_named_for_splits):
+        return []
+
+    inspects_all = len(documents) <= _MOST_COMPARED
+    inspected = documents if inspects_all else documents[:3]
+    shapes = {}
+    for file in inspected:
+        must_be_data = (must_parse or are_named_for_splits) and not is_reference_file(file.name)
+        shapes[file.name] = _outline(file, settings, must_parse=must_be_data)
+
+    if any(shape.is_rows for shape in shapes.values()):
+        non_rows = {name for name, shape in shapes.items() if not shape.is_rows and not splits[name]}
+        row_files = [file for file in documents if file.name not in non_rows]
+        if 2 * len(row_files) >= len(documents) or any(splits.values()) or len(documents) <= _FEW_DOCUMENTS:
+            return _readings_at_each_depth(row_files, settings)
+
+    whole_datasets = []
+    # Many documents that each hold all the splits are tasks, each with its own examples for training and for testing.
+    if len(documents) <= _MOST_WHOLE_DATASETS:
+        whole_datasets = [
+            file for file in inspected if _are_splits(shapes[file.name].records or shapes[file.name].widths)
+        ]
+    if len(whole_datasets) > 1:
+        doubt = f"{whole_datasets[0].name} and {whole_datasets[1].name} each hold all the splits of a dataset"
+        candidates = []
+        for file in whole_datasets[:_MOST_OFFERED]:
+            candidates += _readings_under_keys([file], shapes[file.name], settings, kind_is_stated)
+        return [candidate.with_doubt(doubt) for candidate in candidates]
+
+    in_splits = whole_datasets or [file for file in inspected if splits[file.name]]
+    data = in_splits or [file for file in inspected if not is_reference_file(file.name)] or inspected
+    are_few = len(data) <= _FEW_DOCUMENTS and has_few_files
+    is_one_per_split_folder = len(in_splits) == len(folder_sizes) > 1
+    if not (kind_is_stated or whole_datasets or are_named_for_splits or are_few or is_one_per_split_folder):
+        return []
+    files = data if inspects_all else documents
+    return _readings_under_keys(files, shapes[data[0].name], settings, kind_is_stated)
+
+
+def _readings_under_keys(
+    files: list[SourceFile], shape: JsonOutline, settings: SourceSettings, kind_is_stated: bool
+) -> list[Candidate]:
+    """Return the ways to read JSON files that are no plain rows, by what `shape` says lies under their keys.
+
+    Keys such as `train` and `test` become splits. Several other keys with rows each give a reading, with a doubt.
+    """
+    by_split = replace(settings, records=f"{EACH_VALUE}.value", split_column="key")
+    if _are_splits(shape.records):
+        return [Candidate(by_split, files)]
+    if _are_splits(shape.widths) and not shape.records:
+        return [_with_numbered_columns(files, max(shape.widths.values()), by_split)]
+    if len(shape.records) > 1:
+        keys = ", ".join(f"{key} ({count:,})" for key, count in islice(shape.records.items(), 10))
+        doubt = f"{files[0].name} has rows under several keys: {keys}"
+        longest_first = sorted(shape.records, key=lambda key: -shape.records[key])[:_MOST_OFFERED]
+        return [Candidate(replace(settings, records=key), files).with_doubt(doubt) for key in longest_first]
+    if shape.records:
+        return _readings_at_each_depth(files, replace(settings, records=next(iter(shape.records))))
+    if shape.columns and shape.widths.get("data") == len(set(shape.columns)):
+        # With orient="split", pandas saves the names under `columns` and the rows under `data`.
+        return [Candidate(replace(settings, records="data", columns=settings.columns or shape.columns), files)]
+    if shape.is_other_table or shape.widths:
+        return [_reading_of_bare_values(files, shape, settings)]
+    if kind_is_stated:
+        return [Candidate(settings, files)]
+    return []
+
+
+def _are_splits(keys: Collection[str]) -> bool:
+    """Tell whether there are several keys, and each is the name of a split."""
+    return len(keys) > 1 and len(splits_among(keys)) == len(keys)
+
+
+def _with_numbered_columns(files: list[SourceFile], width: int, settings: SourceSettings) -> Candidate:
+    """Return the reading of rows that are bare arrays: with the user's columns, or numbered ones and a doubt."""
+    if settings.columns:
+        return Candidate(settings, files)
+    columns = numbered_columns(min(max(width, 1), MAX_FIELDS))
+    doubt = f"the rows of {files[0].name} have no names for their values, which source.columns (--columns) can give"
+    return Candidate(replace(settings, columns=columns), files).with_doubt(doubt)
+
+
+def _reading_of_bare_values(files: list[SourceFile], shape: JsonOutline, settings: SourceSettings) -> Candidate:
+    """Return the reading of JSON that is an array of arrays, or an object with a row under each key.
+
+    Raise for a table that is stored column by column, which is not read.
+    """
+    name = files[0].name
+    head = TextFile(files[0], None, settings.encoding).head.lstrip()
+    if head.startswith("["):
+        return _with_numbered_columns(files, _width_of_first_row(head), replace(settings, records=None))
+    if len(shape.widths) == 1:
+        key = next(iter(shape.widths))
+        width = shape.widths[key] if key else _width_of_first_row(head)
+        return _with_numbered_columns(files, width, replace(settings, records=key))
+    if re.match(r'\{\s*"[^"]*"\s*:\s*\{\s*"0"\s*:', head):
+        raise SourceError(
+            f'{name} seems to hold a table column by column. Save it row by row (in pandas, with orient="records"), '
+            f"or give its rows to `nra_writer.write`. {_STORE_WHOLE_ADVICE}",
+            settings=["unit"],
+        )
+    doubt = f"each key of {name} could name a row, or the file could be one sample"
+    return Candidate(replace(settings, records=EACH_VALUE), files).with_doubt(doubt)
+
+
+def _readings_at_each_depth(files: list[SourceFile], settings: SourceSettings) -> list[Candidate]:
+    """Return the reading of JSON rows, or one for each level of nesting if the real rows may lie deeper.
+
+    Rows under a key that hold lists of objects within lists of objects may only be chapters of the real rows. SQuAD's
+    are known to be, and are read at `paragraphs.qas` with no doubt.
+    """
+    inner_keys = _keys_of_deepest_list(_first_row(files[0], settings))
+    outer_keys = [settings.records] if settings.records else []
+    if inner_keys[:2] == ["paragraphs", "qas"]:
+        records = ".".join(outer_keys + inner_keys[:2])
+        return [Candidate(replace(settings, records=records), files, layout_name="SQuAD")]
+    if len(inner_keys) < 2 or not outer_keys:
+        return [Candidate(settings, files)]
+    deepest = ".".join(outer_keys + inner_keys)
+    doubt = f"{files[0].name} has lists of objects at {deepest}, and any level could be the rows"
+    candidates = []
+    for depth in range(min(len(inner_keys), _MOST_OFFERED) + 1):
+        records = ".".join(outer_keys + inner_keys[:depth])
+        candidates.append(Candidate(replace(settings, records=records), files).with_doubt(doubt))
+    return candidates
+
+
+def _keys_of_deepest_list(row: dict[str, Any]) -> list[str]:
+    """Return the longest chain of keys through nested lists of objects: `["a", "b"]` for `{"a": [{"b": [{}]}]}`."""
+    chains = []
+    for key, value in islice(row.items(), 100):
+        if type(value) is list and value and type(value[0]) is dict:
+            chains.append([key, *_keys_of_deepest_list(value[0])])
+    return max(chains, key=len, default=[])
+
+
+def _first_row(file: SourceFile, settings: SourceSettings) -> dict[str, Any]:
+    """Return a table's first row, or an empty dict if it has none or that cannot be read."""
+    with suppress(SourceError, PermissionError), open_table(file, None, settings) as table:
+        row = next(iter(table.rows()), None)
+        if isinstance(row, dict):
+            return row
+    return {}
+
+
+def _width_of_first_row(head: str) -> int:
+    """Return the number of values in the first row of an array of arrays, or of lines that are arrays, or else 1."""
+    from_first_row = head if is_line_of_many(head) else head[1:].lstrip()
     with suppress(ValueError, RecursionError):
-        row, _ = json.JSONDecoder().raw_decode(first)
-        return len(row) if type(row) is list and 0 < len(row) <= MAX_FIELDS else 1
+        row, _ = json.JSONDecoder().raw_decode(from_first_row)
+        if type(row) is list and 0 < len(row) <= MAX_FIELDS:
+            return len(row)
     return 1
 
 
-def _of_xml(files: list[SourceFile], count: int, settings: SourceSettings, *, insist: bool) -> Iterator[_Way]:
-    if not files or not (insist or (len(files) <= _FEW and count <= 2 * _FEW)):
-        return
+def _xml_readings(files: list[SourceFile], settings: SourceSettings, *, kind_is_stated: bool) -> list[Candidate]:
+    """Return a reading for each element that repeats in the first XML file, with that element as the row.
+
+    Unless the user has called the source a table, some element must repeat many times. Each reading has a doubt,
+    except where the user has done so and only one element repeats.
+    """
     head = decode_text(head_of(files[0]), settings.encoding or "utf-8", "replace")
     counts = repeated_elements(head)
+    # An element repeats if there are more of it than of its parent.
     repeated = [path for path, count in counts.items() if count > counts.get(path.rpartition(".")[0], 1)]
-    if insist or any(counts[path] >= _MANY_ELEMENTS for path in repeated):
-        doubt = f"{files[0].name} could be one sample, or hold many"
-        for path in repeated[:_MOST_OFFERED]:
-            yield (
-                files,
-                Candidate(replace(settings, records=path)).doubted("" if insist and len(repeated) == 1 else doubt),
-            )
+    if not kind_is_stated and all(counts[path] < _MANY_ELEMENTS for path in repeated):
+        return []
+    doubt = f"{files[0].name} could be one sample, or hold many"
+    if kind_is_stated and len(repeated) == 1:
+        doubt = ""
+    return [Candidate(replace(settings, records=path), files).with_doubt(doubt) for path in repeated[:_MOST_OFFERED]]
 
 
-def _outline(file: SourceFile, settings: SourceSettings, *, strict: bool) -> JsonOutline:
-    """Unless `strict`, a file that is no JSON is only not a table."""
+def _outline(file: SourceFile, settings: SourceSettings, *, must_parse: bool) -> JsonOutline:
+    """Return what a JSON file holds. A malformed file raises if `must_parse`, and otherwise gives an empty outline."""
     try:
         return outline(file, TextFile(file, None, settings.encoding))
     except DamagedShardError as error:
-        if strict:
-            raise SourceError(f"{error.cause} Replace the file. {AS_FILES}", settings=["unit"]) from None
+        if must_parse:
+            raise SourceError(f"{error.cause} Replace the file. {_STORE_WHOLE_ADVICE}", settings=["unit"]) from None
     except SourceError:
-        if strict:
+        if must_parse:
             raise
     except OSError:
-        # Reading the file as a sample says why it cannot be opened.
+        # The build reports why the file cannot be opened, when it reads it as a sample.
         pass
     return JsonOutline()
 
 
-def is_in_json_lines(file: SourceFile, settings: SourceSettings) -> bool:
-    with suppress(OSError):
-        if inner_extension(file.name) in ("txt", "text", "dat") or split_extension(file.name)[1] not in BY_EXTENSION:
+def holds_json_lines(file: SourceFile, settings: SourceSettings) -> bool:
+    """Tell whether a plain text file, or one with an unknown extension, has a JSON object on each line."""
+    is_plain_text = inner_extension(file.name) in ("txt", "text", "dat")
+    if is_plain_text or split_extension(file.name)[1] not in BY_EXTENSION:
+        with suppress(OSError):
             return is_json_lines(decode_text(head_of(file), settings.encoding or "utf-8", "replace"))
     return False

@@ -1,4 +1,4 @@
-"""Spells out a pairing and a meaning for the folders as the patterns of `source.files`."""
+"""Spells out a pairing of files and a meaning for the folders as the patterns of `source.files`."""
 
 import re
 from collections import defaultdict
@@ -6,190 +6,265 @@ from collections.abc import Callable
 
 from nra_writer.formats import field_of
 from nra_writer.sources.detection import words
-from nra_writer.sources.detection.candidate import choice_of, one_or_all
-from nra_writer.sources.detection.levels import SPLIT_PART, Levels
-from nra_writer.sources.detection.pairs import is_sidecar, own_names
-from nra_writer.sources.detection.strands import Affixes, NameMatch, Strand
+from nra_writer.sources.detection.candidate import glob_inside_braces, one_or_list
+from nra_writer.sources.detection.file_sets import Affixes, FileSet, NameMatch
+from nra_writer.sources.detection.levels import SPLIT_PART, FolderMeanings
 from nra_writer.sources.discovery.path_patterns import ANY_FIELD, FilePatterns, PathPattern, literal
 from nra_writer.sources.discovery.splits import splits_among
 
-_PARTS = ("id", "label", "split", "group", "subgroup")
-Files = dict[str, str | list[str]]
+# These name the parts of patterns, so no field may have one of them as its name.
+_PART_NAMES = ("id", "label", "split", "group", "subgroup")
+_FIRST_FIELDS = ("annotations", "mask", "instance_mask")
+PatternsByField = dict[str, str | list[str]]
 
 
 class PatternWriter:
-    """`stated_field` gives the name that the user or a well-known layout has for a strand, if either has one."""
+    """Names the fields of a sample's files, and writes each field's patterns, such as `mask: masks/{id}.png`.
+
+    `stated_field` returns the field that the user or a well-known dataset layout gives a file set, or None.
+    """
 
     def __init__(
-        self, mains: list[Strand], overlaps: list[NameMatch], stated_field: Callable[[Strand], str | None]
+        self, mains: list[FileSet], matches: list[NameMatch], stated_field: Callable[[FileSet], str | None]
     ) -> None:
-        self._mains, self._overlaps = mains, overlaps
-        self.others = [overlap.other for overlap in overlaps]
-        self._affixes: dict[Strand, Affixes] = {}
-        for overlap in overlaps:
-            known = self._affixes.get(overlap.main, Affixes())
-            longest = (max(pair, key=len) for pair in zip(known, overlap.main_affixes, strict=True))
-            self._affixes[overlap.main] = Affixes(*longest)
-        self.main_field = self._name_of_main()
-        self._fields = self._names_of_others(stated_field)
+        self._mains = mains
+        self._matches = matches
+        self.companions = [match.companion for match in matches]
+        # A main set may match its companions under different affixes. Its id is what the longest of them leave.
+        self._longest_affixes: dict[FileSet, Affixes] = {}
+        for match in matches:
+            longest = self._longest_affixes.get(match.main, Affixes())
+            prefix = max(longest.prefix, match.main_affixes.prefix, key=len)
+            suffix = max(longest.suffix, match.main_affixes.suffix, key=len)
+            self._longest_affixes[match.main] = Affixes(prefix, suffix)
+        self._main_field = self._name_main_field()
+        self._companion_fields = self._name_companion_fields(stated_field)
 
-    def files(self, levels: Levels, stem: str = "{id}") -> tuple[Files, dict[str, str | None] | None]:
-        """Return source.files, and source.split_values where the names of the splits' folders do not suffice."""
+    def files_and_split_values(
+        self, meanings: FolderMeanings, stem_pattern: str
+    ) -> tuple[PatternsByField, dict[str, str | None] | None]:
+        """Return source.files, and source.split_values or None if the names of the splits' folders suffice.
+
+        `stem_pattern` stands for a main file's stem: `{id}`, or one such as `{label}.{id}`.
+        """
         patterns: defaultdict[str, list[str]] = defaultdict(list)
-        for strand in self._mains:
-            prefix, suffix = self._affixes.get(strand, Affixes())
-            start = levels.pattern_of(strand.family.folder) + literal(prefix)
-            end = literal(suffix) + self._extension_of_main(strand)
-            patterns[self.main_field].append(start + stem + end)
-            if stem != "{id}" and not _takes_all(start + stem + end, strand):
-                patterns[self.main_field].append(start + "{id}" + end)
-        aliases: dict[str, str] = {}
-        for overlap, field in sorted(zip(self._overlaps, self._fields, strict=True), key=_order_of_fields):
-            patterns[field].append(self._folder_of(overlap, levels, aliases) + self._name_of(overlap))
-        files = {field: one_or_all(some) for field, some in patterns.items()}
-        self._settle_clashes(files, levels)
-        if not aliases:
-            return files, dict(levels.split_values) or None
-        names = {levels.split_folder(strand.family.folder) for strand in self._mains} - {""}
-        splits = splits_among(names) | levels.split_values
-        return files, {**splits, **{alias: splits[name] for alias, name in aliases.items() if name in splits}}
+        for main in self._mains:
+            prefix, suffix = self._longest_affixes.get(main, Affixes())
+            start = meanings.pattern_of(main.family.folder) + literal(prefix)
+            end = literal(suffix) + self._main_extension_pattern(main)
+            patterns[self._main_field].append(start + stem_pattern + end)
+            if stem_pattern != "{id}" and not _matches_every_file(start + stem_pattern + end, main):
+                # Names that have no label, as in a test set, need a plain pattern too.
+                patterns[self._main_field].append(start + "{id}" + end)
+        split_aliases: dict[str, str] = {}
+        named_matches = zip(self._matches, self._companion_fields, strict=True)
+        for match, field in sorted(named_matches, key=lambda named: _field_order(*named)):
+            folder_pattern = _companion_folder_pattern(match, meanings, split_aliases)
+            patterns[field].append(folder_pattern + self._companion_name_pattern(match))
+        files = {field: one_or_list(field_patterns) for field, field_patterns in patterns.items()}
+        main_patterns = files[self._main_field]
+        if isinstance(main_patterns, list):
+            files[self._main_field] = main_patterns + self._patterns_against_clashes(main_patterns, meanings)
 
-    def _name_of_main(self) -> str:
-        media = {strand.family.media for strand in self._mains}
-        are_named = all(strand.family.media == field_of(strand.family.files[0].name) for strand in self._mains)
-        field = media.pop() if len(media) == 1 and are_named else ""
-        halves = [one for one in self._overlaps if one.main.family.media == one.other.family.media and _is_half(one)]
-        names = {_plain_name([*own_names(one.main, one.other), *one.main_affixes]) for one in halves}
-        if len(names) == 1 and names.isdisjoint(("", *_PARTS)):
-            return names.pop()
-        return field or ANY_FIELD
+        if not split_aliases:
+            return files, dict(meanings.split_values) or None
+        split_folders = {meanings.split_folder(main.family.folder) for main in self._mains} - {""}
+        splits = splits_among(split_folders) | meanings.split_values
+        splits_of_aliases = {alias: splits[folder] for alias, folder in split_aliases.items() if folder in splits}
+        return files, {**splits, **splits_of_aliases}
 
-    def _extension_of_main(self, strand: Strand) -> str:
-        takes_its_kind = self.main_field in (ANY_FIELD, strand.family.media)
-        return ".*" if takes_its_kind or not strand.family.extension else f".{literal(strand.family.extension)}"
+    def _name_main_field(self) -> str:
+        """Return the field of the samples' main files.
 
-    def _names_of_others(self, stated_field: Callable[[Strand], str | None]) -> list[str]:
-        names = [stated_field(overlap.other) or _field_of(overlap) for overlap in self._overlaps]
-        folders: defaultdict[tuple[Strand, str], set[str]] = defaultdict(set)
-        for overlap, name in zip(self._overlaps, names, strict=True):
-            folders[overlap.main, name].add(overlap.other.family.folder)
-        shared = {name for (_, name), some in folders.items() if len(some) > 1}
+        That is the name of their half of a pair, such as `left`, or else their one kind of media, such as `image`.
+        Failing both it is ANY_FIELD, under which each file goes in the field of its own kind.
+        """
+        half_names = set()
+        for match in self._matches:
+            if match.main.family.media == match.companion.family.media and _are_equal_halves(match):
+                half_names.add(_last_as_field([*match.main_folders, *match.main_affixes]))
+        if len(half_names) == 1 and half_names.isdisjoint(("", *_PART_NAMES)):
+            return half_names.pop()
+        media_kinds = {main.family.media for main in self._mains}
+        extensions_tell_kind = all(main.family.media == field_of(main.family.files[0].name) for main in self._mains)
+        if len(media_kinds) == 1 and extensions_tell_kind:
+            return media_kinds.pop() or ANY_FIELD
+        return ANY_FIELD
+
+    def _main_extension_pattern(self, main: FileSet) -> str:
+        """Return how a main set's pattern ends: in `.*` if its field takes any extension of its kind, else its own."""
+        extension = main.family.extension
+        if self._main_field in (ANY_FIELD, main.family.media) or not extension:
+            return ".*"
+        return f".{literal(extension)}"
+
+    def _name_companion_fields(self, stated_field: Callable[[FileSet], str | None]) -> list[str]:
+        """Return the field of each match's companions, in the order of the matches.
+
+        Where two folders would give one sample the same field, each is named after its path instead. A name that is
+        empty or taken gets the files' extension added, as in `image_png`.
+        """
+        names = [stated_field(match.companion) or _suggested_field(match) for match in self._matches]
+        folders_by_field: defaultdict[tuple[FileSet, str], set[str]] = defaultdict(set)
+        for match, name in zip(self._matches, names, strict=True):
+            folders_by_field[match.main, name].add(match.companion.family.folder)
+        clashing = {name for (_, name), folders in folders_by_field.items() if len(folders) > 1}
         fields = []
-        for overlap, name in zip(self._overlaps, names, strict=True):
-            if name in shared and not stated_field(overlap.other):
-                name = "_".join(_plain_name([one]) for one in own_names(overlap.other, overlap.main))
-            is_taken = name in (self.main_field, *_PARTS) or (
-                name == "text" and self.main_field == ANY_FIELD and not overlap.main.family.media
-            )
-            fields.append(f"{name or 'other'}_{overlap.other.family.extension}" if is_taken or not name else name)
+        for match, name in zip(self._matches, names, strict=True):
+            if name in clashing and not stated_field(match.companion):
+                name = "_".join(_last_as_field([folder]) for folder in match.companion_folders)
+            main_may_be_text = self._main_field == ANY_FIELD and not match.main.family.media
+            is_taken = name in (self._main_field, *_PART_NAMES) or (name == "text" and main_may_be_text)
+            if is_taken or not name:
+                name = f"{name or 'other'}_{match.companion.family.extension}"
+            fields.append(name)
         return fields
 
-    def _folder_of(self, overlap: NameMatch, levels: Levels, aliases: dict[str, str]) -> str:
-        main = overlap.main
-        if overlap.other.path == main.path:
-            return levels.pattern_of(main.family.folder)
-        shared = dict(zip(main.path, levels.pieces[main.family.folder], strict=True))
-        split = levels.split_folder(main.family.folder)
-        # One folder that names the split in other words, as `train_masks` does for `train_images`, stands for it.
-        hints = words.split_words(split)
-        needs_alias = bool(hints) and not any(split in name for name in overlap.other.path)
-        pieces = []
-        for name in overlap.other.path:
-            if name in shared:
-                pieces.append(shared[name])
-            elif split and split in name:
-                before, _, after = name.partition(split)
-                pieces.append(literal(before) + SPLIT_PART + literal(after))
-            elif inner := _named_after(name, main):
-                before, _, after = name.partition(inner)
-                pieces.append(literal(before) + shared[inner] + literal(after))
-            elif needs_alias and words.split_words(name) == hints:
-                needs_alias = False
-                aliases[name] = split
-                pieces.append(f"{{split:{choice_of(name)}}}")
-            else:
-                pieces.append(literal(name))
-        return "".join(f"{piece}/" for piece in pieces if piece)
+    def _companion_name_pattern(self, match: NameMatch) -> str:
+        """Return the pattern for the names of a match's companions, without their folder: `{id}_mask.png`.
 
-    def _name_of(self, overlap: NameMatch) -> str:
-        """The id is what the longest affixes leave of the sample's name, so the rest of those is added here."""
-        whole, used, own = self._affixes[overlap.main], overlap.main_affixes, overlap.other_affixes
-        prefix = own.prefix + whole.prefix.removeprefix(used.prefix)
-        suffix = whole.suffix.removesuffix(used.suffix) + own.suffix
-        extension = overlap.other.family.extension
-        number = "*" if overlap.other.is_numbered else ""
-        return f"{literal(prefix)}{{id}}{literal(suffix)}{number}" + (f".{literal(extension)}" if extension else "")
+        `{id}` is what the main set's longest affixes leave of a name. If this match was made under shorter ones, the
+        rest of the longest is part of the companions' names, and is added here.
+        """
+        longest = self._longest_affixes[match.main]
+        prefix = match.companion_affixes.prefix + longest.prefix.removeprefix(match.main_affixes.prefix)
+        suffix = longest.suffix.removesuffix(match.main_affixes.suffix) + match.companion_affixes.suffix
+        pattern = literal(prefix) + "{id}" + literal(suffix)
+        if match.companion.several_per_sample:
+            pattern += "*"
+        if match.companion.family.extension:
+            pattern += f".{literal(match.companion.family.extension)}"
+        return pattern
 
-    def _settle_clashes(self, files: Files, levels: Levels) -> None:
-        """Spell out the folders that another folder's pattern would take, as `*/images` does a class `images`."""
-        own = files[self.main_field]
-        if isinstance(own, str):
-            return
-        patterns = FilePatterns({self.main_field: own})
-        for strand in self._mains:
-            folder = strand.family.folder
-            match = patterns.match(strand.family.files[0].name)
-            expected = levels.pattern_of(folder)
-            if match and match.pattern.text.rpartition("/")[0] != expected.removesuffix("/"):
-                spelt = map(_spelt_out, levels.pieces[folder], strand.path)
-                own.append("".join(f"{piece}/" for piece in spelt if piece) + match.pattern.text.rpartition("/")[2])
+    def _patterns_against_clashes(self, main_patterns: list[str], meanings: FolderMeanings) -> list[str]:
+        """Return a more exact pattern for each folder of samples that another folder's pattern would take.
+
+        `{split}/images/` would take the class `train/images`, so `{split:train}/{label:images}/` is added to win.
+        """
+        patterns = FilePatterns({self._main_field: main_patterns})
+        exact_patterns = []
+        for main in self._mains:
+            folder = main.family.folder
+            match = patterns.match(main.family.files[0].name)
+            if match is None:
+                continue
+            folder_pattern, _, name_pattern = match.pattern.text.rpartition("/")
+            if folder_pattern != meanings.pattern_of(folder).removesuffix("/"):
+                pieces = map(_restricted_to, meanings.pieces[folder], main.path)
+                exact_patterns.append("".join(f"{piece}/" for piece in pieces if piece) + name_pattern)
+        return exact_patterns
 
 
-def _named_after(name: str, main: Strand) -> str:
-    """Return the samples' numbered folder that another folder is named after, as 00041_boxes is after 00041."""
-    own = main.path[-1] if main.path else ""
-    return own if len(own) > 2 and re.search(r"\d", own) and re.fullmatch(rf"{re.escape(own)}[-_.]\D+", name) else ""
+def _companion_folder_pattern(match: NameMatch, meanings: FolderMeanings, split_aliases: dict[str, str]) -> str:
+    """Return the pattern for the folder of a match's companions, with the same parts as that of its main files.
+
+    Beside `{split}/images/`, `train/masks` becomes `{split}/masks/`. A folder that names the split in other words, as
+    `train_masks` does for `train_images`, is added to `split_aliases` with the folder that it stands for.
+    """
+    main = match.main
+    if match.companion.path == main.path:
+        return meanings.pattern_of(main.family.folder)
+    main_pieces = dict(zip(main.path, meanings.pieces[main.family.folder], strict=True))
+    split = meanings.split_folder(main.family.folder)
+    split_hints = words.split_hints(split)
+    needs_alias = bool(split_hints) and not any(split in name for name in match.companion.path)
+    pieces = []
+    for name in match.companion.path:
+        main_folder = _main_folder_in(name, main)
+        if name in main_pieces:
+            pieces.append(main_pieces[name])
+        elif split and split in name:
+            before, _, after = name.partition(split)
+            pieces.append(literal(before) + SPLIT_PART + literal(after))
+        elif main_folder:
+            pieces.append(main_pieces[main_folder] + literal(name.removeprefix(main_folder)))
+        elif needs_alias and words.split_hints(name) == split_hints:
+            needs_alias = False
+            split_aliases[name] = split
+            pieces.append(f"{{split:{glob_inside_braces(name)}}}")
+        else:
+            pieces.append(literal(name))
+    return "".join(f"{piece}/" for piece in pieces if piece)
 
 
-def _takes_all(pattern: str, strand: Strand) -> bool:
+def _main_folder_in(name: str, main: FileSet) -> str:
+    """Return the main set's numbered folder if another folder's `name` starts with it: `00041` for `00041_boxes`.
+
+    Return "" if it does not.
+    """
+    main_folder = main.path[-1] if main.path else ""
+    is_numbered = len(main_folder) > 2 and re.search(r"\d", main_folder)
+    if is_numbered and re.fullmatch(rf"{re.escape(main_folder)}[-_.]\D+", name):
+        return main_folder
+    return ""
+
+
+def _matches_every_file(pattern: str, file_set: FileSet) -> bool:
     match = PathPattern(pattern).match
-    return all(match(file.name) is not None for file in strand.family.files)
+    return all(match(file.name) is not None for file in file_set.family.files)
 
 
-def _spelt_out(piece: str, name: str) -> str:
-    return f"{piece[:-1]}:{choice_of(name)}}}" if re.fullmatch(r"\{\w+\}", piece) else piece
+def _restricted_to(piece: str, name: str) -> str:
+    """Return a pattern's part narrowed to one folder: `{label:cat}` for `{label}`. Any other piece is unchanged."""
+    part = re.fullmatch(r"\{(\w+)\}", piece)
+    if part is None:
+        return piece
+    return f"{{{part[1]}:{glob_inside_braces(name)}}}"
 
 
-def _is_half(overlap: NameMatch) -> bool:
-    """Tell whether two files are equals, such as `left` and `right`, and not a sample and its annotation."""
-    mine = [*own_names(overlap.main, overlap.other), *overlap.main_affixes]
-    theirs = [*own_names(overlap.other, overlap.main), *overlap.other_affixes]
-    is_annotated = any(map(words.holds_samples, mine)) or any(map(words.names_annotations, theirs))
-    return not is_annotated and any(map(words.own_words, mine))
+def _are_equal_halves(match: NameMatch) -> bool:
+    """Tell whether two file sets are named as equals, as `left` and `right` are, and `images` and `masks` not."""
+    if any(map(words.suggests_samples, match.main_names)):
+        return False
+    if any(map(words.suggests_annotations, match.companion_names)):
+        return False
+    return any(map(words.words_without_splits, match.main_names))
 
 
-def _field_of(overlap: NameMatch) -> str:
-    other = overlap.other
-    if is_sidecar(overlap):
-        if other.family.media and other.family.media != overlap.main.family.media:
-            return other.family.media
-        # Only a mask's own field keeps its pixels from being blended.
-        extension = other.family.extension
-        if other.family.media == "image" and extension == "png":
-            return "mask"
-        return {"txt": "text", "label": "labels"}.get(extension, extension)
-    folders = [name.replace(_named_after(name, overlap.main), "", 1) for name in own_names(other, overlap.main)]
-    affixes = list(filter(None, overlap.other_affixes))
-    # Files that a mark sets apart from others of their folder are named after that mark.
-    names = affixes if other.mark and affixes else [*folders, *affixes]
-    if roles := list(filter(words.names_annotations, names)):
-        return words.field_named_after(roles[0])
-    named = [name for name in folders if words.own_words(name)]
-    return _plain_name(names if other.mark else named or names)
+def _suggested_field(match: NameMatch) -> str:
+    """Return a field for a match's companions, named after the folder or the affix that sets them apart, or ""."""
+    if match.is_sidecar:
+        return _sidecar_field(match)
+    # Of a folder such as 00041_boxes, only the end is the same for every sample.
+    folders = [name.removeprefix(_main_folder_in(name, match.main)) for name in match.companion_folders]
+    affixes = list(filter(None, match.companion_affixes))
+    # Files that a marker such as `_mask` sets apart from others of their folder are named after that marker.
+    has_marker = bool(match.companion.marker)
+    names = affixes if has_marker and affixes else folders + affixes
+    for name in names:
+        if words.suggests_annotations(name):
+            return words.field_named_after(name)
+    folders_with_words = [name for name in folders if words.words_without_splits(name)]
+    if folders_with_words and not has_marker:
+        return _last_as_field(folders_with_words)
+    return _last_as_field(names)
 
 
-def _plain_name(names: list[str]) -> str:
-    """Return the last of these names as a field's name. It keeps a number, as `x2` and `view1` need."""
-    name = next((name for name in reversed(names) if name), "")
-    if re.search(r"\d", name) and not words.split_words(name):
+def _sidecar_field(match: NameMatch) -> str:
+    """Return the field for companions that differ from their main files only in extension: `text` for 1.txt."""
+    companion = match.companion.family
+    if companion.media and companion.media != match.main.family.media:
+        return companion.media
+    # Only a mask's own field keeps its pixels from being blended.
+    if companion.media == "image" and companion.extension == "png":
+        return "mask"
+    return {"txt": "text", "label": "labels"}.get(companion.extension, companion.extension)
+
+
+def _last_as_field(names: list[str]) -> str:
+    """Return the last of these names that is not empty, as a field's name. It keeps a number, as `x2` needs."""
+    name = next(filter(None, reversed(names)), "")
+    if re.search(r"\d", name) and not words.split_hints(name):
         return re.sub(r"\W+", "_", name.lower()).strip("_")
     return words.field_named_after(name)
 
 
-def _order_of_fields(named: tuple[NameMatch, str]) -> tuple[bool, str]:
-    overlap, field = named
-    if is_sidecar(overlap):
-        return False, overlap.other.family.extension
-    # The masks and annotations come before the other trees.
-    usual = {"annotations": "0", "mask": "1", "instance_mask": "2"}
-    return True, usual.get(field, f"3{field}" if words.names_annotations(field) else f"4{field}")
+def _field_order(match: NameMatch, field: str) -> tuple[int, int, str]:
+    """Return the sort key of a companion's field: first sidecars, then masks and other annotations, then the rest."""
+    if match.is_sidecar:
+        return 0, 0, match.companion.family.extension
+    if field in _FIRST_FIELDS:
+        return 1, _FIRST_FIELDS.index(field), field
+    if words.suggests_annotations(field):
+        return 2, 0, field
+    return 3, 0, field

@@ -2,9 +2,6 @@
 
 from collections.abc import Iterator
 from itertools import islice
-from typing import Any
-
-from msgspec.structs import replace
 
 from nra_reader.errors import UsageError
 from nra_writer.formats import inner_extension, split_extension
@@ -13,297 +10,421 @@ from nra_writer.sources.detection import words
 from nra_writer.sources.detection.candidate import UNCLAIMED, Candidate
 from nra_writer.sources.detection.conventions import Convention, convention_of
 from nra_writer.sources.detection.file_patterns import PatternWriter
+from nra_writer.sources.detection.file_sets import FileSet, count_in_sets, file_sets_of, files_in_sets
+from nra_writer.sources.detection.join_columns import METADATA
 from nra_writer.sources.detection.joined import Joined, join_tables
-from nra_writer.sources.detection.joins import METADATA, could_be_joined, stated_joins
-from nra_writer.sources.detection.levels import Levels, propose_levels
-from nra_writer.sources.detection.name_parts import patterns_of_names
-from nra_writer.sources.detection.pairs import Evidence, PairFinder, Pairing, is_sidecar, own_names, shared_file
+from nra_writer.sources.detection.joins import could_be_joined, stated_joins
+from nra_writer.sources.detection.levels import FolderMeanings, propose_folder_meanings
+from nra_writer.sources.detection.name_parts import patterns_of_stems
+from nra_writer.sources.detection.pairs import Evidence, PairFinder, Pairing, companion_of_two_samples
 from nra_writer.sources.detection.sample_folders import propose_sample_folders
-from nra_writer.sources.detection.strands import Strand, strands_of
-from nra_writer.sources.detection.strays import are_strays, in_odd_splits, likely_samples, outside_the_levels
-from nra_writer.sources.detection.survey import (
-    MOST_STRAYS,
-    Survey,
-    count_of,
-    files_of,
-    spread,
-    stem_of,
-    without,
-)
+from nra_writer.sources.detection.strays import are_strays, in_unlikely_splits, likely_samples, outside_the_structure
+from nra_writer.sources.detection.survey import MOST_STRAYS, Survey, evenly_spaced, stem_of, without_files
 from nra_writer.sources.discovery.path_patterns import ANY_FIELD, FilePatterns
 from nra_writer.sources.discovery.splits import splits_of_lists
 from nra_writer.sources.files import SourceFile
 from nra_writer.sources.folder.join import named_by
 
-OUTSIDE = "a file outside the folders of the classes and splits: source.unit `file` stores it"
-UNPAIRED = "a file in a folder that is no part of the pairs"
+_OUTSIDE = "a file outside the folders of the classes and splits: source.unit `file` stores it"
+_UNPAIRED = "a file in a folder that is no part of the pairs"
 _NAMES_LOOKED_AT = 2000
 
 
 def propose_files(survey: Survey) -> list[Candidate]:
-    """Return the likeliest reading first."""
-    is_open = survey.settings.join is None and survey.settings.unit != "file"
-    by_folder = propose_sample_folders(survey) if is_open else []
+    """Return the readings in which a file or a folder is one sample, with the likeliest first.
+
+    Where each folder is plainly one sample, that is the only reading. Where that is in doubt, so are all the others.
+    """
+    by_folder = propose_sample_folders(survey) if _detects_structure(survey) else []
     if by_folder and not by_folder[0].doubts:
         return by_folder
-    candidates = _Proposer(survey).candidates()
+    by_file = _LooseFileProposer(survey).candidates()
     if by_folder:
-        return [*by_folder, *(candidate.doubted(by_folder[0].doubts[0]) for candidate in candidates)]
-    return candidates
+        return by_folder + _each_with_doubt(by_file, by_folder[0].doubts[0])
+    return by_file
 
 
-class _Proposer:
+def _detects_structure(survey: Survey) -> bool:
+    """Tell whether the user has left it to detection which files and tables belong together."""
+    return survey.settings.join is None and survey.settings.unit != "file"
+
+
+class _LooseFileProposer:
+    """Proposes readings in four steps: pair the files, pick the samples, join tables, and interpret the folders."""
+
     def __init__(self, survey: Survey) -> None:
-        self._survey, settings = survey, survey.settings
-        self._stores_all = settings.unit == "file"
-        is_open = settings.join is None and not self._stores_all
-        has_media = any(family.media for family in survey.families)
-        self._convention = convention_of(survey) if is_open and has_media else Convention()
-        stated = stated_joins(survey.found.files, settings)
-        self._trees = [(join, {file.name for file in named_by(join, survey.files)}) for join in stated if join.tree]
-        self._tables = [join for join in stated if join.table] + self._convention.joins
-        tables = [file for join in self._tables for file in named_by(join, survey.found.files)]
-        families = without(survey.families, [*tables, *self._convention.spare])
-        suffixes = [join.suffix for join, _ in self._trees if join.suffix]
-        strands = strands_of(families, suffixes)
-        in_trees = [strand for strand in strands if self._tree_of(strand)] if self._trees else []
-        self._finder = PairFinder(strands, None if is_open else in_trees)
+        self._survey = survey
+        self._stores_every_file = survey.settings.unit == "file"
+        self._convention = Convention()
+        if _detects_structure(survey) and any(family.media for family in survey.families):
+            self._convention = convention_of(survey)
+
+        joins = stated_joins(survey.found.files, survey.settings)
+        self._known_table_joins = [join for join in joins if join.table] + self._convention.joins
+        # Each of the user's joins of a tree of files, with the names of the files in that tree.
+        self._tree_joins: list[tuple[JoinSettings, set[str]]] = []
+        for join in joins:
+            if join.tree:
+                self._tree_joins.append((join, {file.name for file in named_by(join, survey.files)}))
+
+        tables = [file for join in self._known_table_joins for file in named_by(join, survey.found.files)]
+        families = without_files(survey.families, [*tables, *self._convention.unneeded])
+        file_sets = file_sets_of(families, [join.suffix for join, _ in self._tree_joins if join.suffix])
+        stated_companions = None
+        if not _detects_structure(survey):
+            stated_companions = [file_set for file_set in file_sets if self._tree_join_of(file_set)]
+        self._pair_finder = PairFinder(file_sets, stated_companions)
 
     def candidates(self) -> list[Candidate]:
-        certain = self._finder.pairing(Evidence.CERTAIN)
-        self._require_trees(certain)
-        samples, others = self._samples_among(certain)
+        """Return the readings that pair only what surely belongs together, and those that pair more, if any may."""
+        certain = self._pair_finder.pairing(Evidence.CERTAIN)
+        self._require_stated_trees_match(certain)
+        samples, non_samples = self._divide_into_samples_and_rest(certain)
         if not samples:
             return []
-        joined = self._join(certain, samples, others)
-        candidates = list(self._of_pairing(certain, samples, joined))
-        if self._survey.settings.label or self._survey.settings.join is not None or self._stores_all:
+        joined = self._join_tables(certain, samples, non_samples)
+        candidates = list(self._readings_of(certain, samples, joined))
+        if self._survey.settings.label or not _detects_structure(self._survey):
             return candidates
-        if doubt := _folder_without_partners(certain, samples):
-            candidates = [
-                one.doubted(doubt)
-                for one in [candidates[0], *self._as_pairs(certain, samples, joined)[:1], *candidates[1:]]
-            ]
-        if shared := shared_file(certain.overlaps):
-            doubt = f"{shared[0].name} would belong to both {shared[1].name} and {shared[2].name}"
-            candidates = [candidate.doubted(doubt) for candidate in candidates]
-        among_samples = set(samples)
-        likely = [one for one in self._finder.pairing(Evidence.LIKELY).overlaps if one.other in among_samples]
-        # Within one folder, a table that gives each file a row says that each is a sample.
-        if joined.joins and not shared:
-            likely = [one for one in likely if one.main.path != one.other.path]
-        if joined.joins and not (likely or shared):
+
+        doubt = _evidence_of_unpaired_folder(certain, samples)
+        if doubt:
+            only_paired = self._readings_of_paired_folders(certain, samples, joined)[:1]
+            candidates = _each_with_doubt([candidates[0], *only_paired, *candidates[1:]], doubt)
+        conflict = companion_of_two_samples(certain.matches)
+        if conflict:
+            companion, first_owner, second_owner = conflict
+            doubt = f"{companion.name} would belong to both {first_owner.name} and {second_owner.name}"
+            candidates = _each_with_doubt(candidates, doubt)
+        trusts_tables = bool(joined.joins) and not conflict
+        return self._with_uncertain_pairings(candidates, samples, joined, trusts_tables=trusts_tables)
+
+    def _with_uncertain_pairings(
+        self, candidates: list[Candidate], samples: list[FileSet], joined: Joined, *, trusts_tables: bool
+    ) -> list[Candidate]:
+        """Add the readings in which files that `candidates` take as separate samples are the halves of one.
+
+        If such pairs are likely, as for `left/1.png` and `right/1.png`, their readings come first and every reading
+        gets a doubt. If they are only possible, theirs come last and the others are unchanged. `trusts_tables` says
+        that a joined table shows what the samples are, so that only likely pairs across folders count.
+        """
+        sample_sets = set(samples)
+        likely_pairing = self._pair_finder.pairing(Evidence.LIKELY)
+        likely_matches = [match for match in likely_pairing.matches if match.companion in sample_sets]
+        if trusts_tables:
+            likely_matches = [match for match in likely_matches if match.main.path != match.companion.path]
+            if not likely_matches:
+                return candidates
+        possible_pairing = self._pair_finder.pairing(Evidence.POSSIBLE)
+        matches = likely_matches or [match for match in possible_pairing.matches if match.companion in sample_sets]
+        if not matches:
             return candidates
-        pairings = [self._finder.pairing(Evidence.POSSIBLE)]
-        if likely:
-            pairings.insert(0, self._finder.pairing(Evidence.LIKELY))
-        new = likely or [overlap for overlap in pairings[0].overlaps if overlap.other in among_samples]
-        if not new:
-            return candidates
-        one, other = next(iter(new[0].pairs.values()))
-        doubt = f"{one.name} and {other.name} could be two samples, or belong to one"
-        paired = [one.doubted(doubt) for pairing in pairings for one in self._as_pairs(pairing, samples, joined)]
-        return [*paired, *(one.doubted(doubt) for one in candidates)] if likely else [*candidates, *paired]
 
-    def _as_pairs(self, pairing: Pairing, samples: list[Strand], joined: Joined) -> list[Candidate]:
-        """Return the readings of a pairing that is not certain. Folders that have no part in it are left out."""
-        paired = {overlap.main for overlap in pairing.overlaps}
-        partners = {overlap.other for overlap in pairing.overlaps}
-        # A split may lack its partners, as a test set lacks its targets.
-        names = {strand.path[-1] for strand in paired if strand.path}
-        mains = [one for one in samples if one in paired or (one not in partners and not names.isdisjoint(one.path))]
-        taken = {*mains, *partners}
-        rest = files_of(strand.family for strand in samples if strand not in taken)
-        candidates = islice(self._of_pairing(pairing, mains or samples, joined), 2)
-        return [replace(one, left_out={**one.left_out, UNPAIRED: rest if mains else []}) for one in candidates]
+        example = next(iter(matches[0].pairs.values()))
+        doubt = f"{example.main.name} and {example.companion.name} could be two samples, or belong to one"
+        if likely_matches:
+            paired = self._readings_of_paired_folders(likely_pairing, samples, joined)
+            paired += self._readings_of_paired_folders(possible_pairing, samples, joined)
+            return _each_with_doubt(paired + candidates, doubt)
+        paired = self._readings_of_paired_folders(possible_pairing, samples, joined)
+        return candidates + _each_with_doubt(paired, doubt)
 
-    def _tree_of(self, strand: Strand) -> JoinSettings | None:
-        return next((join for join, names in self._trees if strand.family.files[0].name in names), None)
+    def _readings_of_paired_folders(self, pairing: Pairing, samples: list[FileSet], joined: Joined) -> list[Candidate]:
+        """Return up to two readings of a pairing that leave out the folders which have no part in its pairs."""
+        paired_mains = {match.main for match in pairing.matches}
+        companions = {match.companion for match in pairing.matches}
+        paired_folder_names = {file_set.path[-1] for file_set in paired_mains if file_set.path}
+        mains = []
+        unpaired = []
+        for file_set in samples:
+            # A split may lack its companions: `test/input` has no targets, but is named as the paired `train/input` is.
+            is_named_alike = not paired_folder_names.isdisjoint(file_set.path)
+            if file_set in paired_mains or (is_named_alike and file_set not in companions):
+                mains.append(file_set)
+            elif file_set not in companions:
+                unpaired.append(file_set)
+        if not mains:
+            mains = samples
+            unpaired = []
+        unpaired_files = files_in_sets(unpaired)
+        candidates = islice(self._readings_of(pairing, mains, joined), 2)
+        return [candidate.with_left_out(_UNPAIRED, unpaired_files) for candidate in candidates]
 
-    def _stated_field(self, strand: Strand) -> str | None:
-        if join := self._tree_of(strand):
-            name = split_extension(words.base_of(str(join.tree).rstrip("/")))[0]
-            return join.field or words.field_named_after(name) or "file"
-        return next((field for folder, field in self._convention.fields.items() if folder in strand.path), None)
+    def _tree_join_of(self, file_set: FileSet) -> JoinSettings | None:
+        """Return the user's join whose `tree` holds this file set, or None if none does."""
+        for join, names in self._tree_joins:
+            if file_set.family.files[0].name in names:
+                return join
+        return None
 
-    def _require_trees(self, pairing: Pairing) -> None:
-        for join, _ in self._trees:
-            if not any(self._tree_of(overlap.other) is join for overlap in pairing.overlaps):
+    def _stated_field(self, file_set: FileSet) -> str | None:
+        """Return the field that the user's join or a well-known dataset layout gives these files, or None."""
+        join = self._tree_join_of(file_set)
+        if join:
+            tree_name = split_extension(words.base_name(str(join.tree).rstrip("/")))[0]
+            return join.field or words.field_named_after(tree_name) or "file"
+        for folder, field in self._convention.fields.items():
+            if folder in file_set.path:
+                return field
+        return None
+
+    def _require_stated_trees_match(self, pairing: Pairing) -> None:
+        """Raise if a tree that the user joins has no file that belongs to a sample."""
+        for join, _ in self._tree_joins:
+            if not any(self._tree_join_of(match.companion) is join for match in pairing.matches):
                 raise UsageError(
                     f"No file in {join.tree} has the stem of a file outside it. Say in source.files which files belong "
                     "together, or change source.join.",
                     settings=["files", "join"],
                 )
 
-    def _samples_among(self, pairing: Pairing) -> tuple[list[Strand], list[Strand]]:
-        """Divide the strands that belong to no other into those of samples and the rest."""
-        roles = {name for one in pairing.overlaps for name in own_names(one.other, one.main)}
-        roles = set(filter(words.names_annotations, roles))
-        paired = {overlap.main for overlap in pairing.overlaps}
-        # Masks whose photos are all missing are no samples. The reader rejects them.
-        free = [
-            one for one in pairing.mains if one in paired or (roles.isdisjoint(one.path) and not self._tree_of(one))
-        ]
-        if self._stores_all:
-            samples = [
-                strand for strand in free if not all(METADATA.fullmatch(one.name) for one in strand.family.files)
-            ]
+    def _divide_into_samples_and_rest(self, pairing: Pairing) -> tuple[list[FileSet], list[FileSet]]:
+        """Return the pairing's main sets in two lists: those that hold samples, and the rest, such as tables."""
+        companion_folders = {name for match in pairing.matches for name in match.companion_folders}
+        annotation_folders = set(filter(words.suggests_annotations, companion_folders))
+        paired_mains = {match.main for match in pairing.matches}
+        eligible = []
+        for file_set in pairing.mains:
+            # Masks whose photos are all missing are no samples. The reader rejects them.
+            are_annotations = not annotation_folders.isdisjoint(file_set.path) or self._tree_join_of(file_set)
+            if file_set in paired_mains or not are_annotations:
+                eligible.append(file_set)
+        if self._stores_every_file:
+            samples = [file_set for file_set in eligible if not _holds_only_metadata(file_set)]
         else:
-            samples = likely_samples(free, has_pairs=bool(paired))
-        chosen = set(samples or free)
-        return samples or free, [strand for strand in pairing.mains if strand not in chosen]
+            samples = likely_samples(eligible, has_pairs=bool(paired_mains))
+        samples = samples or eligible
+        sample_sets = set(samples)
+        return samples, [file_set for file_set in pairing.mains if file_set not in sample_sets]
 
-    def _join(self, pairing: Pairing, samples: list[Strand], others: list[Strand]) -> Joined:
-        files = files_of(strand.family for strand in others)
-        if self._stores_all:
-            tables = [file for file in self._survey.files if METADATA.fullmatch(file.name)]
-        elif self._survey.settings.join is None:
-            # A list may lie among the samples, with their extension.
-            few = [strand.family for strand in samples if not strand.family.media]
-            has_media = len(few) < len(samples)
-            among = files_of(few) if has_media and count_of(few) <= MOST_STRAYS else []
-            tables = [file for file in [*files, *among] if could_be_joined(file.name)]
-            tables = [
-                file
-                for file in tables
-                if has_media or inner_extension(file.name) != "txt" or words.seems_to_describe(file.name)
-            ]
-        else:
-            tables = []
+    def _join_tables(self, pairing: Pairing, samples: list[FileSet], non_samples: list[FileSet]) -> Joined:
+        """Join the tables that name the samples, and note the other files of `non_samples` as unclaimed."""
+        other_files = files_in_sets(non_samples)
+        tables = self._possible_tables(samples, other_files)
         if any(join.split for join in self._convention.joins):
-            # The layout's own lists give the splits, and a table that is named like one would contradict them.
+            # The well-known layout's own lists give the splits, and a table named like a split would contradict them.
             splits = splits_of_lists([table.name for table in tables])
             tables = [table for table in tables if not splits[table.name]]
-        described = [strand.family for strand in [*samples, *(overlap.other for overlap in pairing.overlaps)]]
-        own = {file.name for strand in samples for file in strand.family.files} if tables else set()
-        joined = join_tables(self._survey, self._tables, tables, described, own=own)
-        taken = {file.name for file in joined.tables}
-        joined.unclaimed = [file for file in files if file.name not in taken and file.name not in joined.repeating]
+        companions = [match.companion for match in pairing.matches]
+        families = [file_set.family for file_set in samples + companions]
+        main_names = {file.name for file in files_in_sets(samples)} if tables else set()
+        joined = join_tables(self._survey, self._known_table_joins, tables, families, main_names=main_names)
+        claimed = {file.name for file in joined.tables} | joined.copies.keys()
+        joined.unclaimed = [file for file in other_files if file.name not in claimed]
         return joined
 
-    def _of_pairing(self, pairing: Pairing, samples: list[Strand], joined: Joined) -> Iterator[Candidate]:
-        samples = _without(samples, [*joined.tables, *joined.repeating.values()], pairing)
-        levels = self._levels(pairing, samples, joined)
-        left_out = {**self._survey.strays, UNCLAIMED: joined.unclaimed, **self._spare(joined)}
-        outside = [] if self._stores_all else outside_the_levels(samples, levels[0], joined)
-        if not outside and not self._stores_all:
-            outside = in_odd_splits(samples, levels[0])
+    def _possible_tables(self, samples: list[FileSet], other_files: list[SourceFile]) -> list[SourceFile]:
+        """Return the files to try as tables that describe the samples. `other_files` are those that are no samples."""
+        if self._stores_every_file:
+            return [file for file in self._survey.files if METADATA.fullmatch(file.name)]
+        if self._survey.settings.join is not None:
+            return []
+        non_media = [file_set for file_set in samples if not file_set.family.media]
+        has_media = len(non_media) < len(samples)
+        if has_media and count_in_sets(non_media) <= MOST_STRAYS:
+            # A list may lie among the media, and have been taken for a sample.
+            other_files = other_files + files_in_sets(non_media)
+        tables = [file for file in other_files if could_be_joined(file.name)]
+        if has_media:
+            return tables
+        # Beside documents, a text file is one more document unless its name says otherwise.
+        return [
+            file for file in tables if inner_extension(file.name) != "txt" or words.seems_to_describe_samples(file.name)
+        ]
+
+    def _readings_of(self, pairing: Pairing, samples: list[FileSet], joined: Joined) -> Iterator[Candidate]:
+        """Yield a candidate for each thing that the samples' folders and names could mean, under one pairing.
+
+        A few files that lie outside the folders of the classes and splits are left out as strays. If there are more,
+        the readings with them and the one without them all get a doubt.
+        """
+        samples = _without_tables(samples, [*joined.tables, *joined.copies.values()], pairing)
+        all_meanings = self._folder_meanings(pairing, samples, joined)
+        left_out = {**self._survey.strays, UNCLAIMED: joined.unclaimed, **self._redundant_lists(joined)}
+        outside: list[FileSet] = []
+        if not self._stores_every_file:
+            outside = outside_the_structure(samples, all_meanings[0], has_joins=bool(joined.joins))
+            outside = outside or in_unlikely_splits(samples, all_meanings[0])
         if outside and are_strays(outside, samples):
-            samples = [strand for strand in samples if strand not in outside]
-            # A list of the classes' folders may lie there too, so the checks look at what is no media.
-            left_out[OUTSIDE] = files_of(strand.family for strand in outside if strand.family.media)
-            left_out[UNCLAIMED] = [*joined.unclaimed, *files_of(one.family for one in outside if not one.family.media)]
-            levels, outside = self._levels(pairing, samples, joined), []
-        kept = set(samples)
-        overlaps = [overlap for overlap in pairing.overlaps if overlap.main in kept]
-        writer = PatternWriter(samples, overlaps, self._stated_field)
-        files = files_of(strand.family for strand in samples)
-        base = Candidate(self._survey.settings, files, left_out, layout=self._convention.name)
-        candidates = [one for meaning in levels for one in self._spelt_out(base, writer, meaning, joined)]
+            left_out[_OUTSIDE] = files_in_sets(file_set for file_set in outside if file_set.family.media)
+            # A list of the classes' folders may lie there too, so what is no media is left for the checks to look at.
+            non_media = files_in_sets(file_set for file_set in outside if not file_set.family.media)
+            left_out[UNCLAIMED] = joined.unclaimed + non_media
+            samples = _without_sets(samples, outside)
+            all_meanings = self._folder_meanings(pairing, samples, joined)
+            outside = []
+
+        sample_sets = set(samples)
+        matches = [match for match in pairing.matches if match.main in sample_sets]
+        writer = PatternWriter(samples, matches, self._stated_field)
+        base = Candidate(self._survey.settings, files_in_sets(samples), left_out, layout_name=self._convention.name)
+        candidates: list[Candidate] = []
+        for meanings in all_meanings:
+            candidates += self._with_patterns(base, writer, meanings, joined)
+
         if outside:
             name = outside[0].family.files[0].name
             doubt = f"{name} lies outside the folders that give the other samples a class or a split"
-            yield from (candidate.doubted(doubt) for candidate in candidates[:-1] or candidates)
-            apart = set(outside)
-            inside = [strand for strand in samples if strand not in apart]
-            for candidate in list(self._of_pairing(pairing, inside, joined))[:1]:
-                left = {**candidate.left_out, OUTSIDE: files_of(strand.family for strand in outside)}
-                yield replace(candidate, left_out=left).doubted(doubt)
+            # Of several readings, the least likely makes room for the one that leaves those files out.
+            yield from _each_with_doubt(candidates[:-1] or candidates, doubt)
+            without_outside = list(self._readings_of(pairing, _without_sets(samples, outside), joined))
+            for candidate in without_outside[:1]:
+                yield candidate.with_left_out(_OUTSIDE, files_in_sets(outside)).with_doubt(doubt)
             return
-        has_labels = joined.joins or overlaps or any(levels[0].has("label", folder) for folder in levels[0].pieces)
-        is_settled = has_labels or self._stores_all or self._survey.settings.label is False
-        stems = [] if is_settled else _patterns_of_names(samples, files)
-        stems = [stem for stem in stems if "{split" not in stem or not levels[0].has("split", samples[0].family.folder)]
-        doubt = f"a part of names such as {files[0].name} varies by group, and may be a label" if stems else ""
-        for stem in stems:
-            yield from (one.doubted(doubt) for one in self._spelt_out(base, writer, levels[0], joined, stem))
-        yield from (candidate.doubted(doubt) for candidate in candidates)
 
-    def _spare(self, joined: Joined) -> dict[str, list[SourceFile]]:
-        taken = {file.name for file in joined.tables}
+        likeliest = all_meanings[0]
+        has_labels = joined.joins or matches or likeliest.any_has_part("label")
+        wants_labels = not self._stores_every_file and self._survey.settings.label is not False
+        stem_patterns = []
+        if wants_labels and not has_labels:
+            stem_patterns = _stem_patterns(samples, base.samples, likeliest)
+        doubt = ""
+        if stem_patterns:
+            doubt = f"a part of names such as {base.samples[0].name} varies by group, and may be a label"
+        for stem_pattern in stem_patterns:
+            yield from _each_with_doubt(self._with_patterns(base, writer, likeliest, joined, stem_pattern), doubt)
+        yield from _each_with_doubt(candidates, doubt)
+
+    def _redundant_lists(self, joined: Joined) -> dict[str, list[SourceFile]]:
+        """Return the lists that add nothing to what is joined, by the rule that leaves them out."""
+        joined_names = {file.name for file in joined.tables}
+        unneeded = [file for file in self._convention.unneeded if file.name not in joined_names]
         return {
-            f"a list that the {self._convention.name} layout does not need": [
-                file for file in self._convention.spare if file.name not in taken
-            ],
-            "a list that only repeats what the folders or another list say": list(joined.repeating.values()),
+            f"a list that the {self._convention.name} layout does not need": unneeded,
+            "a list that only repeats what the folders or another list say": list(joined.copies.values()),
         }
 
-    def _levels(self, pairing: Pairing, samples: list[Strand], joined: Joined) -> list[Levels]:
-        found, settings = self._survey.found, self._survey.settings
-        families = [strand.family for strand in samples]
-        # Where there is media, a folder of notes makes no class.
-        media = [family for family in families if family.media] if self._stores_all else []
-        wants_label = "label" if settings.label_names and not joined.joins else None
-        label: Any = settings.label if settings.label is False or not joined.joins else None
-        levels = propose_levels(
-            media or families,
+    def _folder_meanings(self, pairing: Pairing, samples: list[FileSet], joined: Joined) -> list[FolderMeanings]:
+        """Return what the samples' folders could mean, such as splits and classes, with the likeliest first."""
+        found = self._survey.found
+        settings = self._survey.settings
+        families = [file_set.family for file_set in samples]
+        deciding_families = families
+        if self._stores_every_file:
+            # Where there is media, a folder of notes makes no class.
+            deciding_families = [family for family in families if family.media] or families
+        label = settings.label
+        if joined.joins and label is not False:
+            # The label's settings may mean a column of a joined table, so they do not say that folders are classes.
+            label = None
+        elif label is None and settings.label_names:
+            label = "label"
+        all_meanings = propose_folder_meanings(
+            deciding_families,
             prefixed=found.prefixed,
             known_classes=[*found.known_classes, *(settings.label_names or ())],
-            label=wants_label if label is None else label,
-            are_in_splits=any(join.folders for join in joined.joins),
-            has_trees=not all(map(is_sidecar, pairing.overlaps)),
+            label=label,
+            lists_name_folders=any(join.folders for join in joined.joins),
+            has_companion_folders=not all(match.is_sidecar for match in pairing.matches),
             stated_splits=self._convention.splits,
         )
-        for meaning in levels:
-            meaning.cover(family.folder for family in families)
-        return levels
+        for meanings in all_meanings:
+            meanings.add_missing(family.folder for family in families)
+        return all_meanings
 
-    def _spelt_out(
-        self, base: Candidate, writer: PatternWriter, levels: Levels, joined: Joined, stem: str = "{id}"
-    ) -> Iterator[Candidate]:
+    def _with_patterns(
+        self,
+        base: Candidate,
+        writer: PatternWriter,
+        meanings: FolderMeanings,
+        joined: Joined,
+        stem_pattern: str = "{id}",
+    ) -> list[Candidate]:
+        """Complete a candidate with the `source.files` for one meaning of the folders, and with the joins.
+
+        There are several results where the joins could mean several things.
+        """
         settings = self._survey.settings
-        files, split_values = writer.files(levels, stem)
+        files, split_values = writer.files_and_split_values(meanings, stem_pattern)
         class_names = dict(self._convention.class_names)
-        for strand in writer.others:
-            if (join := self._tree_of(strand)) and join.names:
-                class_names[str(self._stated_field(strand))] = join.names
+        for companion in writer.companions:
+            join = self._tree_join_of(companion)
+            if join and join.names:
+                class_names[str(self._stated_field(companion))] = join.names
         class_names = {field: names for field, names in class_names.items() if field in files}
-        only = files.get(ANY_FIELD) if len(files) == 1 else None
-        candidate = base.doubted(levels.doubt).with_settings(
+        # A manifest gives one pattern for any field as a bare string.
+        is_one_pattern = len(files) == 1 and isinstance(files.get(ANY_FIELD), str)
+        files_setting = files[ANY_FIELD] if is_one_pattern else files
+        # The user's trees have become patterns, and the tables are added below. Only `join: false` stays.
+        join_setting = False if settings.join is False else None
+        candidate = base.with_doubt(meanings.doubt).with_settings(
             kind="folder",
-            files=only if isinstance(only, str) else files,
+            files=files_setting,
             split_values=settings.split_values or split_values,
             class_names=settings.class_names or class_names or None,
-            join=False if settings.join is False else None,
+            join=join_setting,
         )
         if len(files) > 1:
-            # The reader reports a caption whose photo is gone.
+            # A caption whose photo is gone is not left out here, so that the reader reports it.
             patterns = FilePatterns(files)
-            others = [pattern for pattern in patterns.patterns if pattern not in patterns.main]
-            unclaimed = [file for file in base.left_out[UNCLAIMED] if not patterns.match(file.name, others)]
-            candidate = replace(candidate, left_out={**base.left_out, UNCLAIMED: unclaimed})
-        has_splits = any(levels.has("split", folder) for folder in levels.pieces)
-        yield from joined.applied_to(candidate, has_splits=has_splits)
+            companion_patterns = [pattern for pattern in patterns.patterns if pattern not in patterns.main]
+            unclaimed = [file for file in base.left_out[UNCLAIMED] if not patterns.match(file.name, companion_patterns)]
+            candidate = candidate.with_left_out(UNCLAIMED, unclaimed)
+        return list(joined.applied_to(candidate, has_split_folders=meanings.any_has_part("split")))
 
 
-def _patterns_of_names(samples: list[Strand], files: list[SourceFile]) -> list[str]:
-    """The names in a test set may lack the label that those in the largest folder have."""
-    largest = max((strand.family.files for strand in samples), key=len)
-    for some in (files, largest):
-        if patterns := patterns_of_names([stem_of(file) for file in spread(some, _NAMES_LOOKED_AT)]):
-            return patterns
-    return []
+def _each_with_doubt(candidates: list[Candidate], doubt: str) -> list[Candidate]:
+    """Return the candidates, each with this evidence against it. An empty `doubt` changes nothing."""
+    return [candidate.with_doubt(doubt) for candidate in candidates]
 
 
-def _folder_without_partners(pairing: Pairing, samples: list[Strand]) -> str:
-    """Return the evidence that a folder beside paired ones holds something else. A whole split may lack partners."""
-    trees = [overlap for overlap in pairing.overlaps if overlap.main.path != overlap.other.path]
-    paired = {overlap.main.family.folder for overlap in trees}
-    parents = {folder.rpartition("/")[0] for folder in paired}
-    for strand in samples if trees else ():
-        parent, _, name = strand.family.folder.rpartition("/")
-        if strand.family.folder not in paired and name and parent in parents and not words.split_words(name):
-            return f"{strand.family.folder} has no files such as {trees[0].other.family.files[0].name}, as others have"
+def _holds_only_metadata(file_set: FileSet) -> bool:
+    """Tell whether every file of a set is a table with a name such as `metadata.csv`."""
+    return all(METADATA.fullmatch(file.name) for file in file_set.family.files)
+
+
+def _stem_patterns(samples: list[FileSet], files: list[SourceFile], meanings: FolderMeanings) -> list[str]:
+    """Return patterns such as `{label}.{id}` that take a label or a split from the stems of the samples' `files`.
+
+    If all files together show none, the largest folder alone is tried, since a test set's names may lack the label.
+    """
+    largest_folder = max((file_set.family.files for file_set in samples), key=len)
+    for examples in (files, largest_folder):
+        patterns = patterns_of_stems([stem_of(file) for file in evenly_spaced(examples, _NAMES_LOOKED_AT)])
+        if patterns:
+            break
+    if meanings.has_part("split", samples[0].family.folder):
+        # The folders already give the split.
+        return [pattern for pattern in patterns if "{split" not in pattern]
+    return patterns
+
+
+def _evidence_of_unpaired_folder(pairing: Pairing, samples: list[FileSet]) -> str:
+    """Return a sentence of evidence if a folder of samples lacks the companions that its siblings have, and else "".
+
+    Such a folder may hold something else. A folder that is a split is exempt, since a test set may lack its targets.
+    """
+    across_folders = [match for match in pairing.matches if match.main.path != match.companion.path]
+    if not across_folders:
+        return ""
+    paired_folders = {match.main.family.folder for match in across_folders}
+    parents = set(map(words.folder_of, paired_folders))
+    for file_set in samples:
+        folder = file_set.family.folder
+        parent, _, name = folder.rpartition("/")
+        if folder not in paired_folders and name and parent in parents and not words.split_hints(name):
+            example = across_folders[0].companion.family.files[0]
+            return f"{folder} has no files such as {example.name}, as others have"
     return ""
 
 
-def _without(strands: list[Strand], files: list[SourceFile], pairing: Pairing) -> list[Strand]:
-    names = {file.name for file in files}
-    paired = {overlap.main for overlap in pairing.overlaps}
-    kept = []
-    for strand in strands:
-        if strand.family.media or strand in paired or not any(file.name in names for file in strand.family.files):
-            kept.append(strand)
+def _without_sets(file_sets: list[FileSet], unwanted: list[FileSet]) -> list[FileSet]:
+    excluded = set(unwanted)
+    return [file_set for file_set in file_sets if file_set not in excluded]
+
+
+def _without_tables(samples: list[FileSet], tables: list[SourceFile], pairing: Pairing) -> list[FileSet]:
+    """Return the sets of samples without the files that have turned out to be joined tables.
+
+    Sets of media and sets with companions stay whole. If nothing would be left, all the sets stay whole.
+    """
+    table_names = {file.name for file in tables}
+    paired_mains = {match.main for match in pairing.matches}
+    remaining = []
+    for file_set in samples:
+        family = file_set.family
+        if family.media or file_set in paired_mains or not any(file.name in table_names for file in family.files):
+            remaining.append(file_set)
         else:
-            kept += map(Strand, without([strand.family], files))
-    return kept or strands
+            remaining += map(FileSet, without_files([family], tables))
+    return remaining or samples

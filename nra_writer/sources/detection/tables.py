@@ -3,20 +3,20 @@
 import re
 from collections.abc import Iterator
 from contextlib import suppress
-from functools import partial
 from itertools import islice
 from statistics import median
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from nra_reader.errors import SourceError
 from nra_writer.formats import TABLE_EXTENSIONS, inner_extension
 from nra_writer.manifest.source import SourceSettings
-from nra_writer.sources.detection.candidate import UNCLAIMED, Candidate
-from nra_writer.sources.detection.documents import propose_documents, rows_in_documents
+from nra_writer.sources.detection.candidate import UNCLAIMED, Candidate, numbered_columns
+from nra_writer.sources.detection.documents import documents_of_rows, propose_documents
 from nra_writer.sources.detection.subsets import patterns_of_row_files
-from nra_writer.sources.detection.survey import Survey, spread
-from nra_writer.sources.detection.words import are_counters, base_of, is_side_name
+from nra_writer.sources.detection.survey import Survey, evenly_spaced, total_size
+from nra_writer.sources.detection.words import are_counters, base_name, folder_of, is_reference_file
 from nra_writer.sources.discovery.splits import splits_of_files
 from nra_writer.sources.files import SourceFile
 from nra_writer.sources.table.csv_header import NoHeaderError
@@ -24,193 +24,287 @@ from nra_writer.sources.table.csv_rows import header_of
 from nra_writer.sources.table.reader import format_of, open_table
 from nra_writer.sources.text.lines import TextFile
 
-BESIDE = "a table of other columns beside the data, such as a list of categories"
+_SIDE_TABLE = "a table of other columns beside the data, such as a list of categories"
 _TEXT_EXTENSIONS = ("txt", "text", "tab", "dat", "data", "log", "")
 _MOST_COMPARED = 64
 _HEADERS_LOOKED_AT = 8
-_WHOLE = re.compile(r"(all|full|whole|complete|data(set)?)\b")
+_NAME_OF_ALL_ROWS = re.compile(r"(all|full|whole|complete|data(set)?)\b")
 
 
-def propose_tables(survey: Survey, *, insist: bool) -> list[Candidate]:
-    """With `insist`, the user has said that the source is a table, so any text may be one."""
+class _TableSelection(NamedTuple):
+    """Some tables that could make one dataset."""
+
+    data: list[SourceFile]
+    # The tables that are left out for their other columns, such as a list of categories.
+    side_tables: list[SourceFile]
+    doubt: str = ""
+
+
+def propose_tables(survey: Survey, *, kind_is_stated: bool) -> list[Candidate]:
+    """Return the readings of a source's tables, or if it has none, of the rows in its JSON or XML.
+
+    `kind_is_stated` says that the user has called the source a table, so that any text may be one.
+    """
     settings = survey.settings
-    # Spark and Hadoop keep unfinished files there.
-    data = [file for file in survey.files if "_temporary/" not in file.name]
-    tables = [file for file in data if inner_extension(file.name) in TABLE_EXTENSIONS]
+    # Spark and Hadoop keep unfinished files in `_temporary`.
+    files = [file for file in survey.files if "_temporary/" not in file.name]
+    tables = [file for file in files if inner_extension(file.name) in TABLE_EXTENSIONS]
     if tables:
-        ways = [(_with_like_json(tables, data, settings), Candidate(settings))]
+        bases = [Candidate(settings, _with_json_tables(tables, files, settings))]
     else:
-        ways = list(propose_documents(data, settings, insist=insist))
-    if not ways and insist:
-        texts = [file for file in data if inner_extension(file.name) in _TEXT_EXTENSIONS]
-        ways = [(texts or data, Candidate(settings))] if texts or len(data) == 1 or settings.files else []
-    return [candidate for files, way in ways for candidate in as_tables(survey, files, way)]
+        bases = propose_documents(files, settings, kind_is_stated=kind_is_stated)
+    if not bases and kind_is_stated:
+        texts = [file for file in files if inner_extension(file.name) in _TEXT_EXTENSIONS]
+        if texts or len(files) == 1 or settings.files:
+            bases = [Candidate(settings, texts or files)]
+    return [candidate for base in bases for candidate in as_tables(survey, base)]
 
 
-def as_tables(
-    survey: Survey, tables: list[SourceFile], way: Candidate, *, has_no_known_header: bool = False
-) -> Iterator[Candidate]:
-    """Give the readings of these files as tables. `way` has the settings that cut them into rows."""
-    for headed in _with_header(tables, way.with_settings(kind="table"), has_no_known_header):
-        for kept, beside, doubt in _of_one_schema(tables, survey, headed.settings):
+def as_tables(survey: Survey, base: Candidate, *, header_is_unknown: bool = False) -> Iterator[Candidate]:
+    """Complete a candidate that has only some files and the settings that cut them into rows.
+
+    Yield one reading for each way to take the first row, and for each selection of the files that makes one dataset.
+    `header_is_unknown` says that the files are plain text, whose first line is not trusted to be a header.
+    """
+    for with_header in _header_options(base.with_settings(kind="table"), header_is_unknown):
+        header_is_guessed = with_header.settings.header_line != base.settings.header_line
+        for selection in _table_selections(base.samples, survey, with_header.settings):
             # Taken for headers, the first rows of these tables differ, which shows that they are none.
-            if doubt and headed.settings.header_line != way.settings.header_line:
+            if selection.doubt and header_is_guessed:
                 continue
-            taken = {file.name for file in [*kept, *beside]}
-            left_out = {**survey.strays, BESIDE: beside}
-            left_out[UNCLAIMED] = [file for file in survey.files if file.name not in taken]
-            candidate = replace(headed, samples=kept, left_out=left_out).doubted(doubt or _against_rows(kept, survey))
+            claimed = {file.name for file in selection.data + selection.side_tables}
+            unclaimed = [file for file in survey.files if file.name not in claimed]
+            left_out = {**survey.strays, _SIDE_TABLE: selection.side_tables, UNCLAIMED: unclaimed}
+            doubt = selection.doubt or _evidence_against_rows(selection.data, survey)
+            candidate = replace(with_header, samples=selection.data, left_out=left_out).with_doubt(doubt)
             if survey.found.splits is None and not survey.settings.files:
-                columns = columns_of(kept[0], headed.settings)
-                candidate = candidate.with_settings(files=patterns_of_row_files(kept, columns, survey.found.prefixed))
+                columns = _columns_of(selection.data[0], with_header.settings)
+                patterns = patterns_of_row_files(selection.data, columns, survey.found.prefixed)
+                candidate = candidate.with_settings(files=patterns)
             yield candidate
 
 
-def columns_of(table: SourceFile, settings: SourceSettings) -> frozenset[str]:
-    # A table that cannot be read says so when its turn comes.
+def _columns_of(table: SourceFile, settings: SourceSettings) -> frozenset[str]:
+    """Return a table's columns in lower case, from its header or else its first rows, or none if it cannot be read."""
+    # The build reports a table that cannot be read.
     with suppress(SourceError, PermissionError), open_table(table, None, settings) as opened:
-        rows = islice(opened.rows(), 32) if opened.columns is None else ()
-        names = opened.columns or [name for row in rows if isinstance(row, dict) for name in row]
+        names = opened.columns
+        if names is None:
+            rows = [row for row in islice(opened.rows(), 32) if isinstance(row, dict)]
+            names = [name for row in rows for name in row]
         return frozenset(name.lower() for name in names)
     return frozenset()
 
 
-def _with_like_json(tables: list[SourceFile], data: list[SourceFile], settings: SourceSettings) -> list[SourceFile]:
-    """JSON beside other tables is one more if it has their columns, or is most of the data."""
-    rows = rows_in_documents([file for file in data if inner_extension(file.name) == "json"][:_MOST_COMPARED], settings)
-    if not rows:
+def _with_json_tables(tables: list[SourceFile], files: list[SourceFile], settings: SourceSettings) -> list[SourceFile]:
+    """Return the tables together with those JSON files of rows that have their columns, or are most of the data."""
+    json_files = [file for file in files if inner_extension(file.name) == "json"]
+    json_tables = documents_of_rows(json_files[:_MOST_COMPARED], settings)
+    if not json_tables:
         return tables
-    columns = columns_of(tables[0], settings)
-    is_larger = sum(file.size for file in rows) > sum(file.size for file in tables)
-    like = [one for one in rows if columns_of(one, settings) == columns or (is_larger and not is_side_name(one.name))]
-    names = {file.name for file in [*tables, *like]}
-    return [file for file in data if file.name in names]
+    columns = _columns_of(tables[0], settings)
+    json_is_larger = total_size(json_tables) > total_size(tables)
+    names = {table.name for table in tables}
+    for file in json_tables:
+        if _columns_of(file, settings) == columns or (json_is_larger and not is_reference_file(file.name)):
+            names.add(file.name)
+    return [file for file in files if file.name in names]
 
 
-def _with_header(tables: list[SourceFile], way: Candidate, is_unknown: bool) -> Iterator[Candidate]:
-    """Where nothing shows that the first row is a header, offer it both as a row and as the header."""
-    settings = way.settings
-    texts = [] if settings.columns or settings.header_line else [one for one in tables if format_of(one) == "csv"]
-    headers: list[list[str]] = []
-    doubt = ""
-    for table in spread([one for one in texts if not is_side_name(one.name)] or texts, _HEADERS_LOOKED_AT):
-        try:
-            with open_table(table, None, settings) as opened:
-                headers += [opened.columns] if opened.columns else []
-        except NoHeaderError as error:
-            doubt = error.cause
-            break
-        except (SourceError, PermissionError):
-            continue
-    if not doubt and len(headers) > 2 and len(set(map(len, headers))) == 1:
-        is_shared = any(set(headers[0]) & set(other) for other in headers[1:])
-        doubt = "" if is_shared else f"{table.name} and the other tables have one width and no column's name in common"
-    if not doubt and is_unknown and texts:
+def _header_options(candidate: Candidate, header_is_unknown: bool) -> list[Candidate]:
+    """Return the candidate as it is, if its CSV files plainly have a header or the user has settled that.
+
+    Otherwise return two with a doubt: one that takes the first line as a row and numbers the columns, and one that
+    takes it as the header.
+    """
+    settings = candidate.settings
+    if settings.columns or settings.header_line:
+        return [candidate]
+    csv_files = [file for file in candidate.samples if format_of(file) == "csv"]
+    if not csv_files:
+        return [candidate]
+    table, doubt = _evidence_against_header(csv_files, settings)
+    if not doubt and header_is_unknown:
         doubt = f"nothing shows that {table.name} has a header"
     if not doubt:
-        yield way
-        return
+        return [candidate]
     doubt += ". If it has none, source.columns (--columns) names them better"
     try:
-        header = header_of(table, TextFile(table, None, settings.encoding), replace(settings, columns=["column_1"]))
+        # With any columns given, no header is looked for, and the first rows come back as they are.
+        start = header_of(table, TextFile(table, None, settings.encoding), replace(settings, columns=["column_1"]))
     except SourceError:
-        yield way.doubted(doubt)
-        return
-    width = max(map(len, header.rows[:-1] or header.rows)) if header else 1
-    yield way.with_settings(columns=[f"column_{number + 1}" for number in range(width)]).doubted(doubt)
-    yield way.with_settings(header_line=1).doubted(doubt)
+        return [candidate.with_doubt(doubt)]
+    width = 1
+    if start:
+        # The last of these rows may be cut short.
+        width = max(map(len, start.rows[:-1] or start.rows))
+    return [
+        candidate.with_settings(columns=numbered_columns(width)).with_doubt(doubt),
+        candidate.with_settings(header_line=1).with_doubt(doubt),
+    ]
 
 
-def _of_one_schema(
-    tables: list[SourceFile], survey: Survey, settings: SourceSettings
-) -> Iterator[tuple[list[SourceFile], list[SourceFile], str]]:
-    """Give the tables that make one dataset, those that only lie beside it, and any doubt about that."""
+def _evidence_against_header(csv_files: list[SourceFile], settings: SourceSettings) -> tuple[SourceFile, str]:
+    """Open a few CSV files. Return the last one opened, and a sentence of evidence that they have no header, or ""."""
+    data_files = [file for file in csv_files if not is_reference_file(file.name)] or csv_files
+    examples = evenly_spaced(data_files, _HEADERS_LOOKED_AT)
+    headers = []
+    for table in examples:
+        try:
+            with open_table(table, None, settings) as opened:
+                if opened.columns:
+                    headers.append(opened.columns)
+        except NoHeaderError as error:
+            return table, error.cause
+        except (SourceError, PermissionError):
+            continue
+    table = examples[-1]
+    have_one_width = len(headers) > 2 and len(set(map(len, headers))) == 1
+    if have_one_width and all(set(headers[0]).isdisjoint(other) for other in headers[1:]):
+        return table, f"{table.name} and the other tables have one width and no column's name in common"
+    return table, ""
+
+
+def _table_selections(tables: list[SourceFile], survey: Survey, settings: SourceSettings) -> list[_TableSelection]:
+    """Return the selections of these tables that could make one dataset.
+
+    There is one, with no doubt, unless the tables repeat each other in two formats, have different columns, or lie
+    partly outside the splits. Tables that the user or a dataset's card has picked are not questioned.
+    """
     if survey.found.splits or len(tables) == 1 or settings.include or settings.files:
-        yield tables, [], ""
-        return
-    by_stem: dict[str, SourceFile] = {}
-    for table in tables:
-        other = by_stem.setdefault(table.name.rpartition(f".{inner_extension(table.name)}")[0] or table.name, table)
-        if other is not table:
-            for extension in (inner_extension(other.name), inner_extension(table.name)):
-                own = [one for one in tables if inner_extension(one.name) == extension]
-                yield own, [], f"{other.name} and {table.name} seem to be one table in two formats"
-            return
+        return [_TableSelection(tables, [])]
+    by_format = _selections_by_format(tables)
+    if by_format:
+        return by_format
     columns = _columns_of_each(tables, settings)
     splits = splits_of_files([table.name for table in tables])
-    main = max(tables, key=lambda table: (splits[table.name] is not None, not is_side_name(table.name), table.size))
-    wanted = columns[main.name]
+    # The others are compared with the table that is most surely data: a split, no reference file, and the largest.
+    main_table = max(
+        tables, key=lambda table: (splits[table.name] is not None, not is_reference_file(table.name), table.size)
+    )
+    expected_columns = columns[main_table.name]
+    has_splits = bool(splits[main_table.name])
 
-    def is_beside(table: SourceFile) -> bool:
-        is_known = bool(columns[table.name]) or is_side_name(table.name)
-        is_other = bool(wanted) and is_known and columns[table.name] != wanted
-        return is_other and not splits[table.name] and (bool(splits[main.name]) or is_side_name(table.name))
+    data = []
+    side_tables = []
+    for table in tables:
+        is_reference = is_reference_file(table.name)
+        # A table that was not opened has no known columns, and only its name can show that it is about something else.
+        has_other_columns = columns[table.name] != expected_columns and (columns[table.name] or is_reference)
+        if expected_columns and has_other_columns and not splits[table.name] and (has_splits or is_reference):
+            side_tables.append(table)
+        else:
+            data.append(table)
 
-    beside = list(filter(is_beside, tables))
-    kept = [table for table in tables if not is_beside(table)]
     # Rows of JSON may differ, and so may splits. Other tables with columns of their own are about other things.
-    is_loose = bool(splits[main.name]) or format_of(main) == "json"
-    are_alike = partial(_are_alike, is_loose=is_loose)
-    if unlike := [table for table in kept if not are_alike(columns[table.name], wanted)]:
-        doubt = f"{main.name} and {unlike[0].name} have different columns, so they are not one table"
-        for schema in list(dict.fromkeys([wanted, *(columns[table.name] for table in unlike)]))[:5]:
-            yield (
-                [table for table in kept if columns[table.name] and are_alike(columns[table.name], schema)],
-                beside,
-                doubt,
-            )
-        return
-    unsplit = [table for table in kept if splits[main.name] and not splits[table.name]]
-    if not unsplit or settings.split:
-        yield kept, beside, ""
-        return
+    may_differ = has_splits or format_of(main_table) == "json"
+    unlike = [table for table in data if not _columns_agree(columns[table.name], expected_columns, may_differ)]
+    if unlike:
+        doubt = f"{main_table.name} and {unlike[0].name} have different columns, so they are not one table"
+        schemas = list(dict.fromkeys([expected_columns, *(columns[table.name] for table in unlike)]))
+        inspected = [table for table in data if columns[table.name]]
+        selections = []
+        for schema in schemas[:5]:
+            agreeing = [table for table in inspected if _columns_agree(columns[table.name], schema, may_differ)]
+            selections.append(_TableSelection(agreeing, side_tables, doubt))
+        return selections
+    if not has_splits or settings.split:
+        return [_TableSelection(data, side_tables)]
+    return _selections_by_split(data, side_tables, splits)
+
+
+def _selections_by_format(tables: list[SourceFile]) -> list[_TableSelection]:
+    """Return one selection for each format, if two tables differ only in extension as a.csv and a.parquet do."""
+    by_stem: dict[str, SourceFile] = {}
+    for table in tables:
+        stem = table.name.rpartition(f".{inner_extension(table.name)}")[0] or table.name
+        twin = by_stem.setdefault(stem, table)
+        if twin is not table:
+            doubt = f"{twin.name} and {table.name} seem to be one table in two formats"
+            selections = []
+            for extension in (inner_extension(twin.name), inner_extension(table.name)):
+                of_this_format = [file for file in tables if inner_extension(file.name) == extension]
+                selections.append(_TableSelection(of_this_format, [], doubt))
+            return selections
+    return []
+
+
+def _selections_by_split(
+    data: list[SourceFile], side_tables: list[SourceFile], splits: dict[str, str | None]
+) -> list[_TableSelection]:
+    """Return all the tables as one selection if each is in a split, and otherwise selections with and without the rest.
+
+    A table such as all.csv beside train.csv likely repeats the splits' rows, so the splits alone then come first.
+    """
+    unsplit = [table for table in data if not splits[table.name]]
+    if not unsplit:
+        return [_TableSelection(data, side_tables)]
+    in_splits = [table for table in data if splits[table.name]]
     doubt = f"{unsplit[0].name} is in no split. It could repeat the rows of the splits, or be more rows"
-    choices = [[table for table in kept if splits[table.name]], kept, unsplit]
-    if not _WHOLE.match(base_of(unsplit[0].name).lower().replace("_", " ")):
-        choices = [kept, choices[0]]
-    yield from ((choice, beside, doubt) for choice in choices)
+    seems_to_repeat = _NAME_OF_ALL_ROWS.match(base_name(unsplit[0].name).lower().replace("_", " "))
+    options = [in_splits, data, unsplit] if seems_to_repeat else [data, in_splits]
+    return [_TableSelection(tables, side_tables, doubt) for tables in options]
 
 
 def _columns_of_each(tables: list[SourceFile], settings: SourceSettings) -> dict[str, frozenset[str]]:
-    """The numbered files of one table need no look at each. What is not looked at has no known columns."""
-    kin = {table.name: re.sub(r"[^/=]*=[^/]*/|[0-9a-f]{8,}|\d+", "", table.name) for table in tables}
-    firsts = list({kin[table.name]: table for table in reversed(tables)}.values())
-    looked_at = spread(firsts, _MOST_COMPARED) if len(firsts) > 1 else []
-    columns = {kin[table.name]: columns_of(table, settings) for table in looked_at}
-    return {name: columns.get(kind, frozenset()) for name, kind in kin.items()}
+    """Return the columns of each table by its name. They are empty for a table whose columns were not looked up.
+
+    Files whose paths differ only in numbers, hashes or partitions are one series, for which the first stands. Only a
+    bounded number of series are opened, and none if there is only one.
+    """
+    series_of = {table.name: re.sub(r"[^/=]*=[^/]*/|[0-9a-f]{8,}|\d+", "", table.name) for table in tables}
+    first_of_series = {series_of[table.name]: table for table in reversed(tables)}
+    columns_of_series = {}
+    if len(first_of_series) > 1:
+        for series, table in evenly_spaced(list(first_of_series.items()), _MOST_COMPARED):
+            columns_of_series[series] = _columns_of(table, settings)
+    return {name: columns_of_series.get(series, frozenset()) for name, series in series_of.items()}
 
 
-def _are_alike(own: frozenset[str], wanted: frozenset[str], *, is_loose: bool) -> bool:
-    """A table may lack some columns, as that of the test split lacks the labels."""
-    if not own or not wanted or own <= wanted or wanted <= own:
+def _columns_agree(columns: frozenset[str], expected: frozenset[str], may_differ: bool) -> bool:
+    """Tell whether two tables' columns allow them to be one dataset.
+
+    One may lack some of the other's, as a test split lacks the labels. With `may_differ`, sharing half is enough.
+    """
+    if columns <= expected or expected <= columns:
         return True
-    return is_loose and 2 * len(own & wanted) >= len(own | wanted)
+    return may_differ and 2 * len(columns & expected) >= len(columns | expected)
 
 
-def is_in_blocks(table: SourceFile, settings: SourceSettings) -> bool:
-    """Tell whether blank lines part a table's rows into many runs, as they part the sentences of tagged text."""
+def is_tsv_in_blocks(table: SourceFile, settings: SourceSettings) -> bool:
+    """Tell whether blank lines divide a TSV file's rows into many blocks, as they do the sentences of tagged text."""
     if inner_extension(table.name) != "tsv":
         return False
-    with suppress(SourceError, OSError):
-        blocks = re.split(r"\r?\n\s*\n", TextFile(table, None, settings.encoding).head.strip())
-        widths = {line.count("\t") for block in blocks[1:-1] for line in block.splitlines() if line[:1] != "#"}
-        return len(blocks) > 4 and len(widths) == 1 and median(block.count("\n") for block in blocks) > 0
-    return False
+    try:
+        head = TextFile(table, None, settings.encoding).head
+    except (SourceError, OSError):
+        return False
+    blocks = re.split(r"\r?\n\s*\n", head.strip())
+    # The first block may have a header, and the last may be cut short.
+    inner_lines = [line for block in blocks[1:-1] for line in block.splitlines()]
+    widths = {line.count("\t") for line in inner_lines if not line.startswith("#")}
+    have_several_lines = median(block.count("\n") for block in blocks) > 0
+    return len(blocks) > 4 and len(widths) == 1 and have_several_lines
 
 
-def _against_rows(tables: list[SourceFile], survey: Survey) -> str:
-    """Return why a row may not be a sample. Numbered CSV files in class folders are often one recording each."""
+def _evidence_against_rows(tables: list[SourceFile], survey: Survey) -> str:
+    """Return a sentence on why a row of these tables may not be a sample, or "". A stated kind is not questioned.
+
+    A block of rows may be a sentence, and numbered CSV files in class folders are often one recording each.
+    """
     settings = survey.settings
     if settings.kind or settings.files or survey.found.kind or survey.found.prefixed:
         return ""
-    if is_in_blocks(tables[0], settings):
+    if is_tsv_in_blocks(tables[0], settings):
         return f"blank lines part the rows of {tables[0].name}, so a sample could be a row or a run of them"
     splits = splits_of_files([table.name for table in tables])
-    folders = {(splits[table.name], re.sub(r"\d+", "", table.name.rpartition("/")[0])) for table in tables}
-    are_classes = len(folders) > len({split for split, _ in folders}) and not any("=" in name for _, name in folders)
-    names = {base_of(table.name).partition(".")[0] for table in tables}
-    is_numbered = are_counters(names) and all(re.search(r"\d", name) for name in names)
-    are_small = all(format_of(table) == "csv" for table in tables)
-    if are_classes and are_small and (is_numbered or len(tables) >= 5 * len(folders)):
+    splits_and_folders = {(splits[table.name], re.sub(r"\d+", "", folder_of(table.name))) for table in tables}
+    are_partitions = any("=" in folder for _, folder in splits_and_folders)
+    are_in_classes = len(splits_and_folders) > len(set(splits.values())) and not are_partitions
+    stems = {base_name(table.name).partition(".")[0] for table in tables}
+    are_numbered = are_counters(stems) and all(re.search(r"\d", stem) for stem in stems)
+    are_many = len(tables) >= 5 * len(splits_and_folders)
+    are_csv = all(format_of(table) == "csv" for table in tables)
+    if are_in_classes and are_csv and (are_numbered or are_many):
         return f"{tables[0].name} could be a table of samples, or one sample of its folder's class"
     return ""
