@@ -22,6 +22,7 @@ from nra_writer.training import Collate, Loader
 
 
 def embedded(photos: nra_writer.Archive, model: Any, options: argparse.Namespace) -> Iterator[dict[str, Any]]:
+    """Yield a sample for each photo, with its key, its label and the model's vector for it as float16."""
     for batch in Loader(photos, 32, shuffle=False, collate_fn=Collate(options.device, size=options.size)):
         with torch.no_grad():
             vectors = model(batch["image"]).pooler_output.flatten(1).half()
@@ -30,6 +31,7 @@ def embedded(photos: nra_writer.Archive, model: Any, options: argparse.Namespace
 
 
 def train_probe(address: str, device: str) -> None:
+    """Train one linear layer on an archive of vectors for ten epochs, and print its accuracy on each split."""
     train = nra_writer.open(address, split="train")
     probe = torch.nn.Linear(len(train[0]["vector"]), len(train.features["label"]["names"])).to(device)
     optimizer = torch.optim.AdamW(probe.parameters(), lr=3e-3)
@@ -46,6 +48,7 @@ def train_probe(address: str, device: str) -> None:
 
 
 def main() -> None:
+    """Pack the photos under a throwaway encryption key, write their vectors to an archive, and train from that."""
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("photos")
     parser.add_argument("--model", default="facebook/dinov2-small", help="an image model on the Hub")
@@ -57,7 +60,8 @@ def main() -> None:
     os.environ["NRA_ENCRYPTION_KEY"] = secrets.token_hex(32)
     model = AutoModel.from_pretrained(options.model).to(options.device).eval()
     with tempfile.TemporaryDirectory() as folder:
-        nra_writer.pack(options.photos, packed := Path(folder, "photos.enc.nra"))
+        packed = Path(folder, "photos.enc.nra")
+        nra_writer.pack(options.photos, packed)
         whole = nra_writer.open(packed)
         splits = {
             split: embedded(nra_writer.open(packed, split=split, decode=True), model, options) for split in whole.splits

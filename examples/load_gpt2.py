@@ -16,6 +16,7 @@ import nra_writer
 
 
 def load(address: str) -> tuple[GPT2LMHeadModel, Tokenizer]:
+    """Return the model and its tokenizer, made from the files and tensors in the archive."""
     with nra_writer.open(address) as archive:
         config = GPT2Config.from_dict(json.loads(archive.read_file("config.json")))
         tokenizer = Tokenizer.from_buffer(archive.read_file("tokenizer.json"))
@@ -25,6 +26,7 @@ def load(address: str) -> tuple[GPT2LMHeadModel, Tokenizer]:
 
 @torch.no_grad()
 def main(arguments: list[str] | None = None) -> None:
+    """Load the model and continue a prompt. With --compare, exit with an error unless its logits equal another's."""
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("archive", help="a path, a URL or an hf:// address")
     parser.add_argument("--prompt", default="The best way to store a dataset is")
@@ -39,7 +41,8 @@ def main(arguments: list[str] | None = None) -> None:
     text = model.generate(prompt, attention_mask=torch.ones_like(prompt), max_new_tokens=12, do_sample=False)
     print(tokenizer.decode(text[0].tolist()))
     if options.compare:
-        ours, theirs = model(prompt).logits, GPT2LMHeadModel.from_pretrained(options.compare)(prompt).logits
+        ours = model(prompt).logits
+        theirs = GPT2LMHeadModel.from_pretrained(options.compare)(prompt).logits
         if not torch.equal(ours, theirs):
             sys.exit(f"The logits differ from those of {options.compare}, by up to {(ours - theirs).abs().max():g}.")
         print(f"All {ours.numel():,} logits equal those of {options.compare}.")

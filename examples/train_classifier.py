@@ -35,6 +35,7 @@ def mirror_at_random(sample: dict[str, Any]) -> dict[str, Any]:
 
 
 def small_network(classes: int) -> nn.Module:
+    """Return four convolutions that each halve the image, followed by one linear layer."""
     layers: list[nn.Module] = []
     for inputs, outputs in [(3, 16), (16, 32), (32, 64), (64, 128)]:
         layers += [nn.Conv2d(inputs, outputs, 3, stride=2, padding=1), nn.BatchNorm2d(outputs), nn.ReLU()]
@@ -42,17 +43,20 @@ def small_network(classes: int) -> nn.Module:
 
 
 def train(address: str, options: argparse.Namespace) -> None:
+    """Train on an archive, from the checkpoint if there is one, and print the loss and accuracy after each epoch."""
     with nra_writer.open(address) as whole:
-        splits, features = whole.splits, whole.features
+        splits = whole.splits
+        features = whole.features
     if "image" not in features or "names" not in features.get("label", {}):
         sys.exit(f"This example needs an image and a class label in each sample. The fields are {list(features)}.")
     held_out = next((split for split in ("validation", "test") if split in splits), None)
-    data = nra_writer.open(address, split="train" if splits else None, decode=True, transform=mirror_at_random)
+    training_split = "train" if splits else None
+    data = nra_writer.open(address, split=training_split, decode=True, transform=mirror_at_random)
     batching = {"collate_fn": Collate(options.device, size=options.size), "num_workers": options.workers}
     loader = Loader(data, options.batch_size, seed=0, **batching)
-    validation = held_out and Loader(
-        nra_writer.open(address, split=held_out, decode=True), 64, shuffle=False, **batching
-    )
+    validation = None
+    if held_out:
+        validation = Loader(nra_writer.open(address, split=held_out, decode=True), 64, shuffle=False, **batching)
 
     torch.manual_seed(0)
     model = small_network(len(features["label"]["names"])).to(options.device)
@@ -64,9 +68,11 @@ def train(address: str, options: argparse.Namespace) -> None:
             part.load_state_dict(saved[name])
         print(f"Resuming epoch {loader.epoch + 1} with {loader.batches_left} of {len(loader)} batches left")
 
-    while (epoch := loader.epoch) < options.epochs:
+    for epoch in range(loader.epoch, options.epochs):
         model.train()
-        started, losses, seen = time.perf_counter(), torch.zeros((), device=options.device), 0
+        started = time.perf_counter()
+        losses = torch.zeros((), device=options.device)
+        seen = 0
         for batch in loader:
             loss = nn.functional.cross_entropy(model(batch["image"]), batch["label"])
             optimizer.zero_grad()
@@ -77,20 +83,22 @@ def train(address: str, options: argparse.Namespace) -> None:
             if loader.batches_left and loader.batches_left % options.save_every == 0:
                 save(parts, options.checkpoint)
         save(parts, options.checkpoint)
-        report = (
-            f"epoch {epoch + 1}: loss {losses.item() / seen:.3f}, {seen / (time.perf_counter() - started):.0f} photos/s"
-        )
-        print(f"{report}, {held_out} accuracy {accuracy(model, validation):.1%}" if validation else report)
+        rate = seen / (time.perf_counter() - started)
+        report = f"epoch {epoch + 1}: loss {losses.item() / seen:.3f}, {rate:.0f} photos/s"
+        if validation:
+            report += f", {held_out} accuracy {accuracy(model, validation):.1%}"
+        print(report)
 
 
 @torch.no_grad()
 def accuracy(model: nn.Module, loader: Loader) -> float:
+    """Return the share of the loader's samples whose label the model predicts."""
     model.eval()
     return sum((model(batch["image"]).argmax(1) == batch["label"]).sum().item() for batch in loader) / len(loader.data)
 
 
 def save(parts: dict[str, Any], path: Path | None) -> None:
-    """The model and the loader go into one file, renamed into place, so that they always agree."""
+    """Save the parts' states, if there is a path. They go into one file, renamed into place, so they always agree."""
     if path:
         torch.save({name: part.state_dict() for name, part in parts.items()}, f"{path}.partial")
         os.replace(f"{path}.partial", path)
@@ -98,6 +106,7 @@ def save(parts: dict[str, Any], path: Path | None) -> None:
 
 @contextmanager
 def packed_and_served(photos: str) -> Iterator[str]:
+    """Pack a folder of photos into a temporary archive under a throwaway encryption key, and give its loopback URL."""
     os.environ["NRA_ENCRYPTION_KEY"] = secrets.token_hex(32)
     with tempfile.TemporaryDirectory() as folder:
         nra_writer.pack([photos], Path(folder, "photos.enc.nra"))
@@ -107,9 +116,11 @@ def packed_and_served(photos: str) -> Iterator[str]:
 
 @contextmanager
 def served(folder: str) -> Iterator[str]:
+    """Serve a folder over loopback HTTP from another thread, and give its URL."""
     application = web.Application()
     application.router.add_static("/", folder)
-    loop, runner = asyncio.new_event_loop(), web.AppRunner(application)
+    loop = asyncio.new_event_loop()
+    runner = web.AppRunner(application)
     loop.run_until_complete(runner.setup())
     loop.run_until_complete(web.TCPSite(runner, "127.0.0.1", 0, backlog=1024).start())
     threading.Thread(target=loop.run_forever, daemon=True).start()
@@ -120,6 +131,7 @@ def served(folder: str) -> Iterator[str]:
 
 
 def main(arguments: list[str] | None = None) -> None:
+    """Train on the archive that the command line names. A folder of photos is packed and served first."""
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("source", help="an archive's path, URL or hf:// address, or a folder of photos")
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
@@ -133,8 +145,9 @@ def main(arguments: list[str] | None = None) -> None:
     is_folder = os.path.isdir(options.source)
     if is_folder and options.checkpoint:
         parser.error("a folder is packed anew for each run, so --checkpoint needs an archive: see `nra-pipeline pack`")
+    source = packed_and_served(options.source) if is_folder else nullcontext(options.source)
     try:
-        with packed_and_served(options.source) if is_folder else nullcontext(options.source) as address:
+        with source as address:
             train(address, options)
     except nra_writer.NraError as error:
         sys.exit(str(error))

@@ -14,6 +14,7 @@ from nra_reader.training import Collate, DataLoader
 
 
 def main(address: str) -> None:
+    """Train a linear classifier for two epochs, and count its hits on a held-out fifth of the photos after each."""
     accelerator = Accelerator(cpu=not torch.cuda.is_available())
     data = nra_reader.open(address, split="train", decode=True)
     train, held_out = data.random_split([0.8, 0.2], seed=0, stratify="label")

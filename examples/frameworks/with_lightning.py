@@ -32,6 +32,7 @@ class Classifier(lightning.LightningModule):
 
 
 def main(address: str, checkpoint: str | None = None) -> None:
+    """Train a linear classifier for two epochs, and count its hits on a held-out fifth of the photos."""
     data = nra_reader.open(address, split="train", decode=True)
     train, held_out = data.random_split([0.8, 0.2], seed=0, stratify="label")
     loader = DataLoader(train, batch_size=16, shuffle=True, collate_fn=Collate(size=32))
@@ -42,8 +43,8 @@ def main(address: str, checkpoint: str | None = None) -> None:
     trainer = lightning.Trainer(max_epochs=2, devices=devices, strategy="ddp", callbacks=saver, logger=False)
     model = Classifier(len(data.features["label"]["names"]))
     trainer.fit(model, loader, validation, ckpt_path=checkpoint)
-    (found,) = trainer.validate(model, validation, verbose=False)
-    trainer.print(f"{found['right']:.0f} right of {found['samples']:.0f}")
+    (metrics,) = trainer.validate(model, validation, verbose=False)
+    trainer.print(f"{metrics['right']:.0f} right of {metrics['samples']:.0f}")
 
 
 if __name__ == "__main__":

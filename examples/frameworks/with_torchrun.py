@@ -14,6 +14,7 @@ from nra_reader.training import Collate, DataLoader
 
 
 def main(address: str) -> None:
+    """Train a linear classifier for two epochs, and count its hits on a held-out fifth of the photos after each."""
     device = torch.device(f"cuda:{os.environ['LOCAL_RANK']}" if torch.cuda.is_available() else "cpu")
     data = nra_reader.open(address, split="train", decode=True)
     train, held_out = data.random_split([0.8, 0.2], seed=0, stratify="label")
@@ -31,7 +32,8 @@ def main(address: str) -> None:
             nn.functional.cross_entropy(model(batch["image"]), batch["label"]).backward()
             optimizer.step()
 
-        hits = torch.zeros(2, device=device)  # wrong, right
+        # These count the wrong answers, and the right ones.
+        hits = torch.zeros(2, device=device)
         with torch.no_grad():
             for batch in validation:
                 hits += (network(batch["image"]).argmax(1) == batch["label"]).long().bincount(minlength=2)

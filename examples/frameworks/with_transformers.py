@@ -23,15 +23,17 @@ class StreamingTrainer(Trainer):
 
 
 def collate(samples: list[dict[str, Any]]) -> dict[str, Any]:
+    """Return a batch under the names that the model's arguments have."""
     batch = Collate(size=32)(samples)
     return {"pixel_values": batch["image"], "labels": batch["label"]}
 
 
-def count_hits(found: EvalPrediction) -> dict[str, int]:
-    return {"right": int((found.predictions.argmax(1) == found.label_ids).sum()), "samples": len(found.label_ids)}
+def count_hits(result: EvalPrediction) -> dict[str, int]:
+    return {"right": int((result.predictions.argmax(1) == result.label_ids).sum()), "samples": len(result.label_ids)}
 
 
 def main(address: str, checkpoint: str | None = None) -> None:
+    """Train a tiny vision transformer for two epochs, and count its hits on a held-out fifth of the photos."""
     data = nra_reader.open(address, split="train", decode=True)
     train, held_out = data.random_split([0.8, 0.2], seed=0, stratify="label")
     sizes = {"hidden_size": 48, "intermediate_size": 96, "num_hidden_layers": 1, "image_size": 32}
@@ -46,8 +48,8 @@ def main(address: str, checkpoint: str | None = None) -> None:
     )
     trainer = StreamingTrainer(model, arguments, collate, train, held_out, compute_metrics=count_hits)
     trainer.train(checkpoint)
-    found = trainer.evaluate()
-    trainer.accelerator.print(f"{found['eval_right']} right of {found['eval_samples']}")
+    metrics = trainer.evaluate()
+    trainer.accelerator.print(f"{metrics['eval_right']} right of {metrics['eval_samples']}")
 
 
 if __name__ == "__main__":

@@ -32,7 +32,7 @@ print(len(forks), len(result.problems), *result.damaged_samples)
 def test_an_index_too_large_for_memory_is_fetched_about_once(room, fits, tmp_path, monkeypatch):
     nra_writer.write(({"n": n} for n in range(SAMPLES)), tmp_path / "a.nra")
     monkeypatch.setattr(paged_index, "_KEPT_BYTES", 10_000)
-    monkeypatch.setattr(page_reader, "_OFFSETS_PER_WINDOW", 16)
+    monkeypatch.setattr(page_reader, "_PAGES_A_SLICE", 16)
     monkeypatch.setattr(page_spill, "MAX_SPILL_BYTES", room)
     monkeypatch.setattr(page_spill, "_LEFT_FREE", 0)
     positions = random.Random(0).sample(range(SAMPLES), 300)

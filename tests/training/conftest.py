@@ -1,3 +1,6 @@
+import traceback
+from contextlib import contextmanager
+
 import pytest
 
 import nra_writer
@@ -21,6 +24,23 @@ def photos(packed):
 def server(packed):
     with serve_folder(packed[0]) as server:
         yield server
+
+
+@pytest.fixture
+def raises_in_a_worker():
+    """`pytest.raises` for an error from a worker process, which also lets PyTorch stop its workers at once.
+
+    The error's traceback holds PyTorch's iterator in a reference cycle. Left to the garbage collector, the iterator
+    waits five seconds for each worker, in the middle of some later test.
+    """
+
+    @contextmanager
+    def raises(kind, match):
+        with pytest.raises(kind, match=match) as caught:
+            yield
+        traceback.clear_frames(caught.tb)
+
+    return raises
 
 
 @pytest.fixture

@@ -34,8 +34,10 @@ def test_images_become_normalized_float32(url, photos, workers):
 
 @pytest.mark.parametrize("loader", [training.Loader, torch.utils.data.DataLoader])
 def test_workers_send_bytes_and_only_the_training_process_touches_the_device(url, monkeypatch, loader):
-    moved, move = [], Collate._moved
-    monkeypatch.setattr(Collate, "_moved", lambda self, tensor: moved.append(tensor.dtype) or move(self, tensor))
+    from nra_reader.training.finishing import Finisher
+
+    moved, move = [], Finisher._moved
+    monkeypatch.setattr(Finisher, "_moved", lambda self, tensor: moved.append(tensor.dtype) or move(self, tensor))
     data = nra_writer.open(url, split="validation", decode=True)
     # The meta device stands in for a GPU.
     (batch,) = loader(data, 20, collate_fn=Collate("meta"), num_workers=1)
@@ -272,11 +274,11 @@ def test_a_batch_that_cannot_take_that_type_raises(first, later):
         column(collate, *later)
 
 
-def test_workers_agree_on_a_type():
+def test_workers_agree_on_a_type(raises_in_a_worker):
     """The second worker sees only floats, and the first only whole numbers."""
     collate = Collate()
     assert next(iter(torch.utils.data.DataLoader([{"x": 1}], collate_fn=collate, num_workers=1)))["x"].item() == 1
-    with pytest.raises(UsageError, match="in an earlier batch"):
+    with raises_in_a_worker(UsageError, match="in an earlier batch"):
         next(iter(torch.utils.data.DataLoader([{"x": 1.5}], collate_fn=collate, num_workers=1)))
 
 

@@ -58,8 +58,9 @@ def from_torchvision(data, tmp_path_factory):
     steps = [ImageBatches(side, crop="random", flip=True) for side in (224, 64)]
     for step in steps:
         step.set_epoch(0)
-        for path, draw in zip(paths, step._draws(samples, paths), strict=True):
-            jobs.append([str(path), step._choose(draw, *Image.open(path).size), step._flips(draw), step._sides[0]])
+        stacker = step.stacker
+        for path, seed in zip(paths, stacker.crop_seeds(samples, paths), strict=True):
+            jobs.append([str(path), stacker.box(seed, *Image.open(path).size), stacker.flips(seed), stacker.sides[0]])
     result = tmp_path_factory.mktemp("torchvision") / "result.pt"
     subprocess.run([PEERS_PYTHON, "-c", WITH_TORCHVISION, result], input=json.dumps(jobs), text=True, check=True)
     return samples, steps, jobs, *torch.load(result)
@@ -84,7 +85,7 @@ def test_the_crops_are_torchvisions_within_the_stated_tolerance(from_torchvision
 
 @pytest.mark.slow
 def test_the_boxes_are_spread_as_torchvisions_are(from_torchvision):
-    crop, chance = from_torchvision[1][0]._crop, Random(0)
+    crop, chance = from_torchvision[1][0].stacker.crop_rule, Random(0)
     boxes = [crop.box(500, 300, chance) for _ in range(3000)]
     ours = [(top, left, bottom - top, right - left) for left, top, right, bottom in boxes]
     quantiles = [np.quantile(one, [0.1, 0.5, 0.9], axis=0) for one in (ours, from_torchvision[-1])]
@@ -168,11 +169,11 @@ def test_a_loop_may_keep_every_batch_and_move_it_to_other_memory(train, setup):
     assert [batch.tolist() for batch in kept] == [batch["image"].tolist() for batch in alone] * 2
 
 
-def test_a_batch_that_does_not_fit_in_shared_memory_says_what_to_do(train):
+def test_a_batch_that_does_not_fit_in_shared_memory_says_what_to_do(train, raises_in_a_worker):
     def leave_little_room(worker):
         resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))
 
-    with pytest.raises(StorageError, match=r"/dev/shm cannot take a batch.*--shm-size"):
+    with raises_in_a_worker(StorageError, match=r"/dev/shm cannot take a batch.*--shm-size"):
         next(iter(in_a_worker(train, leave_little_room)[1]))
 
 

@@ -65,7 +65,7 @@ def test_every_key_leads_back_to_its_places(small, seed):
     order, origins = mixed.column("__key__"), mixed.column("__source__")
     for number, weight in enumerate(weights):
         assert abs(origins.count(number) - len(mixed) * weight / sum(weights)) < 1
-    for key, places in zip(keys(small), mixed._find(keys(small)), strict=True):
+    for key, places in zip(keys(small), mixed.access.find(keys(small)), strict=True):
         assert sorted(places) == [place for place, found in enumerate(order) if found == key]
 
 

@@ -28,7 +28,7 @@ def test_a_loader_works_out_the_same_order_many_places_at_a_time(length):
     shuffle, order = Shuffle(length, 7, 2), ShuffleOrder(length, 7, 2)
     for start, count in [(0, 32), (32, 32), (1000, 32), (500, 2000), (length - 5, 5), (0, 1)]:
         places = range(length)[max(start, 0) : start + count]
-        assert order.at(places) == [shuffle[place] for place in places]
+        assert order.at(places).positions == [shuffle[place] for place in places]
 
 
 def test_seeds_and_epochs_give_unrelated_orders():

@@ -125,7 +125,7 @@ def test_a_view_with_some_fields_and_a_stock_archive(url, tmp_path):
 def test_a_broken_run_leaves_nothing_that_loads_and_can_be_repeated(url, server, tmp_path, monkeypatch):
     monkeypatch.setattr(parquet, "_GROUP_ROWS", 10)
     monkeypatch.setattr(parquet, "FILE_BYTES", 1)
-    monkeypatch.setattr("nra_reader.reading.archive._BATCH_SAMPLES", 10)
+    monkeypatch.setattr("nra_reader.reading.archive_access.BATCH_SAMPLES", 10)
     data = nra_writer.open(url)
     with pytest.raises(StorageError):
         data.to_parquet(tmp_path, on_progress=lambda _: server.fail(404, times=None))

@@ -70,10 +70,12 @@ def test_workers_draw_anew_for_each_epoch_and_rank_and_repeat_with_the_seed(url)
     assert len({*first, *draws(1, 0), *draws(0, 1)}) == 60
 
 
-def test_a_workers_error_reaches_the_loop(url, server):
+def test_a_workers_error_reaches_the_loop(url, server, monkeypatch, raises_in_a_worker):
+    # The server has granted ranges before, so each worker goes through all of its retries: half a minute of waiting.
+    monkeypatch.setattr("nra_reader.storage.retry.FIRST_WAIT", 0.001)
     loader = Loader(nra_writer.open(url), 8, num_workers=2, multiprocessing_context="fork")
     server.fail("ignore-range", times=None, after=30)
-    with pytest.raises(StorageError, match="ignores the Range header"):
+    with raises_in_a_worker(StorageError, match="ignores the Range header"):
         list(loader)
 
 

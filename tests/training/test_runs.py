@@ -33,9 +33,9 @@ def number_of(sample):
 
 def positions(loader, steps=None):
     """Moves the loader as a loop does, and reads nothing."""
-    rest = loader._rest_of_epoch()
-    batches = map(rest.positions, range(len(rest)))
-    return list(chain(*islice(loader._counted(rest, batches), steps)))
+    rest = loader._epochs.rest_of_epoch()
+    batches = (plan.positions for plan in rest.plans())
+    return list(chain(*islice(loader._epochs.counted(rest, batches), steps)))
 
 
 def test_each_sample_comes_once_in_an_order_fixed_by_the_seed_and_epoch(data):
@@ -71,7 +71,7 @@ def test_an_epoch_resumes_again_and_again_on_other_ranks_workers_and_batch_sizes
         ranks, batch, workers, steps = (chance.randint(1, most) for most in (4, 9, 3, 40))
         loaders = [Loader(view, batch, rank=rank, world_size=ranks, **options) for rank in range(ranks)]
         for loader in loaders:
-            loader._workers = workers
+            loader._epochs.workers = workers
             loader.load_state_dict(state)
             seen += positions(loader, steps)
         state = json.loads(json.dumps(loaders[0].state_dict()))

@@ -31,7 +31,8 @@ _SIMPLE = {
 }
 # While a type is being found, these stand for Python's whole numbers by their range.
 _SMALL, _SMALL_SIGNED, _LARGE = (pa.opaque(pa.int64(), name, "nra") for name in ("small", "small signed", "large"))
-_SIGNED, _UNSIGNED = pa.int64(), pa.uint64()
+_SIGNED = pa.int64()
+_UNSIGNED = pa.uint64()
 # Each type of number, and the others that hold it exactly, narrowest first.
 _WIDER = {
     _SMALL: (_SMALL_SIGNED, _LARGE, _SIGNED, _UNSIGNED, pa.float64()),
@@ -42,47 +43,56 @@ _DTYPE_NAMES = {"halffloat": "float16", "float": "float32", "double": "float64",
 
 
 class ColumnType:
-    """The narrowest type that holds all the values that it has been shown."""
+    """The narrowest Arrow type that holds all the values that have been added."""
 
     def __init__(self) -> None:
-        self._found = pa.null()
+        self._type_so_far = pa.null()
 
     def add(self, values: Sequence[Any]) -> None:
-        self._found = _merged(self._found, _type_of_all(values))
+        """Widen the type, if need be, so that it holds these values too."""
+        self._type_so_far = _merged(self._type_so_far, _type_of_all(values))
 
     @property
     def type(self) -> pa.DataType:
-        return _settled(self._found)
+        return _settled(self._type_so_far)
 
 
 def table_of(rows: Iterator[dict[str, Any]], fields: list[str], facts: list[str], features: Features) -> pa.Table:
-    """Of `facts`, those that no row has are left out."""
-    types = {name: ColumnType() for name in fields + facts}
-    chunks: dict[str, list[pa.Array]] = {name: [] for name in types}
+    """Return the rows as a table, with a column for each of `fields`, and for each of `facts` that some row has."""
+    column_types = {name: ColumnType() for name in fields + facts}
+    chunks: dict[str, list[pa.Array]] = {name: [] for name in column_types}
     while batch := list(islice(rows, _ROWS_A_BATCH)):
-        for name, found in types.items():
-            found.add(values := [row[name] for row in batch])
-            if chunks[name] and chunks[name][0].type != found.type:
-                chunks[name] = [array_of(chunk.to_pylist(), found.type) for chunk in chunks[name]]
-            chunks[name].append(array_of(values, found.type))
-    kept = {name: found.type for name, found in types.items() if name in fields or found.type != pa.null()}
-    arrays = [pa.chunked_array(chunks[name], kind) for name, kind in kept.items()]
-    return pa.Table.from_arrays(arrays, schema=schema_of(kept, features, {}))
+        for name, column_type in column_types.items():
+            values = [row[name] for row in batch]
+            column_type.add(values)
+            if chunks[name] and chunks[name][0].type != column_type.type:
+                # This batch widened the type, so the earlier chunks are converted to match.
+                chunks[name] = [array_of(chunk.to_pylist(), column_type.type) for chunk in chunks[name]]
+            chunks[name].append(array_of(values, column_type.type))
+    types = {name: column.type for name, column in column_types.items() if name in fields or column.type != pa.null()}
+    arrays = [pa.chunked_array(chunks[name], kind) for name, kind in types.items()]
+    return pa.Table.from_arrays(arrays, schema=schema_of(types, features, {}))
 
 
 def array_of(values: Sequence[Any], kind: pa.DataType) -> pa.Array:
+    """Return the values as an Arrow array of this type. For the JSON type, each is written out as JSON text."""
     if kind == JSON:
-        return pa.array([None if value is None else json_of(value) for value in values], pa.string()).cast(JSON)
+        texts = [None if value is None else json_of(value) for value in values]
+        return pa.array(texts, pa.string()).cast(JSON)
     return pa.array([_plain(value) for value in values], kind)
 
 
 def json_of(value: Any) -> str:
-    """With the tags of docs/format.md for what JSON has no form for."""
+    """Return one value as JSON text, with the tags of docs/format.md for what JSON has no form for."""
+    # The encoder takes only a mapping, so the value is wrapped in one, which is then cut off.
     return encode_values({"": value}).decode().removeprefix('{"":').removesuffix("}")
 
 
 def schema_of(types: dict[str, pa.DataType], features: Features, media: Features) -> pa.Schema:
-    """`media` describes the columns of images and audio."""
+    """Return a schema of these types, with the metadata from which `datasets` learns each column's feature.
+
+    `media` has the `datasets` features of the columns of images and audio. `features` gives the label names.
+    """
     described = {
         name: media.get(name) or _feature(kind, features.get(name, {}).get("names")) for name, kind in types.items()
     }
@@ -90,6 +100,7 @@ def schema_of(types: dict[str, pa.DataType], features: Features, media: Features
 
 
 def _feature(kind: pa.DataType, names: list[str] | None) -> dict[str, Any]:
+    """Return the `datasets` feature for an Arrow type. With label `names`, whole numbers are class labels."""
     if kind == JSON:
         return {"_type": "Json"}
     if pa.types.is_list(kind):
@@ -102,37 +113,58 @@ def _feature(kind: pa.DataType, names: list[str] | None) -> dict[str, Any]:
 
 
 def _plain(value: Any) -> Any:
+    """Return a value in a form that PyArrow takes: tuples and arrays of several axes become nested lists."""
     if isinstance(value, np.ndarray):
         # Rows of numbers go in whole, which is many times faster.
         native = value.astype(_dtype(value), copy=False)
         return native[()] if value.ndim < 2 else [_plain(row) for row in native]
     if isinstance(value, dict):
         return {name: _plain(item) for name, item in value.items()}
-    return [_plain(item) for item in value] if isinstance(value, list | tuple) else value
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    return value
 
 
 def _dtype(array: np.ndarray) -> np.dtype[Any]:
-    # Arrow has no bfloat16 and no 8-bit floats, and float32 holds them exactly.
-    return np.dtype(np.float32) if array.dtype.type.__module__ == "ml_dtypes" else array.dtype.newbyteorder("=")
+    """Return the NumPy type in which Arrow can take this array: its own, in the machine's byte order, or float32."""
+    if array.dtype.type.__module__ == "ml_dtypes":
+        # Arrow has no bfloat16 and no 8-bit floats, and float32 holds them exactly.
+        return np.dtype(np.float32)
+    return array.dtype.newbyteorder("=")
 
 
 def _type_of_all(values: Iterable[Any]) -> pa.DataType:
-    # By identity first, since hashing an Arrow type is slow.
-    return reduce(_merged, {id(kind): kind for kind in map(_type_of, values)}.values(), pa.null())
+    """Return the narrowest type that holds all of these values."""
+    # Repeated types are dropped by identity, since hashing an Arrow type is slow.
+    distinct = {id(kind): kind for kind in map(_type_of, values)}
+    return reduce(_merged, distinct.values(), pa.null())
 
 
 def _type_of(value: Any) -> pa.DataType:
+    """Return the narrowest Arrow type that holds this value unchanged, or JSON if none does.
+
+    A whole number gets a placeholder for its range, which `_settled` replaces in the end.
+    """
     if isinstance(value, str) and not value.isascii():
         try:
             value.encode()
         except UnicodeEncodeError:
+            # Arrow's strings are UTF-8, which cannot hold a lone surrogate.
             return JSON
-    if (simple := _SIMPLE.get(type(value))) is not None:
+    simple = _SIMPLE.get(type(value))
+    if simple is not None:
         return simple
     if isinstance(value, int):
-        if value >= 0:
-            return _SMALL if value <= 1 << 53 else _LARGE if value < 1 << 63 else JSON if value >> 64 else _UNSIGNED
-        return _SMALL_SIGNED if value >= -(1 << 53) else _SIGNED if value >= -(1 << 63) else JSON
+        # Up to 2**53, a float64 holds every whole number.
+        if 0 <= value <= 1 << 53:
+            return _SMALL
+        if -(1 << 53) <= value < 0:
+            return _SMALL_SIGNED
+        if value < 0:
+            return _SIGNED if value >= -(1 << 63) else JSON
+        if value < 1 << 63:
+            return _LARGE
+        return _UNSIGNED if value < 1 << 64 else JSON
     if isinstance(value, np.ndarray):
         dtype = _dtype(value)
         is_time = dtype.kind in "Mm" and np.datetime_data(dtype)[0] in ("ms", "us", "ns")
@@ -147,7 +179,8 @@ def _type_of(value: Any) -> pa.DataType:
         fits = members and all(isinstance(name, str) and kind != JSON for name, kind in members.items())
         return pa.struct(list(members.items())) if fits else JSON
     if isinstance(value, datetime.datetime):
-        return pa.timestamp("us", None if value.tzinfo is None else "UTC")
+        zone = None if value.tzinfo is None else "UTC"
+        return pa.timestamp("us", zone)
     if isinstance(value, datetime.time) and value.tzinfo is None:
         return pa.time64("us")
     if isinstance(value, Decimal) and value.is_finite():
@@ -156,10 +189,12 @@ def _type_of(value: Any) -> pa.DataType:
 
 
 def _decimal(before: int, after: int) -> pa.DataType:
+    """Return the decimal type with this many digits before and after the point, or JSON past Arrow's 38 digits."""
     return pa.decimal128(before + after, after) if before + after <= 38 else JSON
 
 
 def _merged(one: pa.DataType, other: pa.DataType) -> pa.DataType:
+    """Return the narrowest type that holds the values of both types unchanged, or JSON if none does."""
     if one == other or other == pa.null():
         return one
     if one == pa.null():
@@ -177,6 +212,7 @@ def _merged(one: pa.DataType, other: pa.DataType) -> pa.DataType:
 
 
 def _settled(kind: pa.DataType) -> pa.DataType:
+    """Return the type with each placeholder for a range of whole numbers replaced by int64, at any depth."""
     if pa.types.is_list(kind):
         return pa.list_(_settled(kind.value_type))
     if pa.types.is_struct(kind):

@@ -8,7 +8,8 @@ from nra_reader.errors import UsageError
 from nra_reader.extras import require
 
 Features = dict[str, dict[str, Any]]
-SPLIT, SOURCE = "__split__", "__source__"
+SPLIT = "__split__"
+SOURCE = "__source__"
 # The one fact that every file has.
 BYTES = "bytes"
 MEDIA_KINDS = frozenset(("image", "audio", "tensor", "weights", "binary"))
@@ -30,39 +31,44 @@ class Row(dict[str, Any]):
 
 
 def listed(names: str | Iterable[str]) -> list[str]:
+    """Return one name, or several, as a list."""
     return [names] if isinstance(names, str) else list(names)
 
 
 def plain_fields(features: Features) -> list[str]:
-    # Several labels a sample are stored as an array.
+    """Return the fields that are not media. An array of several labels a sample still counts as plain."""
     return [name for name, feature in features.items() if feature["type"] not in MEDIA_KINDS or "names" in feature]
 
 
 def fact_names(features: Features) -> list[str]:
-    names = (
-        f"{field}.{fact}"
-        for field, feature in features.items()
-        if feature["type"] in MEDIA_KINDS or feature["type"] == "mixed"
-        for fact in (*_FACTS.get(feature["type"], ()), BYTES)
-    )
+    """Return the columns, such as `image.width`, that the index may record for media, unless a field has the name."""
+    names = []
+    for field, feature in features.items():
+        kind = feature["type"]
+        if kind in MEDIA_KINDS or kind == "mixed":
+            names += [f"{field}.{fact}" for fact in (*_FACTS.get(kind, ()), BYTES)]
     return [name for name in names if name not in features]
 
 
-def full_name(name: str, features: Features, origins: tuple[str, ...], where: str) -> str:
-    """`duration` stands for `audio.duration` where no other column fits."""
-    if name in features or name in origins:
+def full_name(name: str, features: Features, origin_columns: tuple[str, ...], data_name: str) -> str:
+    """Return the column that a name means: `duration` stands for `audio.duration` where no other column fits.
+
+    Raise if it means none, or several.
+    """
+    if name in features or name in origin_columns:
         return name
     facts = fact_names(features)
-    fitting = [fact for fact in facts if name in (fact, fact.rpartition(".")[2])]
-    if len(fitting) > 1:
-        raise UsageError(f"{where} has several columns that {name!r} could mean. Name one: {', '.join(fitting)}.")
-    if not fitting:
-        raise UsageError(f"{where} has no column {name!r}. It has: {', '.join([*features, *facts, *origins])}.")
-    return fitting[0]
+    matches = [fact for fact in facts if name in (fact, fact.rpartition(".")[2])]
+    if len(matches) > 1:
+        raise UsageError(f"{data_name} has several columns that {name!r} could mean. Name one: {', '.join(matches)}.")
+    if not matches:
+        all_columns = ", ".join([*features, *facts, *origin_columns])
+        raise UsageError(f"{data_name} has no column {name!r}. It has: {all_columns}.")
+    return matches[0]
 
 
 def require_arrow(feature: str) -> None:
+    """Raise, naming `feature`, unless PyArrow is installed and has the JSON type that came with version 19."""
     require("pyarrow", feature)
-    # Its JSON type came with version 19.
     if not hasattr(import_module("pyarrow"), "json_"):
         raise UsageError(f"{feature} needs PyArrow 19 or later. Upgrade it.")

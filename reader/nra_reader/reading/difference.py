@@ -1,7 +1,6 @@
 """What changed between two archives, from their indexes."""
 
 from collections.abc import Collection, Iterator, Sequence
-from itertools import compress
 from typing import Any
 
 from blake3 import blake3
@@ -16,6 +15,8 @@ _KEYS_A_READ = 4096
 
 
 class LabelChanges(Struct):
+    """How the list of label names changed."""
+
     # Each name with its number.
     added: dict[str, int] = field(default_factory=dict)
     removed: dict[str, int] = field(default_factory=dict)
@@ -24,6 +25,8 @@ class LabelChanges(Struct):
 
 
 class Difference(Struct):
+    """The keys of the samples that were added, removed and changed, and what else differs between two archives."""
+
     added: list[str] = field(default_factory=list)
     removed: list[str] = field(default_factory=list)
     changed: list[str] = field(default_factory=list)
@@ -37,87 +40,108 @@ class Difference(Struct):
 
 
 def difference(old: Archive, new: Archive, read_limit: int) -> Difference:
-    """Digests made under two keys cannot be compared. Samples are then read, if that takes at most `read_limit`."""
-    old_names, new_names = _label_names(old), _label_names(new)
+    """Compare two archives sample by sample, passing over the volumes that they share.
+
+    Files are compared by their digests. Digests made under two encryption keys cannot be compared, so the samples that
+    look alike are then read, if that takes at most `read_limit` bytes. Otherwise they count as `uncompared`.
+    """
+    old_names = _label_names(old)
+    new_names = _label_names(new)
     splits = {name: (old.splits.get(name, 0), new.splits.get(name, 0)) for name in old.splits | new.splits}
     features = {name: (_feature(old, name), _feature(new, name)) for name in old.features | new.features}
-    shared = _volumes(old) & _volumes(new)
-    found = Difference(
+    shared_volumes = _volume_digests(old) & _volume_digests(new)
+    result = Difference(
         labels=_label_changes(old_names, new_names),
-        splits={name: pair for name, pair in splits.items() if pair[0] != pair[1]},
-        features={name: pair for name, pair in features.items() if pair[0] != pair[1]},
-        shared_volumes=len(shared),
+        splits={name: (before, after) for name, (before, after) in splits.items() if before != after},
+        features={name: (before, after) for name, (before, after) in features.items() if before != after},
+        shared_volumes=len(shared_volumes),
     )
     by_digest = (old.info.layout, old.info.key_fingerprint) == (new.info.layout, new.info.key_fingerprint)
-    # Facts depend on how much a build checked.
-    by_facts = not by_digest and _has_fingerprints(old) and _has_fingerprints(new)
-    before = {one.key: (_summed_up(one, by_digest, by_facts), one.label) for one in _samples(old, shared)}
-    alike, size = [], 0
-    for sample in _samples(new, shared):
-        if sample.key not in before:
-            found.added.append(sample.key)
+    # Whether an archive has fingerprints among its facts depends on how much its build checked.
+    by_fingerprint = not by_digest and _has_fingerprints(old) and _has_fingerprints(new)
+    old_samples = {
+        sample.key: (_sample_hash(sample, by_digest, by_fingerprint), sample.label)
+        for sample in _samples(old, shared_volumes)
+    }
+    keys_to_read = []
+    bytes_to_read = 0
+    for sample in _samples(new, shared_volumes):
+        if sample.key not in old_samples:
+            result.added.append(sample.key)
             continue
-        summed_up, label = before.pop(sample.key)
-        same_label = label == sample.label or _named(label, old_names) == _named(sample.label, new_names)
-        if not same_label or summed_up != _summed_up(sample, by_digest, by_facts):
-            found.changed.append(sample.key)
+        old_hash, old_label = old_samples.pop(sample.key)
+        same_label = old_label == sample.label or _named(old_label, old_names) == _named(sample.label, new_names)
+        if not same_label or old_hash != _sample_hash(sample, by_digest, by_fingerprint):
+            result.changed.append(sample.key)
         elif not by_digest:
-            found.uncompared += 1
-            size += 2 * sum(file.size for file in sample.files)
-            alike += [sample.key] if size <= read_limit else []
-    found.removed = list(before)
-    if size <= read_limit:
-        found.changed += _with_other_bytes(old, new, alike)
-        found.uncompared = 0
-    for keys in (found.added, found.removed, found.changed):
+            result.uncompared += 1
+            # The sample would be read from both archives.
+            bytes_to_read += 2 * sum(file.size for file in sample.files)
+            if bytes_to_read <= read_limit:
+                keys_to_read.append(sample.key)
+    result.removed = list(old_samples)
+    if bytes_to_read <= read_limit:
+        result.changed += _keys_whose_bytes_differ(old, new, keys_to_read)
+        result.uncompared = 0
+    for keys in (result.added, result.removed, result.changed):
         keys.sort()
-    return found
+    return result
 
 
-def _volumes(archive: Archive) -> set[bytes]:
+def _volume_digests(archive: Archive) -> set[bytes]:
+    """Return the digest of each of the archive's volumes. A stock archive has none."""
+    if not isinstance(archive.index, PagedIndex):
+        return set()
+    return {member.volume.digest for member in archive.index.members}
+
+
+def _samples(archive: Archive, skipped_volumes: Collection[bytes]) -> Iterator[Described]:
+    """Yield the archive's samples, except those in the volumes that have these digests."""
     index = archive.index
-    return {member.volume.digest for member in index.members} if isinstance(index, PagedIndex) else set()
-
-
-def _samples(archive: Archive, skipped: Collection[bytes]) -> Iterator[Described]:
-    index = archive.index
-    if not (skipped and isinstance(index, PagedIndex)):
+    if not skipped_volumes or not isinstance(index, PagedIndex):
         yield from index.describe()
         return
     for member in index.members:
-        if member.volume.digest not in skipped:
+        if member.volume.digest not in skipped_volumes:
             yield from index.of_volume(member).describe()
 
 
 def _has_fingerprints(archive: Archive) -> bool:
-    first = archive.index.facts_at([0])[0] if len(archive) else []
-    return any("fingerprint" in (facts or ()) for facts in first)
+    """Return whether the build recorded fingerprints of its media, judging by the first sample."""
+    if not len(archive):
+        return False
+    (file_facts,) = archive.index.facts_at([0])
+    return any("fingerprint" in facts for facts in file_facts if facts)
 
 
-def _summed_up(sample: Described, by_digest: bool, by_facts: bool) -> bytes:
-    files = [
-        (
-            one.field,
-            one.kind,
-            one.size,
-            by_digest and one.digest,
-            by_facts and ascii((one.facts or {}).get("fingerprint")),
-        )
-        for one in sample.files
-    ]
+def _sample_hash(sample: Described, by_digest: bool, by_fingerprint: bool) -> bytes:
+    """Return a short hash of the sample's split, and of each file's field, kind and size.
+
+    The flags add each file's digest or fingerprint, where the two archives' are comparable.
+    """
+    files = []
+    for file in sample.files:
+        digest = file.digest if by_digest else b""
+        fingerprint = ascii((file.facts or {}).get("fingerprint")) if by_fingerprint else ""
+        files.append((file.field, file.kind, file.size, digest, fingerprint))
     return blake3(ascii((sample.split, sorted(files))).encode()).digest(16)
 
 
-def _with_other_bytes(old: Archive, new: Archive, keys: Sequence[str]) -> Iterator[str]:
-    def digests(archive: Archive, some: Sequence[str]) -> Iterator[dict[str, bytes]]:
-        entries = archive.index.entries([at for at in archive.index.find_keys(some) if at is not None])
-        for batch in in_batches(iter(entries)):
-            for entry, contents in archive.fetch_entries(batch):
-                yield {file.field: blake3(one).digest() for file, one in zip(entry.files, contents, strict=True)}
-
+def _keys_whose_bytes_differ(old: Archive, new: Archive, keys: Sequence[str]) -> Iterator[str]:
+    """Read these samples from both archives, and yield the keys of those whose files differ."""
     for start in range(0, len(keys), _KEYS_A_READ):
-        some = keys[start : start + _KEYS_A_READ]
-        yield from compress(some, (a != b for a, b in zip(digests(old, some), digests(new, some), strict=True)))
+        batch = keys[start : start + _KEYS_A_READ]
+        for key, before, after in zip(batch, _content_hashes(old, batch), _content_hashes(new, batch), strict=True):
+            if before != after:
+                yield key
+
+
+def _content_hashes(archive: Archive, keys: Sequence[str]) -> Iterator[dict[str, bytes]]:
+    """Read these samples, and yield for each the unkeyed hash of each of its files, by field."""
+    positions = [position for position in archive.index.find_keys(keys) if position is not None]
+    for batch in in_batches(iter(archive.index.entries(positions))):
+        for entry, contents in archive.fetch_entries(batch):
+            yield {file.field: blake3(content).digest() for file, content in zip(entry.files, contents, strict=True)}
 
 
 def _label_names(archive: Archive) -> list[str]:
@@ -125,18 +149,22 @@ def _label_names(archive: Archive) -> list[str]:
 
 
 def _named(label: Label, names: list[str]) -> Label:
+    """Return the name of a label's number, or the label itself if it has no name."""
     return names[label] if isinstance(label, int) and 0 <= label < len(names) else label
 
 
 def _feature(archive: Archive, name: str) -> dict[str, Any] | None:
-    """The label's names are reported apart."""
-    if (feature := archive.features.get(name)) is None or name != archive.index.label_field:
+    """Return a field's description, or None if there is no such field. The label's names are reported apart."""
+    feature = archive.features.get(name)
+    if feature is None or name != archive.index.label_field:
         return feature
     return {key: value for key, value in feature.items() if key != "names"}
 
 
 def _label_changes(old_names: list[str], new_names: list[str]) -> LabelChanges:
-    old, new = ({name: number for number, name in enumerate(names)} for names in (old_names, new_names))
+    """Return the label names that were added, removed or given another number."""
+    old = {name: number for number, name in enumerate(old_names)}
+    new = {name: number for number, name in enumerate(new_names)}
     return LabelChanges(
         added={name: number for name, number in new.items() if name not in old},
         removed={name: number for name, number in old.items() if name not in new},

@@ -17,21 +17,27 @@ from nra_reader.storage import ROOT, Storage
 
 
 def read_head(storage: Storage) -> tuple[Head | StockHead, int]:
+    """Return the archive's parsed header and its file's size. Raise if it is plain though its name says encrypted."""
     start, size = storage.head(HEAD_BYTES)
     head = parse_head(start, size, storage.address)
     if isinstance(head, Head) and not head.key_fingerprint:
         _check_plain_name(storage)
-    if isinstance(head, Head) and head.volumes and (take_over := getattr(storage, "take_over", None)):
-        # Before anything is cached, which could evict the earlier version.
+    take_over = getattr(storage, "take_over", None)
+    if isinstance(head, Head) and head.volumes and take_over:
+        # A disk cache takes over the volumes that it holds for an earlier version of this archive. That must come
+        # before anything is cached, which could evict the earlier version.
         take_over(lambda source: volume_names(source, head))
     return head, size
 
 
 def our_index(storage: Storage, head: Head, crypto: Crypto, file: str = ROOT) -> PagedIndex:
-    return (GroupedIndex if head.grouped else PagedIndex)(storage, head, crypto, file)
+    """Open the index of an archive that this project wrote or, with `file`, that of one of its volumes."""
+    index_class = GroupedIndex if head.grouped else PagedIndex
+    return index_class(storage, head, crypto, file)
 
 
 def volume_names(storage: Storage, root: Head) -> list[str]:
+    """Return the file names of a root's volumes, from the links after its header. This needs no encryption key."""
     (links,) = storage.read([(ROOT, HEAD_BYTES, root.volumes * VOLUME_LINK.size)])
     return [volume_name(digest) for digest, _ in VOLUME_LINK.iter_unpack(links)]
 
@@ -39,6 +45,7 @@ def volume_names(storage: Storage, root: Head) -> list[str]:
 def open_index(
     storage: Storage, key: KeyLike | None, allow_unauthenticated: bool, require_encrypted: bool = False
 ) -> PagedIndex | StockIndex:
+    """Open the index of any archive, ours or stock, ready to read. Raise if the caller's rules refuse the archive."""
     head, size = read_head(storage)
     if isinstance(head, Head):
         if not head.key_fingerprint:
@@ -55,7 +62,10 @@ def open_index(
 
 
 def crypto_for(head: Head, key: KeyLike | None, address: str) -> Crypto:
-    return Crypto(reading_key(head.key_fingerprint, key, address=address) if head.key_fingerprint else None)
+    """Return what opens this archive's blocks and pages: with the encryption key that its header names, if any."""
+    if not head.key_fingerprint:
+        return Crypto(None)
+    return Crypto(reading_key(head.key_fingerprint, key, address=address))
 
 
 def is_encrypted(index: StockIndex) -> bool:
@@ -63,7 +73,10 @@ def is_encrypted(index: StockIndex) -> bool:
 
 
 def open_stock(storage: Storage, head: StockHead, size: int) -> StockIndex:
-    """The index of an archive that has none of ours. An encrypted one must be unlocked before it is read."""
+    """Make an index from the stock manifest, for an archive that has no index of ours or only a stale one.
+
+    If the archive is encrypted, call `unlock_stock` before reading it.
+    """
     manifest = read_manifest(storage, ROOT, head.manifest_offset, head.manifest_size)
     if manifest.version == OUR_VERSION and not head.appended:
         raise damaged(storage.address, "nra-pipeline wrote it, but its header no longer says so")
@@ -84,6 +97,7 @@ def open_stock(storage: Storage, head: StockHead, size: int) -> StockIndex:
 
 
 def unlock_stock(index: StockIndex, key: KeyLike | None, allow_unauthenticated: bool) -> None:
+    """Give an encrypted stock archive its encryption key. Raise if the key is wrong, or without the user's consent."""
     storage = index.content.storage
     if not allow_unauthenticated:
         raise ArchiveError(
@@ -91,8 +105,9 @@ def unlock_stock(index: StockIndex, key: KeyLike | None, allow_unauthenticated: 
             "If you trust where it came from, pass --allow-unauthenticated (in Python, allow_unauthenticated=True)."
         )
     index.content.crypto = crypto = Crypto(reading_key(None, key, address=storage.address), keyed_chunks=False)
-    # It has no fingerprint. A block that is whole and still does not decrypt shows that the key is wrong.
-    if smallest := min(index.blocks.values(), key=lambda block: block.stored_size, default=None):
+    # A stock archive has no key fingerprint. A block that passes its checksum and does not decrypt shows a wrong key.
+    smallest = min(index.blocks.values(), key=lambda block: block.stored_size, default=None)
+    if smallest is not None:
         stored = memoryview(storage.read([(ROOT, smallest.offset, smallest.stored_size)])[0])
         try:
             if crc32(stored) == smallest.check:
@@ -105,7 +120,10 @@ def unlock_stock(index: StockIndex, key: KeyLike | None, allow_unauthenticated: 
 
 
 def _check_plain_name(storage: Storage) -> None:
-    """Anyone can write a plain archive, so one in an encrypted one's place would be believed without the key."""
+    """Raise if an archive that is not encrypted has a name that ends in `.enc.nra`.
+
+    Anyone can write a plain archive, so one that was put in an encrypted one's place would be believed without the key.
+    """
     if unquote(storage.address).lower().endswith(".enc.nra"):
         raise ArchiveError(
             f"{storage.address} is not encrypted, though its name says so: it may have been swapped for another. "
@@ -114,6 +132,7 @@ def _check_plain_name(storage: Storage) -> None:
 
 
 def _check_plain_wanted(storage: Storage, key: KeyLike | None, require_encrypted: bool) -> None:
+    """For an archive that is not encrypted: raise if the caller required encryption, and warn if it gave a key."""
     if require_encrypted:
         raise ArchiveError(
             f"{storage.address} is not encrypted, and require_encrypted=True. Check the address: an encrypted "

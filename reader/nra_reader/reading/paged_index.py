@@ -1,10 +1,10 @@
-"""Our index, read in pages."""
+"""The index of an archive that this project wrote. Its pages are fetched as they are needed."""
 
 from array import array
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate, chain, islice, repeat
-from typing import TypeVar
+from typing import Literal, NamedTuple, TypeVar
 
 from msgspec import Raw, structs
 from msgspec.msgpack import Decoder
@@ -22,56 +22,99 @@ from nra_reader.reading.shared_blocks import SharedBlocks
 from nra_reader.storage import ROOT, Storage
 
 T = TypeVar("T")
-# About a million samples' entries.
+# The cache of entry pages holds about a million samples' entries.
 _KEPT_BYTES = 96 * MiB
 _KEYS_A_READ = 4096
 _FACTS_OF_ONE = Decoder(list[Facts])
-_ENTRY, _ENTRIES, _UNPARSED = Decoder(Entry), Decoder(list[Entry]), Decoder(list[Raw])
-_FACTS, _REJECTS, _BUCKET = Decoder(list[list[Facts]]), Decoder(list[Rejected]), Decoder(names.Bucket)
+_ENTRY = Decoder(Entry)
+_ENTRIES = Decoder(list[Entry])
+_UNPARSED = Decoder(list[Raw])
+_FACTS = Decoder(list[list[Facts]])
+_REJECTS = Decoder(list[Rejected])
+_BUCKET = Decoder(names.Bucket)
+# About the memory that a cached page takes beyond its bytes, and that one name in a decoded bucket takes.
+_PAGE_OVERHEAD_BYTES = 800
+_BYTES_A_NAME = 44
 
 
 class VolumeIndex:
-    """One volume, as part of the archive that is open."""
+    """One volume as a member of the archive that is open. `first` is the position of its first sample there."""
 
     def __init__(self, file: str, number: int, first: int, volume: Volume) -> None:
-        self.file, self.number, self.first, self.volume = file, number, first, volume
+        self.file = file
+        self.number = number
+        self.first = first
+        self.volume = volume
         self.entries = self.table("entries")
 
     def table(self, name: str) -> PagedTable:
+        """Return the volume's table of this name. If it has none, the table has no pages."""
         place = self.volume.tables.get(name, Table())
         return PagedTable(self.file, self.volume.identity, name, place, self.volume.manifest_offset)
 
 
+class VolumeList(NamedTuple):
+    """The volumes that hold an archive's samples, the first position of each, and the reader of their blocks."""
+
+    members: list[VolumeIndex]
+    first_positions: list[int]
+    content: Content
+
+
 class PagedIndex:
+    """An `Index` over a root and its volumes, or over one volume."""
+
     def __init__(self, storage: Storage, head: Head, crypto: Crypto, file: str = ROOT) -> None:
-        """With `file`, it is the index of that one volume."""
-        self.storage, self.head, self.crypto = storage, head, crypto
+        """Authenticate the header and read the descriptor. With `file`, this is the index of that one volume."""
+        self.storage = storage
+        self.head = head
+        self.crypto = crypto
         if not head.is_authentic(crypto):
             raise damaged(storage.address, "its header fails authentication")
         self.pages = PageReader(storage, crypto)
-        place = file, head.descriptor_offset, head.manifest_offset - head.descriptor_offset
-        self.descriptor = self.pages.read_at(place, head.identity, pages.DESCRIPTOR, _parser(Decoder(Descriptor)))
-        self.contents, self.label_field = self.descriptor.contents, self.descriptor.naming.label_field
-        self.features, self.identity = self.descriptor.features, head.identity.hex()
+        byte_range = file, head.descriptor_offset, head.manifest_offset - head.descriptor_offset
+        self.descriptor = self.pages.read_at(byte_range, head.identity, pages.DESCRIPTOR, _parser(Decoder(Descriptor)))
+        self.contents = self.descriptor.contents
+        self.label_field = self.descriptor.naming.label_field
+        self.features = self.descriptor.features
+        self.identity = head.identity.hex()
         samples = self.contents.totals.samples
         if sum(length for _, length in self.contents.runs) != samples:
             raise damaged(storage.address, "its splits do not add up to its samples")
+        # The file that was opened: the root, or the only volume.
         self.itself = VolumeIndex(file, self.descriptor.number, 0, head.as_volume(self.descriptor))
         # Pages stay encoded, with the offset of each entry: they take far less memory, and one entry decodes quickly.
-        self._kept: PageCache[tuple[memoryview, array[int]]] = PageCache(_KEPT_BYTES)
+        self._entry_pages: PageCache[tuple[memoryview, array[int]]] = PageCache(_KEPT_BYTES)
         self._buckets: PageCache[names.Bucket] = PageCache(16 * MiB)
-        self._layout: tuple[list[VolumeIndex], list[int], Content] | None = None
+        self._volume_list: VolumeList | None = None
 
     @property
     def members(self) -> list[VolumeIndex]:
-        return (self._layout or self._read_layout())[0]
+        """The volumes that hold the samples, in order."""
+        return self.volume_list().members
 
     @property
     def content(self) -> Content:
-        return (self._layout or self._read_layout())[2]
+        return (self._volume_list or self.volume_list()).content
+
+    def volume_list(self) -> VolumeList:
+        """Return the archive's volumes. A root's table of them is read on the first call."""
+        if self._volume_list is None:
+            members = self._read_members() if self.head.volumes else [self.itself]
+            shared = None
+            if self.head.volumes and "shared" in self.descriptor.tables:
+                shared = SharedBlocks(self.pages, self.itself.table("shared"))
+            content = Content(self.storage, self.crypto, {member.number: member.file for member in members}, shared)
+            self._volume_list = VolumeList(members, [member.first for member in members], content)
+        return self._volume_list
+
+    def members_at(self, positions: Sequence[int]) -> list[VolumeIndex]:
+        """Return the volume that holds each position."""
+        members, first_positions, _ = self.volume_list()
+        return [members[bisect_right(first_positions, position) - 1] for position in positions]
 
     def of_volume(self, member: VolumeIndex) -> "PagedIndex":
-        """One volume's own index."""
+        """Open one volume's own index. Raise if its file is not the one that the root names."""
         start = bytes(self.storage.read([(member.file, 0, HEAD_BYTES)])[0])
         head = parse_head(start, member.volume.size, self.storage.address)
         if not isinstance(head, Head) or head.digest != member.volume.digest:
@@ -79,125 +122,164 @@ class PagedIndex:
         return type(self)(self.storage, head, self.crypto, member.file)
 
     def entries(self, positions: Sequence[int]) -> list[Entry]:
-        members, firsts, _ = self._layout or self._read_layout()
-        return self.entries_in([(one := members[bisect_right(firsts, at) - 1], at - one.first) for at in positions])
+        """Return the entry at each position of the archive."""
+        owners = zip(self.members_at(positions), positions, strict=True)
+        return self.entries_in([(member, position - member.first) for member, position in owners])
 
     def entries_in(self, wanted: Sequence[tuple[VolumeIndex, int]]) -> list[Entry]:
-        """Each is given as a volume, and a number among its entries."""
-        places, at_hand, missing = [], {}, {}
+        """Return each entry, given as a volume and a number among its entries. Missing pages are fetched together."""
+        rows = []
+        entry_pages = {}
+        missing = {}
         for member, position in wanted:
-            number, row = divmod(position, ENTRIES_PER_PAGE)
-            key = member.first + number
-            places.append((key, row))
-            if page := self._kept.get(key):
-                at_hand[key] = page
+            page_number, row = divmod(position, ENTRIES_PER_PAGE)
+            # This sum differs for every page of the archive, since no volume has more pages than samples.
+            cache_key = member.first + page_number
+            rows.append((cache_key, row))
+            page = self._entry_pages.get(cache_key)
+            if page:
+                entry_pages[cache_key] = page
             else:
-                missing[key] = member.entries, number
+                missing[cache_key] = member.entries, page_number
         if missing:
-            read = self.pages.read_often if self._kept.has_overflowed else self.pages.read
-            for key, page in zip(missing, read(list(missing.values()), _with_offsets), strict=True):
-                at_hand[key] = page
-                self._kept.put(key, page, len(page[0]) + 800)
+            read = self.pages.read_often if self._entry_pages.has_overflowed else self.pages.read
+            for cache_key, page in zip(missing, read(list(missing.values()), _with_offsets), strict=True):
+                entry_pages[cache_key] = page
+                self._entry_pages.put(cache_key, page, len(page[0]) + _PAGE_OVERHEAD_BYTES)
         try:
-            found = []
-            for key, row in places:
-                content, offsets = at_hand[key]
-                found.append(pages.decode_page(content[offsets[row] : offsets[row + 1]], _ENTRY))
-            return found
+            entries = []
+            for cache_key, row in rows:
+                content, offsets = entry_pages[cache_key]
+                entries.append(pages.decode_page(content[offsets[row] : offsets[row + 1]], _ENTRY))
+            return entries
         except (FailedCheck, IndexError):
             raise damaged(self.storage.address, "an entry of its index is missing or malformed") from None
 
     def scan(self, start: int, end: int) -> Iterator[Entry]:
+        """Yield the entries from position `start` up to `end`, volume by volume, without caching their pages."""
         for member in self.members:
-            first, last = max(start - member.first, 0), min(end - member.first, member.volume.samples)
-            if first < last:
-                page, row = divmod(first, ENTRIES_PER_PAGE)
-                rows = chain.from_iterable(self.pages.scan(member.entries, _parser(_ENTRIES), page))
-                yield from self._exactly(last - first, islice(rows, row, None))
+            first = max(start - member.first, 0)
+            stop = min(end - member.first, member.volume.samples)
+            if first < stop:
+                page_number, row = divmod(first, ENTRIES_PER_PAGE)
+                entries = chain.from_iterable(self.pages.scan(member.entries, _parser(_ENTRIES), page_number))
+                yield from self._exactly(stop - first, islice(entries, row, None))
 
     def stored_entries(self, start: int, end: int) -> Iterator[Entry]:
+        """Return the entries that the index lists for these positions. Without grouped rows, that is one a sample."""
         return self.scan(start, end)
 
     def facts_at(self, positions: Sequence[int]) -> list[list[Facts]]:
-        members, firsts, _ = self._layout or self._read_layout()
-        owners = [members[bisect_right(firsts, position) - 1] for position in positions]
-        places = [(one, *divmod(at - one.first, ENTRIES_PER_PAGE)) for one, at in zip(owners, positions, strict=True)]
+        """Return, for each position, the recorded facts of each of its files. A sample may have an empty list."""
+        owners = self.members_at(positions)
+        rows = [
+            (member, *divmod(position - member.first, ENTRIES_PER_PAGE))
+            for member, position in zip(owners, positions, strict=True)
+        ]
         tables = {member: member.table("facts") for member in set(owners)}
-        wanted = list(dict.fromkeys((one, number) for one, number, _ in places if number < tables[one].place.pages))
-        read = self.pages.read([(tables[one], number) for one, number in wanted], _with_offsets) if wanted else []
-        at_hand = dict(zip(wanted, read, strict=True))
-        found: list[list[Facts]] = []
+        # A table of facts may end before its volume's samples do.
+        needed = dict.fromkeys((member, number) for member, number, _ in rows if number < tables[member].place.pages)
+        fact_pages = {}
+        if needed:
+            wanted = [(tables[member], number) for member, number in needed]
+            fact_pages = dict(zip(needed, self.pages.read(wanted, _with_offsets), strict=True))
+        facts: list[list[Facts]] = []
         try:
-            for member, number, row in places:
-                content, offsets = at_hand.get((member, number), (b"", ()))
-                known = row + 1 < len(offsets)
-                found.append(
-                    pages.decode_page(content[offsets[row] : offsets[row + 1]], _FACTS_OF_ONE) if known else []
-                )
+            for member, number, row in rows:
+                content, offsets = fact_pages.get((member, number), (b"", ()))
+                if row + 1 < len(offsets):
+                    facts.append(pages.decode_page(content[offsets[row] : offsets[row + 1]], _FACTS_OF_ONE))
+                else:
+                    facts.append([])
         except FailedCheck:
             raise damaged(self.storage.address, "the facts in its index are malformed") from None
-        return found
+        return facts
 
     def find_keys(self, keys: Sequence[str]) -> list[int | None]:
-        found: list[int | None] = []
+        """Return the position of each sample key, or None where no sample has it."""
+        positions: list[int | None] = []
         for start in range(0, len(keys), _KEYS_A_READ):
-            some = list(keys[start : start + _KEYS_A_READ])
-            found += map({entry.key: position for position, entry in self._named(some)}.get, some)
-        return found
+            batch = list(keys[start : start + _KEYS_A_READ])
+            position_of = {entry.key: position for position, entry in self._candidates(batch)}
+            positions += map(position_of.get, batch)
+        return positions
 
     def find_file(self, file_id: str) -> tuple[int, File] | None:
-        for position, entry in self._named([*names.keys_that_could_own(file_id), "\0" + file_id]):
+        """Return the position of the sample that owns this file, and the file. Return None if there is no such file."""
+        # A file whose name does not follow from its sample's key is in the table of names itself, after a zero byte.
+        for position, entry in self._candidates([*names.keys_that_could_own(file_id), "\0" + file_id]):
             for file in entry.files:
                 if file.id(entry.key) == file_id:
                     return position, file
         return None
 
     def facts(self, member: VolumeIndex, first_row: int = 0) -> Iterator[list[Facts]]:
-        """For each sample of a volume, what is known of each of its files. Files past a list's end have no facts."""
-        page, row = divmod(first_row, ENTRIES_PER_PAGE)
-        stored = chain.from_iterable(self.pages.scan(member.table("facts"), _parser(_FACTS), page))
+        """Return, for each sample of a volume from `first_row` on, the recorded facts of each of its files.
+
+        Files past a list's end have no facts.
+        """
+        page_number, row = divmod(first_row, ENTRIES_PER_PAGE)
+        stored = chain.from_iterable(self.pages.scan(member.table("facts"), _parser(_FACTS), page_number))
         return islice(chain(stored, repeat([])), row, row + member.volume.samples - first_row)
 
     def facts_from(self, position: int) -> Iterator[list[Facts]]:
+        """Return the recorded facts of every sample from this position to the end of the archive."""
         later = [member for member in self.members if member.first + member.volume.samples > position]
         return chain.from_iterable(self.facts(member, max(position - member.first, 0)) for member in later)
 
     def manifest(self, member: VolumeIndex) -> Chunked:
+        """Read a volume's stock manifest, and check it against the hash that our index has for it."""
         volume = member.volume
-        place = member.file, volume.manifest_offset, volume.size - volume.manifest_offset
-        manifest = read_manifest(self.storage, *place, expected_hash=volume.manifest_hash)
+        byte_range = member.file, volume.manifest_offset, volume.size - volume.manifest_offset
+        manifest = read_manifest(self.storage, *byte_range, expected_hash=volume.manifest_hash)
         if not isinstance(manifest, Chunked):
             raise damaged(self.storage.address, "its stock manifest has the wrong layout")
         return manifest
 
     def describe(self) -> Iterator[Described]:
-        splits = chain.from_iterable(repeat(*run) for run in self.contents.runs)
+        """Yield every sample in order, with the size, digest and facts of each of its files. No block is read.
+
+        A file's digest is among its facts, or else is made from the chunk hashes of the stock manifest's next file.
+        """
+        splits = self.split_of_each_sample()
         for member in self.members:
-            listed = iter(self.manifest(member).files)
+            stock_files = iter(self.manifest(member).files)
             entries = self.scan(member.first, member.first + member.volume.samples)
-            for entry, facts, split in zip(entries, self.facts(member), splits, strict=False):
+            for entry, file_facts, split in zip(entries, self.facts(member), splits, strict=False):
                 files = []
-                for file, known in zip(entry.files, chain(facts, repeat(None)), strict=False):
+                for file, facts in zip(entry.files, chain(file_facts, repeat(None)), strict=False):
                     try:
-                        digest = known.pop("digest", None) if known else None
+                        digest = facts.pop("digest", None) if facts else None
                         if not isinstance(digest, bytes):
-                            digest = self.crypto.file_digest(list(map(bytes.fromhex, next(listed).chunks)))
+                            digest = self.crypto.file_digest(list(map(bytes.fromhex, next(stock_files).chunks)))
                     except (StopIteration, ValueError):
                         raise damaged(self.storage.address, "its index and its stock manifest disagree") from None
-                    files.append(DescribedFile(file.field, file.kind, file.size, digest[:DIGEST_BYTES], known or None))
+                    files.append(DescribedFile(file.field, file.kind, file.size, digest[:DIGEST_BYTES], facts or None))
                 yield Described(entry.key, split, entry.label, files)
 
+    def split_of_each_sample(self) -> Iterator[str | None]:
+        return chain.from_iterable(repeat(split, length) for split, length in self.contents.runs)
+
     def rejects(self) -> Iterator[Rejected]:
-        return chain.from_iterable(map(self.own_rejects, dict.fromkeys([self.itself, *self.members])))
+        """Return the records that the build set aside: those that the root lists, and then each volume's."""
+        # An archive of one volume is its own only member, and must not be listed twice.
+        files = dict.fromkeys([self.itself, *self.members])
+        return chain.from_iterable(map(self.own_rejects, files))
 
     def own_rejects(self, member: VolumeIndex | None = None) -> Iterator[Rejected]:
-        return chain.from_iterable(self.pages.scan((member or self.itself).table("rejects"), _parser(_REJECTS)))
+        """Return the rejected records that one volume lists: by default, the file that was opened."""
+        table = (member or self.itself).table("rejects")
+        return chain.from_iterable(self.pages.scan(table, _parser(_REJECTS)))
 
     def buckets(self) -> Iterator[names.Bucket]:
+        """Return every bucket of the hash table that leads from names to positions, in order."""
         return self.pages.scan(self.itself.table("names"), _parser(_BUCKET))
 
     def info(self) -> Info:
-        head, totals = self.head, structs.asdict(self.contents.totals)
+        """Return the archive's counts, sizes and settings, from its header, descriptor and list of volumes."""
+        head = self.head
+        rows: Literal["grouped", "files"] = "grouped" if head.grouped else "files"
+        totals = structs.asdict(self.contents.totals)
         del totals["tensors"]
         size = head.size + self.descriptor.volume_bytes
         manifest_bytes = head.size - head.manifest_offset + self.descriptor.volume_manifest_bytes
@@ -217,49 +299,54 @@ class PagedIndex:
             manifest_bytes=manifest_bytes,
             archive_bytes=size,
             warnings=[],
-            rows="grouped" if head.grouped else "files",
+            rows=rows,
             **totals,
         )
 
-    def _read_layout(self) -> tuple[list[VolumeIndex], list[int], Content]:
-        members, shared = [self.itself], None
-        if self.head.volumes:
-            (volumes,) = self.pages.read([(self.itself.table("volumes"), 0)], _parser(Decoder(list[Volume])))
-            *firsts, samples = accumulate((volume.samples for volume in volumes), initial=0)
-            if samples != self.contents.totals.samples or len(volumes) != self.head.volumes:
-                raise damaged(self.storage.address, "its volumes do not add up to its samples")
-            members = [
-                VolumeIndex(volume_name(volume.digest), at if volume.number is None else volume.number, first, volume)
-                for at, (first, volume) in enumerate(zip(firsts, volumes, strict=True))
-            ]
-            if "shared" in self.descriptor.tables:
-                shared = SharedBlocks(self.pages, self.itself.table("shared"))
-        content = Content(self.storage, self.crypto, {member.number: member.file for member in members}, shared)
-        self._layout = members, [member.first for member in members], content
-        return self._layout
+    def _read_members(self) -> list[VolumeIndex]:
+        """Read a root's table of volumes. Raise if it disagrees with the root's own counts."""
+        (volumes,) = self.pages.read([(self.itself.table("volumes"), 0)], _parser(Decoder(list[Volume])))
+        *first_positions, samples = accumulate((volume.samples for volume in volumes), initial=0)
+        if samples != self.contents.totals.samples or len(volumes) != self.head.volumes:
+            raise damaged(self.storage.address, "its volumes do not add up to its samples")
+        members = []
+        for index, (first, volume) in enumerate(zip(first_positions, volumes, strict=True)):
+            number = index if volume.number is None else volume.number
+            members.append(VolumeIndex(volume_name(volume.digest), number, first, volume))
+        return members
 
-    def _named(self, candidates: list[str]) -> Iterator[tuple[int, Entry]]:
-        positions = self.positions_named(candidates)
+    def _candidates(self, wanted_names: list[str]) -> Iterator[tuple[int, Entry]]:
+        """Return the position and entry of each sample that may have one of these names. The caller checks which do."""
+        positions = self.positions_named(wanted_names)
         return zip(positions, self.entries(positions), strict=True)
 
     def positions_named(self, candidates: list[str]) -> list[int]:
-        """Some of them match by chance."""
+        """Look names up in the hash table, and return the positions listed for them. Some match only by collision."""
         table = self.itself.table("names")
         if not table.place.pages:
             return []
         hashes = [self.crypto.name_hash(name) for name in candidates]
         numbers = [names.bucket_number(name_hash, table.place.pages) for name_hash in hashes]
-        buckets = {number: bucket for number in numbers if (bucket := self._buckets.get(number))}
-        if missing := list(set(numbers) - set(buckets)):
-            for number, bucket in zip(
-                missing, self.pages.read([(table, n) for n in missing], _parser(_BUCKET)), strict=True
-            ):
+        buckets = {}
+        missing = []
+        for number in set(numbers):
+            cached = self._buckets.get(number)
+            if cached:
+                buckets[number] = cached
+            else:
+                missing.append(number)
+        if missing:
+            fetched = self.pages.read([(table, number) for number in missing], _parser(_BUCKET))
+            for number, bucket in zip(missing, fetched, strict=True):
                 buckets[number] = bucket
-                self._buckets.put(number, bucket, 44 * len(bucket[1]))
-        matches = chain.from_iterable(map(names.positions_in, map(buckets.__getitem__, numbers), hashes))
+                self._buckets.put(number, bucket, _BYTES_A_NAME * len(bucket[1]))
+        matches: list[int] = []
+        for number, name_hash in zip(numbers, hashes, strict=True):
+            matches += names.positions_in(buckets[number], name_hash)
         return [position for position in matches if 0 <= position < self.contents.totals.samples]
 
     def _exactly(self, count: int, items: Iterator[T]) -> Iterator[T]:
+        """Yield the first `count` items, and raise that the index is damaged if there are fewer."""
         for item in islice(items, count):
             count -= 1
             yield item
@@ -268,9 +355,12 @@ class PagedIndex:
 
 
 def _parser(decoder: Decoder[T]) -> Callable[[bytes], T]:
+    """Return a function that decodes an opened page with this decoder."""
     return lambda page: pages.decode_page(page, decoder)
 
 
 def _with_offsets(page: bytes) -> tuple[memoryview, "array[int]"]:
+    """Return a page that holds a list, still encoded, with the offset of each item and then the end of the last."""
     lengths = list(map(len, pages.decode_page(page, _UNPARSED)))
-    return memoryview(page), array("I", accumulate(lengths, initial=len(page) - sum(lengths)))
+    list_header_size = len(page) - sum(lengths)
+    return memoryview(page), array("I", accumulate(lengths, initial=list_header_size))

@@ -14,6 +14,8 @@ _PIECE = 1 << 18
 
 
 class Selection:
+    """The places that a view lists, in its order. A place may be listed more than once."""
+
     def __init__(self, places: Any, count: int) -> None:
         """Each of `places` is below `count`. An array is kept, and must not be changed."""
         self.places: NDArray[Any] = np.ascontiguousarray(places, dtype_for(count))
@@ -26,20 +28,23 @@ class Selection:
         return int(self.places[position])
 
     def __contains__(self, place: int) -> bool:
-        # Whichever takes less memory: a sorted copy, or a bit for every place.
+        """Look a place up in a sorted copy of the list or in a bitmap of all places, whichever takes less memory."""
         if self._count > 32 * len(self):
-            at = self._sorted.searchsorted(self._sorted.dtype.type(place))
-            return bool(at < len(self) and self._sorted[at] == place)
+            index = self._sorted.searchsorted(self._sorted.dtype.type(place))
+            return bool(index < len(self) and self._sorted[index] == place)
         return bool(self._bits[place >> 3] >> (place & 7) & 1)
 
     def __reduce__(self) -> tuple[Any, ...]:
+        """Pickle the places alone, without the cached look-up tables."""
         return Selection, (self.places, self._count)
 
     def positions_of(self, place: int) -> list[int]:
+        """Return every position at which this place is listed."""
         return np.flatnonzero(self.places == place).tolist() if place in self else []
 
     @cached_property
     def digest(self) -> str:
+        """A hash of the list, by which a loader's state knows this view."""
         return blake3(self.places.view(np.uint8).data).hexdigest(16)
 
     @cached_property
@@ -48,6 +53,7 @@ class Selection:
 
     @cached_property
     def _bits(self) -> NDArray[np.uint8]:
+        """A bitmap with one bit for every place, set where the place is listed."""
         present = np.zeros(self._count, bool)
         for start in range(0, len(self), _PIECE):
             present[self.places[start : start + _PIECE]] = True
@@ -55,27 +61,34 @@ class Selection:
 
 
 def dtype_for(count: int) -> str:
+    """Return the NumPy type for numbers below `count`: four bytes where those are enough, and otherwise eight."""
     return "<u4" if count < 1 << 32 else "<i8"
 
 
 def where(flags: NDArray[np.bool_]) -> NDArray[Any]:
-    positions, filled = np.empty(np.count_nonzero(flags), dtype_for(len(flags))), 0
+    """Return the positions of the true flags, as `np.flatnonzero` does but in half the memory."""
+    positions = np.empty(np.count_nonzero(flags), dtype_for(len(flags)))
+    filled = 0
     for start in range(0, len(flags), _PIECE):
-        found = np.flatnonzero(flags[start : start + _PIECE]) + start
-        positions[filled : filled + len(found)] = found
-        filled += len(found)
+        piece = np.flatnonzero(flags[start : start + _PIECE]) + start
+        positions[filled : filled + len(piece)] = piece
+        filled += len(piece)
     return positions
 
 
-def positions_of(which: Any, length: int, name: str) -> NDArray[Any] | None:
-    """A new array of the positions that a range, numbers or booleans stand for. None if there are keys."""
+def positions_of(which: Any, length: int, data_name: str) -> NDArray[Any] | None:
+    """Return a new array of the positions that a range, numbers or booleans stand for, or None if there are keys.
+
+    Negative numbers count from the end. Raise for a position outside `length`, or for values of another kind.
+    """
     if isinstance(which, range):
-        ends = [which[0], which[-1]] if which else []
-    elif isinstance(which, list) and any(isinstance(one, str) for one in which):
+        extremes = [which[0], which[-1]] if which else []
+    elif isinstance(which, list) and any(isinstance(item, str) for item in which):
         return None
     else:
         which = np.asarray(which)
-        if which.dtype.kind in "UOT" and which.ndim == 1:
+        holds_text = which.dtype.kind in "UOT"
+        if holds_text and which.ndim == 1:
             return None
         if which.dtype == bool and which.shape == (length,):
             return where(which)
@@ -84,10 +97,10 @@ def positions_of(which: Any, length: int, name: str) -> NDArray[Any] | None:
                 f"select got values of {which.dtype} in the shape {which.shape}. It takes a flat list of whole "
                 f"numbers or keys, or one boolean for each of the {length:,} samples."
             )
-        ends = [int(which.min()), int(which.max())] if len(which) else []
-    for position in ends:
+        extremes = [int(which.min()), int(which.max())] if len(which) else []
+    for position in extremes:
         if not -length <= position < length:
-            raise IndexError(f"{name} has {length:,} samples, so none at {position:,}")
+            raise IndexError(f"{data_name} has {length:,} samples, so none at {position:,}")
     positions = np.empty(len(which), dtype_for(length))
     for start in range(0, len(which), _PIECE):
         piece = which[start : start + _PIECE]

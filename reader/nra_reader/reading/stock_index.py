@@ -26,6 +26,8 @@ _SPLITS = {"train": "train", "test": "test", **dict.fromkeys(("validation", "val
 
 
 class StockIndex:
+    """An `Index` made in memory from a stock manifest."""
+
     label_field: str | None = None
 
     def __init__(
@@ -33,7 +35,9 @@ class StockIndex:
     ) -> None:
         self.features: dict[str, dict[str, Any]] = {}
         self.contents = Contents()
-        self.manifest, self.head, self.size = manifest, head, size
+        self.manifest = manifest
+        self.head = head
+        self.size = size
         self.warnings: list[str] = []
         self._entries: list[Entry] = []
         self._positions: dict[str, int] = {}
@@ -55,20 +59,24 @@ class StockIndex:
         return iter(self._entries[start:end])
 
     def facts_at(self, positions: Sequence[int]) -> list[list[Facts]]:
+        """Return an empty list for each position, since a stock archive records no facts."""
         return [[] for _ in positions]
 
     def find_keys(self, keys: Sequence[str]) -> list[int | None]:
         return [self._positions.get(key) for key in keys]
 
     def find_file(self, file_id: str) -> tuple[int, File] | None:
+        """Return the position of the file with this name and the file, or None."""
         position = self._positions.get(file_id)
         return None if position is None else (position, self._entries[position].files[0])
 
     def describe(self) -> Iterator[Described]:
+        """Yield each file as a sample, with a digest made from the manifest's chunk hashes or else from its bytes."""
         plain = Crypto(None)
         for entry, listed in zip(self._entries, self.manifest.files, strict=True):
             (file,) = entry.files
-            if hashes := getattr(listed, "chunks", None):
+            hashes = getattr(listed, "chunks", None)
+            if hashes:
                 digest = plain.chunk_hash("".join(hashes).encode())
             else:
                 # The classic layout has no hashes, so these files are read.
@@ -80,7 +88,9 @@ class StockIndex:
         return iter(())
 
     def info(self) -> Info:
+        """Return the archive's counts and sizes, with a warning about its nonces if it is encrypted."""
         totals = self.contents.totals
+        layout = "chunked" if isinstance(self.manifest, Chunked) else "classic"
         encrypted = isinstance(self.manifest, Chunked) and self.manifest.summary.encrypted
         extents = [tuple(entry.files[0].extents) for entry in self._entries if entry.files[0].extents]
         warnings = list(self.warnings)
@@ -90,7 +100,7 @@ class StockIndex:
                 "contents away. `nra-pipeline rekey` writes this one again, safely, under a new key."
             )
         return Info(
-            layout="chunked" if isinstance(self.manifest, Chunked) else "classic",
+            layout=layout,
             format_version=None,
             identity=self.identity,
             samples=totals.samples,
@@ -117,40 +127,50 @@ class StockIndex:
         )
 
     def _files(self) -> Iterator[tuple[str, list[Extent]]]:
+        """Yield the name and the extents of each file that the manifest lists, and note the blocks on the way."""
         if isinstance(self.manifest, Classic):
             for file in self.manifest.files:
                 extent = Extent(0, file.offset, file.compressed_size, file.crc32, file.inner_offset, file.original_size)
                 framing: Framing = "zstd" if file.compression == "Zstd" else "stored"
-                yield file.id, [self._in_block(extent, framing)] if file.original_size else []
+                if file.original_size:
+                    self._note_block(extent, framing)
+                    yield file.id, [extent]
+                else:
+                    yield file.id, []
             return
-        chunks = {
-            one.hash: self._in_block(
-                Extent(0, one.offset, one.compressed_size, one.crc32, one.inner_offset, one.original_size), "tagged"
+        extent_of = {}
+        for chunk in self.manifest.chunk_table:
+            extent = Extent(
+                0, chunk.offset, chunk.compressed_size, chunk.crc32, chunk.inner_offset, chunk.original_size
             )
-            for one in self.manifest.chunk_table
-        }
+            self._note_block(extent, "tagged")
+            extent_of[chunk.hash] = extent
         for listed in self.manifest.files:
-            extents = [chunks[name] for name in listed.chunks if name in chunks]
+            extents = [extent_of[chunk_hash] for chunk_hash in listed.chunks if chunk_hash in extent_of]
             if len(extents) != len(listed.chunks) or sum(extent.size for extent in extents) != listed.original_size:
                 raise FailedCheck(f"lacks chunks of {listed.id!r}, or gives it the wrong size")
             yield listed.id, extents
 
-    def _in_block(self, extent: Extent, framing: Framing) -> Extent:
+    def _note_block(self, extent: Extent, framing: Framing) -> None:
+        """Record the block that an extent lies in, and how far its content reaches. Raise if no block could be so."""
         first = self.blocks.setdefault(extent.offset, extent)
-        length = max(self.content.layout.get(extent.offset, (framing, 0))[1], extent.start + extent.size)
+        _, length_so_far = self.content.framing_and_length.get(extent.offset, (framing, 0))
+        length = max(length_so_far, extent.start + extent.size)
         if (first.stored_size, first.check) != (extent.stored_size, extent.check):
             raise FailedCheck(f"describes the block at byte {extent.offset:,} in two ways")
         if not 0 < extent.stored_size <= self.size - extent.offset:
             raise FailedCheck(f"names a block at byte {extent.offset:,}, past the file's end: it may be cut short")
         if length > MAX_BLOCK_BYTES:
             raise FailedCheck(f"gives the block at byte {extent.offset:,} more than the limit of 512 MiB")
-        self.content.layout[extent.offset] = framing, length
-        return extent
+        self.content.framing_and_length[extent.offset] = framing, length
 
     def _add(self, file_id: str, extents: list[Extent]) -> None:
+        """Add a file as the next sample, with a kind guessed from its extension and a split from its folder."""
         kind = _KINDS.get(file_id.rpartition(".")[2].lower(), "binary")
         file = File(FIELD, kind, "", True, extents)
-        if self._positions.setdefault(file_id, len(self._entries)) != len(self._entries) and len(self.warnings) < 10:
+        if file_id not in self._positions:
+            self._positions[file_id] = len(self._entries)
+        elif len(self.warnings) < 10:
             self.warnings.append(f"It lists {file_id!r} twice. That name gives the first; positions give both.")
         self._entries.append(Entry(file_id, None, [file]))
         self.contents.add_run(_split(file_id), 1)
@@ -161,5 +181,6 @@ class StockIndex:
 
 
 def _split(file_id: str) -> str | None:
+    """Return the split that the name of a file's top folder stands for, or None."""
     folder, slash, _ = file_id.partition("/")
     return _SPLITS.get(folder.lower()) if slash else None

@@ -15,14 +15,15 @@ if TYPE_CHECKING:
 
 __all__ = ["Collate", "DataLoader", "ImageBatches", "Loader", "Shuffle", "mix"]
 
-_HOMES = {"Collate": "collate", "DataLoader": "data_loader", "ImageBatches": "image_batches", "mix": "mixture"}
+_MODULES = {"Collate": "collate", "DataLoader": "data_loader", "ImageBatches": "image_batches", "mix": "mixture"}
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    """Import a name's module on first use, so that `Loader` works without PyTorch. Say what to install if need be."""
+    if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     if name != "mix":
         _require("torch", name)
     if name in ("Collate", "ImageBatches"):
         _require("PIL", name)
-    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)

@@ -5,9 +5,11 @@ from contextlib import suppress
 from typing import Any
 
 from nra_reader.errors import UsageError
+from nra_reader.reading.access import SampleAccess
 
 
-def whole(name: str, value: Any, *, least: int = 0, most: int | None = None) -> int:
+def whole_number(name: str, value: Any, *, least: int = 0, most: int | None = None) -> int:
+    """Return the value as an int. Raise, naming the argument, unless it is a whole number within these bounds."""
     with suppress(TypeError):
         number = operator.index(value)
         if number >= least and (most is None or number <= most):
@@ -16,9 +18,10 @@ def whole(name: str, value: Any, *, least: int = 0, most: int | None = None) -> 
     raise UsageError(f"{name} is {value!r}. It must be a whole number {bounds}.")
 
 
-def require_samples(user: str, data: Any) -> None:
-    if not hasattr(data, "_identity"):
+def require_samples(caller: str, data: Any) -> None:
+    """Raise, naming the caller, unless `data` is an archive, a view or a mixture."""
+    if not isinstance(getattr(data, "access", None), SampleAccess):
         raise UsageError(
-            f"{user} reads what nra_reader.open returns, a view or a mixture, not a {type(data).__name__}. "
+            f"{caller} reads what nra_reader.open returns, a view or a mixture, not a {type(data).__name__}. "
             "For a part of an archive, use its select or random_split. For several, use training.mix."
         )

@@ -1,24 +1,22 @@
 """One rank's batches for the rest of an epoch."""
 
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
 from nra_reader.reading.samples import Samples
+from nra_reader.training.plans import BatchPlan, EpochOrder
 from nra_reader.training.read_ahead import Bounds
+from nra_reader.training.run_windows import reader_for
 from nra_reader.training.schedule import BatchSchedule
-from nra_reader.training.windows import reader_for, window_of
-
-
-class Order(Protocol):
-    """An epoch's positions, each once. One that has `at` gives those of a range of places together."""
-
-    def __getitem__(self, place: int, /) -> Any: ...
 
 
 class EpochSamples(list[Any]):
-    """What a collate step gets, so that it can seed itself."""
+    """A batch's samples, with the loader's seed and epoch, so that a collate step can seed itself.
+
+    It has to be a list: PyTorch passes a `collate_fn` nothing but the batch, and a user's own expects a list.
+    """
 
     def __init__(self, samples: Iterable[Any] = (), seed_and_epoch: tuple[int, int] | None = None) -> None:
         super().__init__(samples)
@@ -27,8 +25,10 @@ class EpochSamples(list[Any]):
 
 @dataclass(frozen=True)
 class Batches:
+    """The batches that one rank has left in an epoch. Step 0 is the first of those."""
+
     data: Samples
-    order: Order
+    order: EpochOrder
     schedule: BatchSchedule
     rank: int
     seed_and_epoch: tuple[int, int]
@@ -36,18 +36,24 @@ class Batches:
     def __len__(self) -> int:
         return self.schedule.steps(self.rank)
 
-    def positions(self, step: int) -> list[int]:
-        places = self.schedule.places(step, self.rank)
-        at: Callable[[range], list[int]] | None = getattr(self.order, "at", None)
-        return at(places) if at else [int(self.order[place]) for place in places]
+    def plan(self, step: int) -> BatchPlan:
+        """Return the positions that this rank reads at a step."""
+        return self.order.at(self.schedule.places(step, self.rank))
+
+    def plans(self) -> Iterator[BatchPlan]:
+        """Return the positions of every step in turn. Nothing is read."""
+        return map(self.plan, range(len(self)))
 
     def read(
-        self, bounds: Bounds, collate: Callable[[list[Any]], Any] | None, share: int = 0, shares: int = 1
+        self, bounds: Bounds, collate: Callable[[list[Any]], Any] | None, worker: int = 0, workers: int = 1
     ) -> Generator[Any, None, None]:
-        """Every `shares`-th batch. Transforms run on the caller's thread, in order, so that seeding them works."""
-        steps = range(share, len(self), shares)
-        window = window_of(self.positions(steps[0])) if steps else None
-        with closing(reader_for(self.data, bounds.share(shares), window)) as ahead:
+        """Fetch, parse and collate one worker's batches: every `workers`-th, from number `worker` on.
+
+        Only fetching runs ahead on other threads. Transforms run on the caller's, in order, so that seeding them works.
+        """
+        steps = range(worker, len(self), workers)
+        run_window = self.plan(steps[0]).run_window if steps else None
+        with closing(reader_for(self.data, bounds.for_one_of(workers), run_window)) as reader:
             for done, step in enumerate(steps, 1):
-                samples = self.data.present(ahead.take(step, steps[done:], self.positions))
+                samples = self.data.present(reader.take(step, steps[done:], self.plan))
                 yield collate(EpochSamples(samples, self.seed_and_epoch)) if collate else samples

@@ -24,14 +24,18 @@ class FieldTypes:
         with suppress(RuntimeError):
             self._table.share_memory_()  # type: ignore[no-untyped-call]
 
-    def settle(self, field: str, found: FieldType) -> FieldType:
-        """Return the field's type, which becomes `found` if it has none yet."""
+    def settle(self, field: str, proposed: FieldType) -> FieldType:
+        """Return the type that is recorded for a field. If there is none yet, record `proposed` and return that."""
         slots = self._table.numpy()
-        name = int.from_bytes(blake3(field.encode(errors="surrogatepass")).digest(6)) + 1
-        for probe in range(name, name + _SLOTS):
-            if not slots[probe % _SLOTS]:
-                slots[probe % _SLOTS] = name << _TYPE_BITS | _TYPES.index(found)
-            owner, number = divmod(int(slots[probe % _SLOTS]), 1 << _TYPE_BITS)
-            if owner == name:
-                return _TYPES[number]
-        return found
+        # Adding 1 keeps the hash from being 0, which marks an empty slot.
+        field_hash = int.from_bytes(blake3(field.encode(errors="surrogatepass")).digest(6)) + 1
+        for probe in range(field_hash, field_hash + _SLOTS):
+            slot = probe % _SLOTS
+            if not slots[slot]:
+                slots[slot] = field_hash << _TYPE_BITS | _TYPES.index(proposed)
+            # The slot is read again, since another worker may have written to it too.
+            owner, type_number = divmod(int(slots[slot]), 1 << _TYPE_BITS)
+            if owner == field_hash:
+                return _TYPES[type_number]
+        # The table is full, so this field goes unchecked.
+        return proposed

@@ -15,18 +15,20 @@ from nra_reader.errors import ArchiveError, UsageError
 from nra_reader.format.records import KEY_FIELD
 from nra_reader.media.masks import is_mask_field
 from nra_reader.training import pixels
-from nra_reader.training.arguments import whole
-from nra_reader.training.collate import IMAGENET_MEAN, IMAGENET_STD, Collate, Field, _described, _fields, _Pixels
+from nra_reader.training.arguments import whole_number
+from nra_reader.training.collate import IMAGENET_MEAN, IMAGENET_STD, Collate
 from nra_reader.training.cropping import cropped
 from nra_reader.training.crops import Box, CentreCrop, RandomCrop
+from nra_reader.training.finishing import Finisher, StackedPixels
 from nra_reader.training.shared_memory import filled
+from nra_reader.training.stacking import BatchInProgress, Field, Stacker, as_fields, described, fields_of
 
 
-class _Draw(NamedTuple):
-    """What chance decides for one sample in one epoch."""
+class CropSeed(NamedTuple):
+    """The text that seeds one sample's crop and flip in one epoch, and what messages call that sample."""
 
-    name: str
-    words: str
+    sample_name: str
+    text: str
 
 
 class ImageBatches(Collate):
@@ -35,6 +37,8 @@ class ImageBatches(Collate):
     The images become one float32 tensor of (batch, channel, height, width), and other fields are as `Collate` has them.
     A crop depends on the seeds, the epoch and the sample's key alone: not on ranks, workers or a resume.
     """
+
+    stacker: "CroppingStacker"
 
     def __init__(
         self,
@@ -55,112 +59,166 @@ class ImageBatches(Collate):
         height within `ratio`. A centre crop takes `crop_fraction` of the largest box that fits.
         `images` names the fields, which is needed only where several hold bytes."""
         super().__init__(device, mean=mean, std=std)
-        sides = size if isinstance(size, tuple | list) and len(size) == 2 else (size, size)
-        self._sides = whole("size", sides[0], least=1), whole("size", sides[1], least=1)
+        height, width = size if isinstance(size, tuple | list) and len(size) == 2 else (size, size)
+        sides = whole_number("size", height, least=1), whole_number("size", width, least=1)
         if crop not in ("center", "random"):
             raise UsageError(f'crop is {crop!r}. It must be "center" or "random".')
         if not 0 < crop_fraction <= 1:
             raise UsageError(f"crop_fraction is {crop_fraction!r}. It must be above 0, and at most 1.")
-        self._crop: RandomCrop | CentreCrop = CentreCrop(self._sides[1] / self._sides[0], crop_fraction)
+        crop_rule: RandomCrop | CentreCrop
         if crop == "random":
-            self._crop = RandomCrop(_bounds("scale", scale, 1), _bounds("ratio", ratio, 1000))
-        self._flip, self._named, self._seed = bool(flip), _fields(images), whole("seed", seed)
-        self._epoch: int | None = None
+            crop_rule = RandomCrop(_checked_bounds("scale", scale, 1), _checked_bounds("ratio", ratio, 1000))
+        else:
+            crop_rule = CentreCrop(sides[1] / sides[0], crop_fraction)
+        seed = whole_number("seed", seed)
+        self.stacker = CroppingStacker(self.finisher, sides, crop_rule, bool(flip), as_fields(images), seed)
 
     def set_epoch(self, epoch: int) -> None:
-        """Only for PyTorch's own DataLoader, before each loop. Our loaders tell each batch its epoch."""
-        self._epoch = whole("epoch", epoch)
+        """Call this before each loop over PyTorch's own DataLoader. Our loaders tell each batch its epoch."""
+        self.stacker.epoch = whole_number("epoch", epoch)
 
-    def _stack(self, values: Sequence[Any], field: Field, path: str, samples: Sequence[Any], met: set[Field]) -> Any:
-        if values is samples and not (isinstance(values[0], bytes) or pixels.is_image(values[0])):
-            self._image_fields(samples)
-        elif values is samples or field in self._image_fields(samples):
-            return self._batch(values, field, self._draws(samples, values))
+
+class CroppingStacker(Stacker):
+    """A `Stacker` that decodes and crops the fields of images itself. The settings are `ImageBatches`' arguments."""
+
+    def __init__(
+        self,
+        finisher: Finisher,
+        sides: pixels.Size,
+        crop_rule: RandomCrop | CentreCrop,
+        flip: bool,
+        named_fields: tuple[Field, ...],
+        seed: int,
+    ) -> None:
+        super().__init__(channels=len(finisher.mean))
+        self._finisher = finisher
+        self.sides = sides
+        self.crop_rule = crop_rule
+        self._flip = flip
+        self._named_fields = named_fields
+        self._seed = seed
+        # The epoch from `set_epoch`, for batches that do not carry their own.
+        self.epoch: int | None = None
+
+    def stack_field(self, values: Sequence[Any], field: Field, path: str, batch: BatchInProgress) -> Any:
+        """Crop and stack a field of images, and leave any other field to `Stacker`. Raise for a decoded mask."""
+        samples = batch.samples
+        is_whole_sample = values is samples
+        if is_whole_sample and not _is_image_or_bytes(values[0]):
+            # This raises now if the samples have no one field to crop, and even if they have no fields at all.
+            self._fields_to_crop(samples)
+        elif is_whole_sample or field in self._fields_to_crop(samples):
+            return self._stack_crops(values, field, self.crop_seeds(samples, values))
         elif isinstance(field, str) and is_mask_field(field) and any(map(pixels.is_image, values)):
             raise UsageError(f"ImageBatches does not crop masks, so {field!r} would not match its image. Use Collate.")
-        return super()._stack(values, field, path, samples, met)
+        return super().stack_field(values, field, path, batch)
 
-    def _image_fields(self, samples: Sequence[Any]) -> Sequence[Field]:
-        first = samples[0]
-        fields = first if isinstance(first, Mapping) else dict(enumerate(first)) if isinstance(first, tuple) else {}
-        if missing := [name for name in self._named if name not in fields]:
-            raise UsageError(f"ImageBatches was told of the field {missing[0]!r}, and the samples have {list(fields)}.")
-        found = self._named or [name for name, one in fields.items() if isinstance(one, bytes) or pixels.is_image(one)]
-        if not self._named and len(found) != 1:
-            raise UsageError(
-                f"ImageBatches finds {len(found)} fields of bytes or images among {list(fields)}. Name the right ones "
-                "in images=, and filter out samples that have none. For masks, use Collate."
-            )
-        return found
+    def crop_seeds(self, samples: Sequence[Any], images: Sequence[Any]) -> list[CropSeed]:
+        """Return what seeds each sample's crop: our seed, the loader's, the epoch and the sample's key.
 
-    def _draws(self, samples: Sequence[Any], values: Sequence[Any]) -> list[_Draw]:
-        when = getattr(samples, "seed_and_epoch", None)
-        if when is None and self._epoch is None and (self._flip or isinstance(self._crop, RandomCrop)):
+        Warn if crops or flips are random and the epoch is not known.
+        """
+        seed_and_epoch = getattr(samples, "seed_and_epoch", None)
+        is_random = self._flip or isinstance(self.crop_rule, RandomCrop)
+        if seed_and_epoch is None and self.epoch is None and is_random:
             warnings.warn(
                 "ImageBatches does not know the epoch, so every epoch gets the same crops and flips. Give it the very "
                 "list that our Loader or DataLoader passes, or call its set_epoch before each loop.",
                 stacklevel=2,
             )
-        seed, epoch = when or (0, self._epoch or 0)
-        names = [_name_of(sample, value) for sample, value in zip(samples, values, strict=True)]
-        return [_Draw(name, f"nra crop {self._seed:d} {seed:d} {epoch:d} {name!a}") for name in names]
+        loader_seed, epoch = seed_and_epoch or (0, self.epoch or 0)
+        names = [_name_of(sample, image) for sample, image in zip(samples, images, strict=True)]
+        return [CropSeed(name, f"nra crop {self._seed:d} {loader_seed:d} {epoch:d} {name!a}") for name in names]
 
-    def _choose(self, draw: _Draw, width: int, height: int) -> Box:
-        return self._crop.box(width, height, Random(draw.words))
+    def box(self, seed: CropSeed, width: int, height: int) -> Box:
+        """Return the part of an image of this size to take. The same seed always gives the same box."""
+        return self.crop_rule.box(width, height, Random(seed.text))
 
-    def _flips(self, draw: _Draw) -> bool:
-        return self._flip and Random(f"{draw.words} flip").random() < 0.5
+    def flips(self, seed: CropSeed) -> bool:
+        """Return whether to mirror this sample's crop: for half of the seeds, if flipping is on."""
+        return self._flip and Random(f"{seed.text} flip").random() < 0.5
 
-    def _crops(self, values: Sequence[Any], field: Field, draws: Sequence[_Draw]) -> Iterator[NDArray[Any]]:
-        channels = len(self._mean)
-        for value, draw in zip(values, draws, strict=True):
-            if not isinstance(value, bytes) and not pixels.is_image(value):
+    def _fields_to_crop(self, samples: Sequence[Any]) -> Sequence[Field]:
+        """Return the fields named in `images`, or else the first sample's only field of bytes or an image.
+
+        Raise if a named field is missing, or if none is named and not exactly one fits.
+        """
+        fields = fields_of(samples[0])
+        for name in self._named_fields:
+            if name not in fields:
+                raise UsageError(f"ImageBatches was told of the field {name!r}, and the samples have {list(fields)}.")
+        if self._named_fields:
+            return self._named_fields
+        candidates = [name for name, value in fields.items() if _is_image_or_bytes(value)]
+        if len(candidates) != 1:
+            raise UsageError(
+                f"ImageBatches finds {len(candidates)} fields of bytes or images among {list(fields)}. Name the right "
+                "ones in images=, and filter out samples that have none. For masks, use Collate."
+            )
+        return candidates
+
+    def _crops(self, images: Sequence[Any], field: Field, seeds: Sequence[CropSeed]) -> Iterator[NDArray[Any]]:
+        """Yield each image decoded, cropped, resized and perhaps flipped. Raise, naming the sample, for a bad one."""
+        channels = self.channels
+        for image, seed in zip(images, seeds, strict=True):
+            if not isinstance(image, bytes) and not pixels.is_image(image):
                 raise UsageError(
-                    f"{field!r} of sample {draw.name!r} is {_described(value)}, and not an image or its bytes. "
+                    f"{field!r} of sample {seed.sample_name!r} is {described(image)}, and not an image or its bytes. "
                     "Filter such samples out, or name the right field in images=."
                 )
             try:
-                crop = cropped(value, partial(self._choose, draw), self._sides, channels)
+                crop = cropped(image, partial(self.box, seed), self.sides, channels)
             except (ImportError, MemoryError, UsageError):
                 raise
             except Exception as error:
                 raise ArchiveError(
-                    f"{field!r} of sample {draw.name!r} is not a valid image: {error}. A build with `--check decode` "
-                    "sets such samples aside."
+                    f"{field!r} of sample {seed.sample_name!r} is not a valid image: {error}. A build with "
+                    "`--check decode` sets such samples aside."
                 ) from error
             if crop.shape[2] != channels:
                 raise UsageError(
-                    f"{field!r} of sample {draw.name!r} has {crop.shape[2]} bands, and mean and std have {channels}. "
-                    "Give them a value for each band."
+                    f"{field!r} of sample {seed.sample_name!r} has {crop.shape[2]} bands, and mean and std have "
+                    f"{channels}. Give them a value for each band."
                 )
-            yield crop[:, ::-1] if self._flips(draw) else crop
+            yield crop[:, ::-1] if self.flips(seed) else crop
 
-    def _batch(self, values: Sequence[Any], field: Field, draws: Sequence[_Draw]) -> Any:
-        crops = self._crops(values, field, draws)
-        if self._device.type != "cpu":
-            # They travel as bytes, and become floats on the device.
+    def _stack_crops(self, images: Sequence[Any], field: Field, seeds: Sequence[CropSeed]) -> Any:
+        """Return the images' crops as one tensor: normalized already for the CPU, and still as pixels for a GPU."""
+        crops = self._crops(images, field, seeds)
+        if self._finisher.leaves_the_cpu:
+            # The crops travel as bytes, and become floats on the device. With one deeper image, all are floats.
             arrays = list(crops)
-            deep = any(array.dtype != np.uint8 for array in arrays)
-            return _Pixels(torch.from_numpy(np.stack(list(map(pixels.unit_scale, arrays)) if deep else arrays)))
-        mean, std = np.array([self._mean, self._std], np.float32)[:, :, None, None]
+            if any(array.dtype != np.uint8 for array in arrays):
+                arrays = [pixels.unit_scale(array) for array in arrays]
+            return StackedPixels(torch.from_numpy(np.stack(arrays)))
+        mean, std = np.array([self._finisher.mean, self._finisher.std], np.float32)[:, :, None, None]
 
         def normalize(crop: NDArray[Any], planes: NDArray[np.float32]) -> None:
+            """Write a crop into its row of the batch, channels first, as `(pixel / white - mean) / std`."""
+            white = 255 if crop.dtype == np.uint8 else 1
             planes[:] = crop.transpose(2, 0, 1)
-            planes *= 1 / (std * (255 if crop.dtype == np.uint8 else 1))
+            planes *= 1 / (std * white)
             planes -= mean / std
 
-        return filled((len(values), len(self._mean), *self._sides), crops, normalize)
+        return filled((len(images), self.channels, *self.sides), crops, normalize)
+
+
+def _is_image_or_bytes(value: Any) -> bool:
+    return isinstance(value, bytes) or pixels.is_image(value)
 
 
 def _name_of(sample: Any, image: Any) -> str:
-    """A transform may have dropped the key, and the image then stands for it."""
+    """Return a sample's key. Where a transform has dropped that, a checksum of the image stands for it."""
     if isinstance(sample, Mapping) and KEY_FIELD in sample:
         return str(sample[KEY_FIELD])
-    content = image.tobytes() if pixels.is_image(image) else image if isinstance(image, bytes) else b""
+    if pixels.is_image(image):
+        image = image.tobytes()
+    content = image if isinstance(image, bytes) else b""
     return f"with the CRC {crc32(content):08x}"
 
 
-def _bounds(name: str, given: Any, most: float) -> tuple[float, float]:
-    if not isinstance(given, tuple | list) or len(given) != 2 or not 0 < given[0] <= given[1] <= most:
-        raise UsageError(f"{name} is {given!r}. Give the least and the most, each above 0 and at most {most}.")
-    return given[0], given[1]
+def _checked_bounds(name: str, bounds: Any, most: float) -> tuple[float, float]:
+    """Return an argument as a pair of bounds. Raise, naming it, unless 0 < lower <= upper <= `most`."""
+    if not isinstance(bounds, tuple | list) or len(bounds) != 2 or not 0 < bounds[0] <= bounds[1] <= most:
+        raise UsageError(f"{name} is {bounds!r}. Give the least and the most, each above 0 and at most {most}.")
+    return bounds[0], bounds[1]

@@ -11,49 +11,69 @@ from nra_reader.reading.samples import Samples
 
 
 def merge_features(sources: Sequence[Samples], labels: str) -> tuple[Features, list[dict[str, list[int]]]]:
-    """The features, and for each source the new number of each label, in the fields where some change."""
+    """Merge the sources' features into one list. `labels` is as in `mix`, and says what to do where label names differ.
+
+    Return the features, and for each source the fields that it must renumber, each with the new number of every label.
+    """
     if labels not in ("same", "union", "keep"):
         raise UsageError(f'labels is {labels!r}. It must be "same", "union" or "keep".')
-    features: Features = {}
-    numbers: list[dict[str, list[int]]] = [{} for _ in sources]
+    merged: Features = {}
+    new_numbers: list[dict[str, list[int]]] = [{} for _ in sources]
     for field in dict.fromkeys(name for source in sources for name in source.features):
-        having = {number: one.features[field] for number, one in enumerate(sources) if field in one.features}
-        having = {number: feature for number, feature in having.items() if feature["type"] != "null"} or having
-        (first, feature), *others = having.items()
-        kind = feature["type"] if all(other["type"] == feature["type"] for _, other in others) else "mixed"
-        differing = next((number for number, other in others if other.get("names") != feature.get("names")), None)
-        if differing is None:
-            features[field] = feature | {"type": kind}
+        by_source = _descriptions_of(field, sources)
+        (first_source, first), *others = by_source.items()
+        kind = first["type"] if all(other["type"] == first["type"] for _, other in others) else "mixed"
+        differing = [number for number, other in others if other.get("names") != first.get("names")]
+        unnamed = [number for number, feature in by_source.items() if "names" not in feature]
+        if not differing:
+            merged[field] = first | {"type": kind}
         elif labels == "keep":
-            features[field] = {"type": "int" if kind == "label" else kind}
-        elif labels == "union" and all("names" in one for one in having.values()):
-            names = list(dict.fromkeys(name for one in having.values() for name in one["names"]))
-            features[field], places = {"type": kind, "names": names}, {name: at for at, name in enumerate(names)}
-            for number, one in having.items():
-                numbers[number][field] = [places[name] for name in one["names"]]
+            # Without its names, a label is only a number.
+            plain_kind = "int" if kind == "label" else kind
+            merged[field] = {"type": plain_kind}
+        elif labels == "union" and not unnamed:
+            names = list(dict.fromkeys(name for feature in by_source.values() for name in feature["names"]))
+            merged[field] = {"type": kind, "names": names}
+            number_of = {name: number for number, name in enumerate(names)}
+            for source_number, feature in by_source.items():
+                new_numbers[source_number][field] = [number_of[name] for name in feature["names"]]
         else:
-            unnamed = next((number for number, one in having.items() if "names" not in one), None)
-            other = differing if unnamed in (None, first) else unnamed
-            raise _differ(field, sources[first], sources[other], unnamed is None)
-    return features, numbers
+            # A source without names is the one to point to, since it rules a union out.
+            other_source = unnamed[0] if unnamed and unnamed[0] != first_source else differing[0]
+            raise _names_differ(field, sources[first_source], sources[other_source], union_would_work=not unnamed)
+    return merged, new_numbers
 
 
-def renumbered(label: Any, numbers: list[int]) -> Any:
-    """One label, or several. A negative one means that there is none, and stays."""
+def renumbered(label: Any, new_numbers: list[int]) -> Any:
+    """Return a label, or a list or array of them, with the new numbers. A negative one means no label, and stays."""
     if isinstance(label, np.ndarray):
-        return np.array(renumbered(label.tolist(), numbers), np.int64).reshape(label.shape)
+        return np.array(renumbered(label.tolist(), new_numbers), np.int64).reshape(label.shape)
     if isinstance(label, list):
-        return [renumbered(one, numbers) for one in label]
-    return numbers[label] if isinstance(label, int) and label >= 0 else label
+        return [renumbered(item, new_numbers) for item in label]
+    return new_numbers[label] if isinstance(label, int) and label >= 0 else label
 
 
-def _differ(field: str, one: Samples, other: Samples, all_named: bool) -> UsageError:
-    ours, theirs = (source.features[field].get("names") or [] for source in (one, other))
-    at = next((at for at, pair in enumerate(zip(ours, theirs, strict=False)) if pair[0] != pair[1]), None)
-    at = min(len(ours), len(theirs)) if at is None else at
-    here, there = (repr(names[at]) if at < len(names) else "unnamed" for names in (ours, theirs))
-    union = 'labels="union" to number them by name in one list, or ' * all_named
+def _descriptions_of(field: str, sources: Sequence[Samples]) -> dict[int, dict[str, Any]]:
+    """Return a field's feature in each source that has it, by the source's number.
+
+    Sources in which the field is always null are left out, unless it is so in all.
+    """
+    features = {number: source.features[field] for number, source in enumerate(sources) if field in source.features}
+    with_values = {number: feature for number, feature in features.items() if feature["type"] != "null"}
+    return with_values or features
+
+
+def _names_differ(field: str, first: Samples, second: Samples, union_would_work: bool) -> UsageError:
+    """Return the error for two sources whose label names differ. It shows the first number at which they do."""
+    first_names = first.features[field].get("names") or []
+    second_names = second.features[field].get("names") or []
+    number = 0
+    while number < min(len(first_names), len(second_names)) and first_names[number] == second_names[number]:
+        number += 1
+    in_first = repr(first_names[number]) if number < len(first_names) else "unnamed"
+    in_second = repr(second_names[number]) if number < len(second_names) else "unnamed"
+    union = 'labels="union" to number them by name in one list, or ' if union_would_work else ""
     return UsageError(
-        f"The label names of {field!r} differ: {at} is {here} in {one._name}, and {there} in {other._name}. "
-        f'Pass {union}labels="keep" to leave the numbers as they are.'
+        f"The label names of {field!r} differ: {number} is {in_first} in {first.access.name}, and {in_second} in "
+        f'{second.access.name}. Pass {union}labels="keep" to leave the numbers as they are.'
     )

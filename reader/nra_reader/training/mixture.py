@@ -1,5 +1,10 @@
-"""Several datasets as one, by weight. Saved states depend on which sample is where: it must not change."""
+"""Several datasets as one, by weight. Saved states depend on which sample is where: it must not change.
 
+A source's *draws* are the samples that it gives to the mixture, numbered from 0. They go through the source in its own
+order as often as it fits whole, and the rest come from a shuffle of it.
+"""
+
+import copy
 import json
 import math
 import threading
@@ -16,16 +21,18 @@ from nra_reader.batching import batched_by_size
 from nra_reader.errors import UsageError
 from nra_reader.limits import MiB
 from nra_reader.reading import columns
+from nra_reader.reading.access import Adjust, SampleAccess
 from nra_reader.reading.chance import apportion, shares_of
-from nra_reader.reading.samples import Adjust, Samples
+from nra_reader.reading.samples import Samples, samples_in_pass
 from nra_reader.storage import Storage
 from nra_reader.storage.cancelling import this_threads_canceller
-from nra_reader.training.arguments import require_samples, whole
+from nra_reader.training.arguments import require_samples, whole_number
 from nra_reader.training.labels import merge_features, renumbered
-from nra_reader.training.shuffle import Shuffle
+from nra_reader.training.shuffle import ReversibleShuffle
 
 T = TypeVar("T")
-_BATCH_BYTES, _BATCH_SAMPLES = 16 * MiB, 1024
+_BATCH_BYTES = 16 * MiB
+_BATCH_SAMPLES = 1024
 _THREADS_A_BATCH = 16
 
 
@@ -37,54 +44,66 @@ def mix(
     seed: int = 0,
     labels: Literal["same", "union", "keep"] = "same",
 ) -> "Mixture":
-    """`length` samples, of which each source gives exactly its share by weight. No sample of a source comes again
-    before all of its others have come.
+    """Return `length` samples, of which each source gives exactly its share by weight. No sample of a source comes
+    again before all of its others have come.
 
     The weights are by default the sources' lengths, and `length` the least that holds every sample. `seed` picks the
     samples of a pass that is not whole. With a `length`, each epoch of a loader goes on where the last one stopped.
     Where label names differ, `labels` says what to do: refuse ("same"), number them by name in one list ("union"), or
     leave the numbers and drop the names ("keep").
     """
-    if isinstance(sources, Samples | dict) or not (sources := list(sources)):
+    # A single dataset or a dict is iterable too, and is refused as an empty list is.
+    sources = [] if isinstance(sources, Samples | dict) else list(sources)
+    if not sources:
         raise UsageError("mix takes a list of archives, views or mixtures, with at least one in it.")
     for source in sources:
         require_samples("mix", source)
-    given: list[Any] = list(map(len, sources) if weights is None else weights)
-    if len(given) != len(sources) or not all(isinstance(one, Real) and 0 <= float(one) < math.inf for one in given):
-        raise UsageError(f"weights is {given!r}. Give a number of at least 0 for each of the {len(sources)} sources.")
-    if not any(given):
+    weights = [len(source) for source in sources] if weights is None else list(weights)
+    if len(weights) != len(sources) or not all(map(_is_weight, weights)):
+        raise UsageError(f"weights is {weights!r}. Give a number of at least 0 for each of the {len(sources)} sources.")
+    if not any(weights):
         raise UsageError("Every source is empty or has a weight of 0, so there is nothing to mix.")
-    for source, weight in zip(sources, given, strict=True):
+    for source, weight in zip(sources, weights, strict=True):
         if weight and not len(source):
-            raise UsageError(f"{source._name} has no samples, so it cannot have the weight {weight}. Leave it out.")
+            name = source.access.name
+            raise UsageError(f"{name} has no samples, so it cannot have the weight {weight}. Leave it out.")
     has_length = length is not None
     if length is None:
-        length = max(math.ceil(len(one) / share) for one, share in zip(sources, shares_of(given), strict=True) if share)
-    counts = apportion(whole("length", length, least=1), given)
-    return Mixture(sources, counts, whole("seed", seed), labels, has_length)
+        shares = zip(sources, shares_of(weights), strict=True)
+        length = max(math.ceil(len(source) / share) for source, share in shares if share)
+    counts = apportion(whole_number("length", length, least=1), weights)
+    return Mixture(sources, counts, whole_number("seed", seed), labels, has_length)
+
+
+def _is_weight(value: Any) -> bool:
+    return isinstance(value, Real) and 0 <= float(value) < math.inf
 
 
 class Mixture(Samples):
-    """Made by `mix`. Which sample is at a position is computed, so its length costs no memory."""
+    """Several datasets as one, made by `mix`. Which sample is at a position is computed, so length costs no memory."""
 
-    _origins = (*Samples._origins, columns.SOURCE)
+    access: "MixtureAccess"
 
     def __init__(self, sources: list[Samples], counts: list[int], seed: int, labels: str, has_length: bool) -> None:
-        self.sources, self.transform = tuple(sources), None
-        # How many samples each source gives to the whole mixture.
-        self.counts = tuple(counts)
-        self._seed, self._count, self._firsts = seed, sum(counts), list(accumulate(counts, initial=0))
-        self.features, self._numbers = merge_features(sources, labels)
-        self._shuffles = [Shuffle(len(source), seed, -1 - number) for number, source in enumerate(sources)]
-        self._has_length = has_length
-        # For each source, the place in its shuffle at which the pass that is not whole begins.
-        self._starts = (0,) * len(sources)
+        self.transform = None
+        self.access = MixtureAccess(sources, counts, seed, labels, has_length)
+        self.features = self.access.features
+
+    @property
+    def sources(self) -> tuple[Samples, ...]:
+        return self.access.sources
+
+    @property
+    def counts(self) -> tuple[int, ...]:
+        """How many samples each source gives to the whole mixture."""
+        return self.access.counts
 
     def __iter__(self) -> Iterator[Any]:
-        for places in self._runs_of_places():
-            sized = zip(places, self._sizes(places), strict=True)
-            for batch in batched_by_size(sized, lambda one: one[1], _BATCH_BYTES, _BATCH_SAMPLES):
-                yield from self.present(self._fetch([place for place, _ in batch]))
+        """Yield the samples in order, fetched in batches of a bounded size."""
+        for places in self.access.place_batches():
+            sized_places = zip(places, self.access.sizes(places), strict=True)
+            for batch in batched_by_size(sized_places, lambda pair: pair[1], _BATCH_BYTES, _BATCH_SAMPLES):
+                yield from self.present(self.access.fetch([place for place, _ in batch]))
 
     def prepare(self) -> None:
         for source in self.sources:
@@ -93,144 +112,244 @@ class Mixture(Samples):
     def __repr__(self) -> str:
         return f"<Mixture of {len(self.sources):,} sources: {len(self):,} samples of {', '.join(self.features)}>"
 
+
+class MixtureAccess(SampleAccess):
+    """Works out which source's sample lies at each place of a mixture, and asks the sources for them."""
+
+    origin_columns = (*SampleAccess.origin_columns, columns.SOURCE)
+
+    def __init__(self, sources: list[Samples], counts: list[int], seed: int, labels: str, has_length: bool) -> None:
+        """`counts` has the draws of each source. `has_length` says whether the user gave `mix` a length."""
+        self.sources = tuple(sources)
+        self.counts = tuple(counts)
+        self.place_count = sum(counts)
+        self.features, self._new_label_numbers = merge_features(sources, labels)
+        self._seed = seed
+        self._has_length = has_length
+        # For each source, the draws of all the sources before it, and then the total.
+        self._draws_before = list(accumulate(counts, initial=0))
+        # A negative epoch keeps each shuffle apart from any that a loader uses.
+        self._shuffles = [ReversibleShuffle(len(source), seed, -1 - number) for number, source in enumerate(sources)]
+        # For each source, the place in its shuffle at which the draws that follow its whole passes begin.
+        self.shuffle_starts = (0,) * len(sources)
+
     @property
-    def _name(self) -> str:
-        return "This mixture" if self._selection is None else "This view of a mixture"
+    def name(self) -> str:
+        return "This mixture" if self.selection is None else "This view of a mixture"
 
-    def _storages(self) -> list[Storage]:
-        return [storage for source in self.sources for storage in source._storages()]
+    def storages(self) -> list[Storage]:
+        return [storage for source in self.sources for storage in source.access.storages()]
 
-    def _versions(self) -> list[str]:
-        return [version for source in self.sources for version in source._versions()]
+    def versions(self) -> list[str]:
+        return [version for source in self.sources for version in source.access.versions()]
 
-    def _has_stock_blocks(self) -> bool:
-        return any(source._has_stock_blocks() for source in self.sources)
+    def has_stock_blocks(self) -> bool:
+        return any(source.access.has_stock_blocks() for source in self.sources)
 
-    def _whole_identity(self) -> dict[str, Any]:
-        recipe = json.dumps([[source._identity() for source in self.sources], self.counts, self._seed], sort_keys=True)
+    def whole_identity(self) -> dict[str, Any]:
+        """Return a hash of the sources, their counts and the seed, as the `archive` of a loader's state."""
+        identities = [source.access.identity() for source in self.sources]
+        recipe = json.dumps([identities, self.counts, self._seed], sort_keys=True)
         return {"archive": f"mixture {blake3(recipe.encode()).hexdigest(16)}", "split": None}
 
     @property
-    def _moves_on(self) -> bool:
-        """A view stays as it is, since it was chosen by the samples that lie at its places."""
-        shares = [(source, count) for source, count in zip(self.sources, self.counts, strict=True) if count]
-        moves = any(source._moves_on or (self._has_length and count % len(source)) for source, count in shares)
-        return moves and self._selection is None
+    def changes_each_pass(self) -> bool:
+        """Whether the next pass has other samples: a given length leaves a source partly drawn, or a source changes.
 
-    def _in_pass(self, number: int) -> Self:
-        if not number or not self._moves_on:
-            return self
-        sources, starts = [], []
+        A view never changes, since it was chosen by the samples that lie at its places.
+        """
+        if self.selection is not None:
+            return False
         for source, count in zip(self.sources, self.counts, strict=True):
-            whole_passes, start = divmod(number * count, len(source)) if count else (0, 0)
-            # A mixture among the sources moves on once all of it has been drawn.
-            sources.append(source._in_pass(min(number, whole_passes)))
-            starts.append(start if self._has_length else 0)
-        return self._copy(sources=tuple(sources), _starts=tuple(starts))
+            if not count:
+                continue
+            if source.access.changes_each_pass or (self._has_length and count % len(source)):
+                return True
+        return False
 
-    def _draw_at(self, place: int) -> tuple[int, int]:
-        """A source, and which of its draws this is. Each half of the sources is spread evenly among the other's."""
-        low, high, firsts = 0, len(self.sources), self._firsts
-        while high - low > 1:
-            middle = (low + high) // 2
-            left, total = firsts[middle] - firsts[low], firsts[high] - firsts[low]
-            before = (2 * place * left + total) // (2 * total)
-            if (2 * (place + 1) * left + total) // (2 * total) > before:
-                high, place = middle, before
-            else:
-                low, place = middle, place - before
-        return low, place
+    def in_pass(self, data_pass: int) -> Self:
+        """Return the mixture for a later pass, in which each source's shuffle goes on where the last pass stopped."""
+        if not data_pass or not self.changes_each_pass:
+            return self
+        sources = []
+        shuffle_starts = []
+        for source, count in zip(self.sources, self.counts, strict=True):
+            whole_passes, start = divmod(data_pass * count, len(source)) if count else (0, 0)
+            # A mixture among the sources goes to its own next pass once all of it has been drawn.
+            sources.append(samples_in_pass(source, min(data_pass, whole_passes)))
+            if not self._has_length:
+                start = 0
+            shuffle_starts.append(start)
+        later = copy.copy(self)
+        later.sources = tuple(sources)
+        later.shuffle_starts = tuple(shuffle_starts)
+        return later
 
-    def _place_of(self, source: int, draw: int, low: int, high: int) -> int:
-        """The reverse, among the sources from `low` to `high`."""
-        if high - low == 1:
-            return draw
-        middle = (low + high) // 2
-        left, total = self._firsts[middle] - self._firsts[low], self._firsts[high] - self._firsts[low]
-        if source < middle:
-            return -(-(2 * self._place_of(source, draw, low, middle) + 1) * total // (2 * left)) - 1
-        return (2 * self._place_of(source, draw, middle, high) + 1) * total // (2 * (total - left))
+    def find(self, sample_keys: Sequence[str]) -> list[list[int]]:
+        """Return, for each key, every place of the mixture at which a sample with that key is drawn."""
+        places: list[list[int]] = [[] for _ in sample_keys]
+        for number, source in enumerate(self.sources):
+            if not self.counts[number]:
+                continue
+            for places_of_key, places_in_source in zip(places, source.access.find(sample_keys), strict=True):
+                for place_in_source in places_in_source:
+                    for position in source.access.positions_of(place_in_source):
+                        places_of_key += self._places_drawing(number, position)
+        return places
 
-    def _located(self, place: int) -> tuple[int, int]:
-        """A source, and a position in it. Whole passes go in its own order, and the last part of one is random."""
-        source, draw = self._draw_at(place)
-        length = len(self._shuffles[source])
-        passes, position = divmod(draw, length)
-        if passes < self.counts[source] // length:
-            return source, position
-        return source, self._shuffles[source][(self._starts[source] + position) % length]
+    def choose_place(self, sample_key: str, places: list[int]) -> int:
+        """Return the first of the places that have this key. Raise if they are samples of different archives."""
+        archives = {self.archive_at(place) for place in places}
+        if len(archives) > 1:
+            raise UsageError(
+                f"{len(archives)} archives of this mixture have {sample_key!r}. Use a position, or ask a source."
+            )
+        return super().choose_place(sample_key, places)
 
-    def _find(self, keys: Sequence[str]) -> list[list[int]]:
-        found: list[list[int]] = [[] for _ in keys]
-        for number, (source, count) in enumerate(zip(self.sources, self.counts, strict=True)):
-            for places, own in zip(found, source._find(keys) if count else (), strict=False):
-                whole_passes = count - count % len(source)
-                for position in (position for place in own for position in source._positions_of(place)):
-                    shuffled = self._shuffles[number]._place_of(position)
-                    last = whole_passes + (shuffled - self._starts[number]) % len(source)
-                    draws = [*range(position, whole_passes, len(source)), *[last] * (last < count)]
-                    places += (self._place_of(number, draw, 0, len(self.sources)) for draw in draws)
-        return found
+    def archive_at(self, place: int) -> str:
+        """Return the identity of the archive that holds the sample at a place, through any nested mixtures."""
+        number, position = self._source_and_position(place)
+        source = self.sources[number].access
+        if isinstance(source, MixtureAccess):
+            return source.archive_at(source.places([position])[0])
+        return str(source.whole_identity()["archive"])
 
-    def _place_of_key(self, key: str, places: list[int]) -> int:
-        if len(owners := {self._origin(place) for place in places}) > 1:
-            raise UsageError(f"{len(owners)} archives of this mixture have {key!r}. Use a position, or ask a source.")
-        return super()._place_of_key(key, places)
+    def fetch(self, places: Sequence[int]) -> list[tuple[int, Any]]:
+        """Return, for each place, the number of its source and what that source fetched."""
+        return list(self._ask_sources(places, lambda source, source_places: source.fetch(source_places)))
 
-    def _origin(self, place: int) -> str:
-        """The identity of the archive that holds a sample."""
-        number, position = self._located(place)
-        source = self.sources[number]
-        if isinstance(source, Mixture):
-            return source._origin(source._places([position])[0])
-        return str(source._whole_identity()["archive"])
+    def sizes(self, places: Sequence[int]) -> list[int]:
+        return [
+            size for _, size in self._ask_sources(places, lambda source, source_places: source.sizes(source_places))
+        ]
 
-    def _ask(self, places: Sequence[int], ask: Callable[[Samples, list[int]], Iterable[T]]) -> Iterator[tuple[int, T]]:
-        """Asks each source once for its share of `places`, and gives each answer with its source's number."""
-        located = [self._located(place) for place in places]
-        shares: dict[int, list[int]] = {}
-        for number, position in located:
-            shares.setdefault(number, []).append(position)
-        calls = [partial(ask, self.sources[n], self.sources[n]._places(share)) for n, share in shares.items()]
-        waits = len(calls) > 1 and any(storage.remote for n in shares for storage in self.sources[n]._storages())
-        answers = dict(zip(shares, map(iter, _side_by_side(calls) if waits else [c() for c in calls]), strict=True))
-        return ((number, next(answers[number])) for number, _ in located)
+    def parse(self, fetched: tuple[int, Any], adjust: Adjust | None) -> Any:
+        """Have the source parse its sample, give that the mixture's fields and labels, and then transform it."""
+        number, fetched_by_source = fetched
 
-    def _fetch(self, places: Sequence[int]) -> list[tuple[int, Any]]:
-        return list(self._ask(places, lambda source, own: source._fetch(own)))
-
-    def _sizes(self, places: Sequence[int]) -> list[int]:
-        return [size for _, size in self._ask(places, lambda source, own: source._sizes(own))]
-
-    def _parse(self, fetched: tuple[int, Any], adjust: Adjust | None) -> Any:
         def conform(sample: dict[str, Any]) -> None:
-            self._conform(fetched[0], self.features, sample)
+            self._conform(number, self.features, sample)
             if adjust:
                 adjust(sample)
 
-        return self.sources[fetched[0]]._present(fetched[1], conform)
+        return self.sources[number].present([fetched_by_source], conform)[0]
 
-    def _rows(self, places: Sequence[int], names: Sequence[str], media: bool) -> Iterator[dict[str, Any]]:
-        def rows_of(source: Samples, own: list[int]) -> Iterator[dict[str, Any]]:
-            known = {*source.features, *source._origins, *columns.fact_names(source.features)}
-            return source._rows(own, [name for name in names if name in known], media)
+    def rows(self, places: Sequence[int], names: Sequence[str], media: bool) -> Iterator[dict[str, Any]]:
+        """Yield each place's row from its source, with None for the columns that it lacks, and the source's number."""
 
-        for number, row in self._ask(places, rows_of):
+        def rows_of(source: SampleAccess, source_places: list[int]) -> Iterator[dict[str, Any]]:
+            source_columns = {*source.features, *source.origin_columns, *columns.fact_names(source.features)}
+            return source.rows(source_places, [name for name in names if name in source_columns], media)
+
+        for number, row in self._ask_sources(places, rows_of):
             self._conform(number, names, row)
             row[columns.SOURCE] = number
             yield row
 
-    def _conform(self, number: int, names: Iterable[str], sample: dict[str, Any]) -> None:
+    def _draw_at(self, place: int) -> tuple[int, int]:
+        """Return the number of the source that a place draws from, and which of that source's draws it is.
+
+        The draws of each half of the sources are spread evenly among the other half's, and so on within each half.
+        """
+        low = 0
+        high = len(self.sources)
+        draws_before = self._draws_before
+        while high - low > 1:
+            middle = (low + high) // 2
+            left_draws = draws_before[middle] - draws_before[low]
+            total = draws_before[high] - draws_before[low]
+            # Of the first n places, n * left_draws / total go to the left half, rounded to the nearest whole number.
+            left_before = (2 * place * left_draws + total) // (2 * total)
+            if (2 * (place + 1) * left_draws + total) // (2 * total) > left_before:
+                high = middle
+                place = left_before
+            else:
+                low = middle
+                place -= left_before
+        return low, place
+
+    def _place_of_draw(self, source_number: int, draw: int, low: int, high: int) -> int:
+        """Return the place of a source's draw among the draws of the sources from `low` up to `high`.
+
+        This is the inverse of `_draw_at`, which spreads each half of the sources evenly among the other.
+        """
+        if high - low == 1:
+            return draw
+        middle = (low + high) // 2
+        left_draws = self._draws_before[middle] - self._draws_before[low]
+        total = self._draws_before[high] - self._draws_before[low]
+        if source_number < middle:
+            place_in_half = self._place_of_draw(source_number, draw, low, middle)
+            rounded_up = -(-(2 * place_in_half + 1) * total // (2 * left_draws))
+            return rounded_up - 1
+        place_in_half = self._place_of_draw(source_number, draw, middle, high)
+        return (2 * place_in_half + 1) * total // (2 * (total - left_draws))
+
+    def _source_and_position(self, place: int) -> tuple[int, int]:
+        """Return the number of the source that a place draws from, and the position of the sample in that source.
+
+        Whole passes go through the source in its own order. The draws that are left over come from its shuffle.
+        """
+        number, draw = self._draw_at(place)
+        length = len(self._shuffles[number])
+        passes, position = divmod(draw, length)
+        if passes < self.counts[number] // length:
+            return number, position
+        return number, self._shuffles[number][(self.shuffle_starts[number] + position) % length]
+
+    def _places_drawing(self, source_number: int, position: int) -> list[int]:
+        """Return the places that draw the sample at a position of a source: one a whole pass, and perhaps one more."""
+        length = len(self.sources[source_number])
+        count = self.counts[source_number]
+        draws_in_whole_passes = count - count % length
+        draws = list(range(position, draws_in_whole_passes, length))
+        place_in_shuffle = self._shuffles[source_number].place_of(position)
+        last_draw = draws_in_whole_passes + (place_in_shuffle - self.shuffle_starts[source_number]) % length
+        if last_draw < count:
+            draws.append(last_draw)
+        return [self._place_of_draw(source_number, draw, 0, len(self.sources)) for draw in draws]
+
+    def _ask_sources(
+        self, places: Sequence[int], ask: Callable[[SampleAccess, list[int]], Iterable[T]]
+    ) -> Iterator[tuple[int, T]]:
+        """Call `ask` once for each source, with that source's own places for its share of `places`.
+
+        Return the answers in the order of `places`, each with its source's number. Remote sources are asked at once.
+        """
+        drawn = [self._source_and_position(place) for place in places]
+        positions_by_source: dict[int, list[int]] = {}
+        for number, position in drawn:
+            positions_by_source.setdefault(number, []).append(position)
+        sources = [self.sources[number].access for number in positions_by_source]
+        calls = [
+            partial(ask, source, source.places(positions))
+            for source, positions in zip(sources, positions_by_source.values(), strict=True)
+        ]
+        storages = (storage for source in sources for storage in source.storages())
+        if len(calls) > 1 and any(storage.remote for storage in storages):
+            results = _side_by_side(calls)
+        else:
+            results = [call() for call in calls]
+        answers = dict(zip(positions_by_source, map(iter, results), strict=True))
+        return ((number, next(answers[number])) for number, _ in drawn)
+
+    def _conform(self, source_number: int, names: Iterable[str], sample: dict[str, Any]) -> None:
+        """Change a source's sample in place: set each of `names` that it lacks to None, and renumber its labels."""
         for name in names:
             sample.setdefault(name, None)
-        for name, numbers in self._numbers[number].items():
+        for name, new_numbers in self._new_label_numbers[source_number].items():
             if name in sample:
-                sample[name] = renumbered(sample[name], numbers)
+                sample[name] = renumbered(sample[name], new_numbers)
 
 
 def _side_by_side(calls: Sequence[Callable[[], T]]) -> list[T]:
-    """So that a batch from many servers or archives waits for one round trip, and not for one each."""
-    canceller, futures = this_threads_canceller(), [Future[T]() for _ in calls]
+    """Run the calls on threads, and return their results in order. Cancelling this thread's reads cancels theirs.
+
+    A batch from many servers or archives then waits for one round trip, and not for one each.
+    """
+    canceller = this_threads_canceller()
+    futures = [Future[T]() for _ in calls]
+    # All the threads take their jobs from this one iterator.
     jobs = iter(list(zip(calls, futures, strict=True)))
 
     def work() -> None:
@@ -241,6 +360,6 @@ def _side_by_side(calls: Sequence[Callable[[], T]]) -> list[T]:
             except BaseException as error:
                 future.set_exception(error)
 
-    for _ in calls[:_THREADS_A_BATCH]:
+    for _ in range(min(len(calls), _THREADS_A_BATCH)):
         threading.Thread(target=work, name="nra-mixture", daemon=True).start()
     return [future.result() for future in futures]

@@ -1,8 +1,10 @@
 """An order made of runs of neighbours, which one request can fetch. Saved states depend on it: it must not change.
 
-The runs are shuffled into one sequence, which is cut into rounds. Each process that reads, a worker or a rank without
-any, gets a stretch of each round: its window. So no run is shared out among processes. A window is gone through in
-passes that take one sample from each run, and a batch is therefore as mixed as one of an exact shuffle.
+In this package, a *run* is always `run_length` samples that lie side by side in the data.
+
+The runs are shuffled into one sequence, which is cut into *rounds*. Each *reader*, a worker process or a rank that has
+none, gets a stretch of each round: its *run window*. So no run is shared out among processes. A run window is gone
+through in *sweeps* that take one sample from each run, and a batch is therefore as mixed as one of an exact shuffle.
 """
 
 from collections.abc import Mapping
@@ -13,40 +15,50 @@ import numpy as np
 from nra_reader.errors import UsageError
 from nra_reader.reading.chance import random_state
 from nra_reader.reading.samples import Samples
-from nra_reader.training.arguments import whole
+from nra_reader.training.arguments import whole_number
+from nra_reader.training.plans import BatchPlan, RunWindow
+from nra_reader.training.run_windows import RUN_WINDOWS_AHEAD
 from nra_reader.training.shuffle import Shuffle
-from nra_reader.training.windows import WINDOWS_AHEAD, InWindow, RunWindow
 
 # More would mix little better, and a DataLoader tells its workers of every position that they are to read ahead.
-_WINDOW_SAMPLES = 8192
+_MOST_RUN_WINDOW_SAMPLES = 8192
+# A sample's mean size is estimated from this many.
 _SAMPLES_WEIGHED = 16
 # The writer puts smaller samples in blocks together.
 _SMALL_BYTES = 16 * 1024
 
 
 class RunLayout(NamedTuple):
-    """How the rounds lie, from the place `origin` on."""
+    """How an order's places are cut into rounds and dealt to readers, from the place `origin` on.
+
+    The readers take a batch each in turn. A loader's state stores these fields by name.
+    """
 
     batch_size: int
     readers: int
-    # Batches in a window.
+    # The batches in a run window.
     steps: int
     origin: int = 0
     # How many samples of the batch at `origin` lie before it.
     skew: int = 0
 
     def round_at(self, place: int, length: int) -> range:
-        """The last round takes in what is left, which alone would have too few runs to mix."""
+        """Return the places of the round that holds `place`, in an order of `length` places.
+
+        The last round takes in what is left over, which alone would have too few runs to mix.
+        """
         size = self.batch_size * self.readers * self.steps
         last = max((length - self.origin) // size - 1, 0)
         number = min((place - self.origin) // size, last)
         start = self.origin + number * size
-        return range(start, length if number == last else start + size)
+        stop = length if number == last else start + size
+        return range(start, stop)
 
     def dealt(self, count: int, readers: range) -> int:
-        """How many of a round's first `count` places go to these readers."""
+        """Return how many of a round's first `count` places go to these readers."""
 
         def up_to(end: int) -> int:
+            """Count these readers' places among the first `end`, from the start of the round's first batch."""
             turns, rest = divmod(end, self.batch_size * self.readers)
             share = len(readers) * self.batch_size
             return turns * share + min(max(rest - readers.start * self.batch_size, 0), share)
@@ -54,111 +66,153 @@ class RunLayout(NamedTuple):
         return up_to(self.skew + count) - up_to(self.skew)
 
 
+class RunLayouts(NamedTuple):
+    """The run layouts of one epoch. They differ if it was resumed with another batch size, or other readers."""
+
+    before: RunLayout
+    # It takes over at its own origin.
+    after: RunLayout
+
+    def at(self, place: int) -> RunLayout:
+        """Return the run layout that governs this place."""
+        return self.after if place >= self.after.origin else self.before
+
+
 class RunOrder:
+    """One epoch's `EpochOrder` of runs. It is computed one run window at a time."""
+
     def __init__(
         self,
         length: int,
         run_length: int,
         seed: int,
         epoch: int,
-        layouts: tuple[RunLayout, RunLayout],
-        window: RunWindow,
+        run_layouts: RunLayouts,
+        window_bytes: int,
+        shares_blocks: bool,
     ) -> None:
-        """The second layout takes over from the first at its origin."""
-        self._length, self._run_length, self._layouts = length, run_length, layouts
-        self._kind = window
-        self._words = f"nra runs {length:d} {run_length:d} {seed:d} {epoch:d}"
-        self._runs = Shuffle(length // run_length, seed, epoch)
-        # So that the runs are cut elsewhere in each epoch.
-        self._shift = int(random_state(self._words).randint(max(length, 1), dtype=np.int64))
-        self._windows: dict[tuple[int, int], list[int]] = {}
+        self._length = length
+        self._run_length = run_length
+        self._run_layouts = run_layouts
+        self._window_bytes = window_bytes
+        self._shares_blocks = shares_blocks
+        self._seed_text = f"nra runs {length:d} {run_length:d} {seed:d} {epoch:d}"
+        self._shuffled_runs = Shuffle(length // run_length, seed, epoch)
+        # Every position is shifted by this much, so that the runs are cut elsewhere in each epoch.
+        self._shift = int(random_state(self._seed_text).randint(max(length, 1), dtype=np.int64))
+        # The positions of the latest run windows, by their round's first place and their reader.
+        self._cache: dict[tuple[int, int], list[int]] = {}
 
-    def __getitem__(self, place: int) -> int:
-        return self.at(range(place, place + 1))[0]
+    def at(self, places: range) -> BatchPlan:
+        """Return the positions at these places, with the run window that the last of them lies in.
 
-    def at(self, places: range) -> InWindow:
-        positions = InWindow()
+        After a resume with another batch size, the places may span several batches of the run layout.
+        """
+        positions: list[int] = []
+        run_window = None
         while (place := places.start + len(positions)) < places.stop:
-            layout = self._layouts[place >= self._layouts[1].origin]
-            span = layout.round_at(place, self._length)
+            run_layout = self._run_layouts.at(place)
+            round_places = run_layout.round_at(place, self._length)
             # The last round may be twice as long as the others.
-            positions.window = self._kind._replace(start=span.start, reach=(WINDOWS_AHEAD + 2) * layout.steps)
-            batch, within = divmod(place - span.start + layout.skew, layout.batch_size)
-            reader = batch % layout.readers
-            first = layout.dealt(place - span.start, range(reader, reader + 1))
-            count = min(layout.batch_size - within, places.stop - place)
-            positions += self._window(layout, span, reader)[first : first + count]
+            reach = (RUN_WINDOWS_AHEAD + 2) * run_layout.steps
+            run_window = RunWindow(round_places.start, self._window_bytes, reach, self._shares_blocks)
+            batch, within_batch = divmod(place - round_places.start + run_layout.skew, run_layout.batch_size)
+            reader = batch % run_layout.readers
+            first = run_layout.dealt(place - round_places.start, range(reader, reader + 1))
+            count = min(run_layout.batch_size - within_batch, places.stop - place)
+            positions += self._run_window_positions(run_layout, round_places, reader)[first : first + count]
+        return BatchPlan(positions, run_window)
+
+    def _run_window_positions(self, run_layout: RunLayout, round_places: range, reader: int) -> list[int]:
+        """Return all the positions that one reader gets in a round, in its order. The latest few are cached."""
+        cache_key = round_places.start, reader
+        positions = self._cache.get(cache_key)
+        if positions is None:
+            first = round_places.start + run_layout.dealt(len(round_places), range(reader))
+            count = run_layout.dealt(len(round_places), range(reader, reader + 1))
+            positions = self._swept(first, count)
+            if len(self._cache) >= 4 * run_layout.readers:
+                oldest = next(iter(self._cache))
+                del self._cache[oldest]
+            self._cache[cache_key] = positions
         return positions
 
-    def _window(self, layout: RunLayout, span: range, reader: int) -> list[int]:
-        if (window := self._windows.get((span.start, reader))) is None:
-            first = span.start + layout.dealt(len(span), range(reader))
-            window = self._mixed(first, layout.dealt(len(span), range(reader, reader + 1)))
-            if len(self._windows) >= 4 * layout.readers:
-                del self._windows[next(iter(self._windows))]
-            self._windows[span.start, reader] = window
-        return window
+    def _swept(self, first: int, count: int) -> list[int]:
+        """Return the positions of `count` samples of the sequence of shuffled runs, from `first` on, sweep by sweep.
 
-    def _mixed(self, first: int, count: int) -> list[int]:
-        """The positions in a stretch of the sequence of runs, pass by pass."""
-        length, chance = self._run_length, random_state(f"{self._words} {first:d}")
-        run, within = np.divmod(np.arange(first, first + count, dtype=np.int64), length)
-        numbers = range(run[0], run[-1] + 1)
-        starts = np.array([self._runs[n] if n < len(self._runs) else n for n in numbers], np.int64) * length
-        run -= numbers.start
-        # Each run is entered at random and read on from there, so a part of a window still holds neighbours.
-        passes = (within + chance.randint(length, size=len(numbers), dtype=np.int64)[run]) % length
-        order = np.lexsort((chance.random_sample(count), passes))
-        positions: list[int] = ((starts[run] + within + self._shift) % self._length)[order].tolist()
+        A sweep takes one sample from each run, in a random order.
+        """
+        run_length = self._run_length
+        chance = random_state(f"{self._seed_text} {first:d}")
+        run, within_run = np.divmod(np.arange(first, first + count, dtype=np.int64), run_length)
+        run_numbers = range(run[0], run[-1] + 1)
+        # A last run that is short is not shuffled with the others, and stays at the end.
+        whole_runs = len(self._shuffled_runs)
+        shuffled = [self._shuffled_runs[number] if number < whole_runs else number for number in run_numbers]
+        run_starts = np.array(shuffled, np.int64) * run_length
+        run -= run_numbers.start
+        # Each run is entered at random and read on from there, so a part of a run window still holds neighbours.
+        sweep = (within_run + chance.randint(run_length, size=len(run_numbers), dtype=np.int64)[run]) % run_length
+        order = np.lexsort((chance.random_sample(count), sweep))
+        positions: list[int] = ((run_starts[run] + within_run + self._shift) % self._length)[order].tolist()
         return positions
 
 
-class Runs:
-    """A loader's setting, and the layouts of the epoch that it is in."""
+class RunShuffle:
+    """A loader's `run_length` and `window_bytes`, and the run layouts of the epoch that it is in."""
 
-    def __init__(self, data: Samples, length: int, window_bytes: int) -> None:
-        self._data, self.length, self._window_bytes = data, length, window_bytes
+    def __init__(self, data: Samples, run_length: int, window_bytes: int) -> None:
+        self._data = data
+        self.run_length = run_length
+        self._window_bytes = window_bytes
+        # An estimate of a sample's mean size, made when the first order is.
         self._sample_bytes = 0
-        self._layouts: tuple[RunLayout, RunLayout] | None = None
+        self._run_layouts: RunLayouts | None = None
 
     def order(self, seed: int, epoch: int, consumed: int, batch_size: int, readers: int) -> RunOrder:
-        """After a change of batch size or readers, the round that was begun ends as it was laid out."""
-        total = len(self._data)
-        before = after = RunLayout(batch_size, readers, self._steps(batch_size))
-        if consumed and (saved := self._layout_at(consumed)):
-            before, origin = saved, saved.round_at(consumed, total).stop
-            after = after._replace(origin=origin, skew=(origin - consumed) % batch_size)
-            if after._replace(origin=saved.origin) == saved:
-                after = saved
-        self._layouts = before, after
-        shares_blocks = self._sample_bytes < _SMALL_BYTES or self._data._has_stock_blocks()
-        return RunOrder(
-            total, self.length, seed, epoch, self._layouts, RunWindow(0, self._window_bytes, 0, shares_blocks)
-        )
+        """Return an epoch's order, for a loop that starts at the place `consumed`.
 
-    def _steps(self, batch_size: int) -> int:
-        """Whole passes over at least a batch's worth of runs, and over more while they fit."""
+        After a change of batch size or readers, the round that was begun ends as it was laid out, so that no sample is
+        lost or repeated. The new run layout starts with the next round.
+        """
+        length = len(self._data)
+        before = after = RunLayout(batch_size, readers, self._batches_a_run_window(batch_size))
+        if consumed and self._run_layouts:
+            before = self._run_layouts.at(consumed)
+            origin = before.round_at(consumed, length).stop
+            after = after._replace(origin=origin, skew=(origin - consumed) % batch_size)
+            nothing_changed = after._replace(origin=before.origin) == before
+            if nothing_changed:
+                after = before
+        self._run_layouts = RunLayouts(before, after)
+        shares_blocks = self._sample_bytes < _SMALL_BYTES or self._data.access.has_stock_blocks()
+        return RunOrder(length, self.run_length, seed, epoch, self._run_layouts, self._window_bytes, shares_blocks)
+
+    def _batches_a_run_window(self, batch_size: int) -> int:
+        """Return how many batches make a run window: enough for `batch_size` whole runs, or a multiple that fits."""
         if not self._sample_bytes:
-            total = len(self._data)
-            sizes = self._data._sizes(self._data._places(range(0, total, total // _SAMPLES_WEIGHED + 1)))
+            length = len(self._data)
+            sizes = self._data.access.sizes_at(range(0, length, length // _SAMPLES_WEIGHED + 1))
             self._sample_bytes = sum(sizes) // max(len(sizes), 1) + 1
-        # Some room is left, since a window that turns out too large is fetched in parts.
-        fitting = min(self._window_bytes * 3 // 4 // self._sample_bytes, _WINDOW_SAMPLES)
-        return self.length * max(fitting // (self.length * batch_size), 1)
+        # Some room is left, since a run window that turns out too large is fetched in parts.
+        samples_that_fit = min(self._window_bytes * 3 // 4 // self._sample_bytes, _MOST_RUN_WINDOW_SAMPLES)
+        return self.run_length * max(samples_that_fit // (self.run_length * batch_size), 1)
 
     def state(self, consumed: int) -> dict[str, Any]:
-        layout = self._layout_at(consumed)
-        return {"run_length": self.length, "run_layout": layout and layout._asdict()}
+        """Return the entries that a loader's state needs to resume this order at the place `consumed`."""
+        run_layout = self._run_layouts.at(consumed)._asdict() if self._run_layouts else None
+        return {"run_length": self.run_length, "run_layout": run_layout}
 
     def load(self, saved: Any, consumed: int) -> None:
+        """Check the `run_layout` of a loader's state, and take it for the epoch that is resumed at `consumed`."""
         if not isinstance(saved, Mapping) or set(saved) != set(RunLayout._fields):
             raise UsageError("This is not a loader's state: it lacks a whole run_layout. Pass what state_dict gave.")
-        batch_size, readers, steps = (whole(f"The state's {n}", saved[n], least=1) for n in RunLayout._fields[:3])
-        origin = whole("The state's origin", saved["origin"], most=consumed)
-        layout = RunLayout(
-            batch_size, readers, steps, origin, whole("The state's skew", saved["skew"], most=batch_size - 1)
+        batch_size = whole_number("The state's batch_size", saved["batch_size"], least=1)
+        run_layout = RunLayout(
+            batch_size,
+            whole_number("The state's readers", saved["readers"], least=1),
+            whole_number("The state's steps", saved["steps"], least=1),
+            whole_number("The state's origin", saved["origin"], most=consumed),
+            whole_number("The state's skew", saved["skew"], most=batch_size - 1),
         )
-        self._layouts = layout, layout
-
-    def _layout_at(self, place: int) -> RunLayout | None:
-        return self._layouts and self._layouts[place >= self._layouts[1].origin]
+        self._run_layouts = RunLayouts(run_layout, run_layout)

@@ -2,6 +2,10 @@
 
 No memory serves two batches. That would be faster, but PyTorch knows a received tensor by its file, and may give the
 earlier batch in place of the later.
+
+PyTorch's one public way into shared memory, `share_memory_`, copies the tensor. So this module uses two private
+constructors of `UntypedStorage`, as PyTorch's own collate step and queues do. Without them it makes an ordinary
+tensor, which the worker's queue then copies. `tests/training/test_torch_internals.py` fails if either changes.
 """
 
 import math
@@ -19,37 +23,46 @@ from nra_reader.errors import StorageError
 from nra_reader.units import format_size
 
 T = TypeVar("T")
+# A function that writes one item into its row of the batch.
 Fill = Callable[[T, NDArray[np.float32]], None]
-# PyTorch's own collate step and queues use these too, and give them no types.
-_Storage: Any = torch.UntypedStorage
-_sharing: Any = torch.multiprocessing
+_storage_from_descriptor = getattr(torch.UntypedStorage, "_new_shared_fd_cpu", None)
+_new_shared_storage = getattr(torch.UntypedStorage, "_new_shared", None)
 
 
 def filled(shape: tuple[int, ...], items: Iterable[T], fill: Fill[T]) -> torch.Tensor:
-    """A tensor of float32, with a row for each item."""
-    size, batch = 4 * math.prod(shape), torch.empty(0, dtype=torch.float32)
-    if get_worker_info() is None:
-        batch = torch.empty(shape, dtype=torch.float32)
-    elif sys.platform == "linux" and _sharing.get_sharing_strategy() == "file_descriptor":
-        return batch.set_(_written(size, np.empty(shape[1:], np.float32), items, fill)).view(shape)
+    """Return a tensor of float32 with a row for each item, written by `fill`. In a worker, it lies in shared memory."""
+    size = 4 * math.prod(shape)
+    in_worker = get_worker_info() is not None
+    if in_worker and _storage_from_descriptor is not None and _shares_by_descriptor():
+        try:
+            with tempfile.TemporaryFile(dir="/dev/shm") as file:
+                # Writing through a mapping would fault in and clear each new page first, which takes twice as long.
+                row = np.empty(shape[1:], np.float32)
+                for item in items:
+                    fill(item, row)
+                    file.write(row.data)
+                file.flush()
+                return _tensor_on(_storage_from_descriptor(file.fileno(), size), shape)
+        except OSError as error:
+            raise StorageError(
+                f"/dev/shm cannot take a batch of {format_size(size)}: {error.strerror}. Give it more room, as with "
+                "`docker run --shm-size`, or use fewer workers or smaller batches."
+            ) from None
+    if in_worker and _new_shared_storage is not None:
+        batch = _tensor_on(_new_shared_storage(size), shape)
     else:
-        batch = batch.set_(_Storage._new_shared(size)).view(shape)
+        batch = torch.empty(shape, dtype=torch.float32)
     for item, row in zip(items, batch.numpy(), strict=True):
         fill(item, row)
     return batch
 
 
-def _written(size: int, row: NDArray[np.float32], items: Iterable[T], fill: Fill[T]) -> Any:
-    """Through a mapping, each new page would cost a fault and be cleared first, which takes twice as long."""
-    try:
-        with tempfile.TemporaryFile(dir="/dev/shm") as file:
-            for item in items:
-                fill(item, row)
-                file.write(row.data)
-            file.flush()
-            return _Storage._new_shared_fd_cpu(file.fileno(), size)
-    except OSError as error:
-        raise StorageError(
-            f"/dev/shm cannot take a batch of {format_size(size)}: {error.strerror}. Give it more room, as with "
-            "`docker run --shm-size`, or use fewer workers or smaller batches."
-        ) from None
+def _shares_by_descriptor() -> bool:
+    """Return whether there is a /dev/shm, and PyTorch passes tensors between processes as file descriptors."""
+    strategy: str = torch.multiprocessing.get_sharing_strategy()  # type: ignore[no-untyped-call]
+    return sys.platform == "linux" and strategy == "file_descriptor"
+
+
+def _tensor_on(storage: Any, shape: tuple[int, ...]) -> torch.Tensor:
+    """Return a tensor of float32 that uses this storage's memory, without a copy."""
+    return torch.empty(0, dtype=torch.float32).set_(storage).view(shape)

@@ -15,29 +15,33 @@ EXACT_UNITS = 2**24
 
 
 def is_array(value: Any) -> bool:
-    return isinstance(value, torch.Tensor) or (
-        isinstance(value, np.ndarray | np.generic)
-        and (value.dtype.kind in "biufc" or isinstance(getattr(torch, value.dtype.name, None), torch.dtype))
-    )
+    """Return whether a value is a tensor, or a NumPy array or scalar of a type that PyTorch has too."""
+    if isinstance(value, torch.Tensor):
+        return True
+    if not isinstance(value, np.ndarray | np.generic):
+        return False
+    return value.dtype.kind in "biufc" or isinstance(getattr(torch, value.dtype.name, None), torch.dtype)
 
 
 def are_numbers(values: Sequence[Any]) -> bool:
+    """Return whether every value is a Python float, or a whole number that int64 holds."""
     return all(isinstance(value, float) or (isinstance(value, int) and -(2**63) <= value < 2**63) for value in values)
 
 
 def tensor_of_array(value: Any) -> torch.Tensor:
+    """Return a NumPy array as a new tensor of the same type. A tensor is returned as it is."""
     if isinstance(value, torch.Tensor):
         return value
-    # A copy, since arrays read from an archive are not writable and may be of either byte order.
+    # The array is copied, since those read from an archive are not writable and may be of either byte order.
     array = np.array(value, dtype=value.dtype.newbyteorder("="), order="C")
     if array.dtype.type.__module__ == "numpy":
         return torch.from_numpy(array)
-    # bfloat16 and the 8-bit floats, which PyTorch does not take from NumPy.
+    # PyTorch does not take bfloat16 or the 8-bit floats from NumPy, so their bits go across as whole numbers.
     return torch.from_numpy(array.view(f"i{array.itemsize}")).view(getattr(torch, array.dtype.name))
 
 
 def converted(tensor: torch.Tensor, field: str | int, dtype: torch.dtype | None) -> torch.Tensor:
-    """The tensor as `dtype`. It raises for a number that would wrap around."""
+    """Return the tensor as `dtype`, or unchanged for None. Raise for a number that would wrap around."""
     if dtype is not None and dtype != tensor.dtype and _holds_whole_numbers(dtype) and tensor.numel():
         limits = torch.iinfo(dtype)
         for value in torch.aminmax(tensor.to(torch.float64)):
@@ -53,22 +57,27 @@ def _holds_whole_numbers(dtype: torch.dtype) -> bool:
 
 
 def tensor_of_numbers(values: Sequence[Any], field: str | int, dtype: torch.dtype | None) -> torch.Tensor:
-    """Floats become float32, as models expect. It raises where that would lose whole units or all of a value."""
+    """Return Python numbers as a tensor. Without `dtype`, floats become float32, as models expect.
+
+    Raise where that would lose whole units or all of a value, and warn where it would lose digits.
+    """
     if dtype is not None and _holds_whole_numbers(dtype):
-        is_whole = all(isinstance(value, int) for value in values)
-        return converted(torch.tensor(values, dtype=torch.int64 if is_whole else torch.float64), field, dtype)
+        wide_type = torch.int64 if all(isinstance(value, int) for value in values) else torch.float64
+        return converted(torch.tensor(values, dtype=wide_type), field, dtype)
     tensor = torch.tensor(values, dtype=dtype)
     if dtype is not None or tensor.dtype != torch.float32:
         return tensor
-    exact, rounded = np.array(values, np.float64), tensor.numpy()
+    exact = np.array(values, np.float64)
+    rounded = tensor.numpy()
     changed = (exact != rounded) & ~np.isnan(exact)
     sizes = np.abs(exact[changed])
-    if (lost := (sizes > EXACT_UNITS) | (sizes < np.finfo(np.float32).tiny)).any():
+    lost = (sizes > EXACT_UNITS) | (sizes < np.finfo(np.float32).tiny)
+    if lost.any():
         raise UsageError(
             f"{field!r} has the value {exact[changed][lost][0]}, which float32 cannot hold. Give Collate "
             f"dtypes={{{field!r}: torch.float64}}, or torch.float32 to round it."
         )
-    # 0.1 is not exact either, but it prints as it did.
+    # 0.1 is not exact in float32 either, but it still prints as 0.1, so it gets no warning.
     if any(float(str(short)) != long for short, long in zip(rounded[changed][:64], exact[changed], strict=False)):
         warnings.warn(
             f"Collate rounds {field!r} to float32, which holds about 7 of its digits. Choose with "
@@ -79,8 +88,12 @@ def tensor_of_numbers(values: Sequence[Any], field: str | int, dtype: torch.dtyp
 
 
 def padded(values: Sequence[Any], field: str | int, fill: float, dtype: torch.dtype | None) -> tuple[torch.Tensor, ...]:
-    """Arrays or lists of numbers, filled up at the end of their first axis, and their lengths."""
-    if len(rates := {getattr(value, "sampling_rate", 0) for value in values} - {0}) > 1:
+    """Stack arrays or lists of numbers, each filled up at the end of its first axis. Return that, and their lengths.
+
+    The type is widened to int64 if it cannot hold `fill`. Raise if the other axes differ, or clips' sampling rates.
+    """
+    rates = {getattr(value, "sampling_rate", 0) for value in values} - {0}
+    if len(rates) > 1:
         raise UsageError(
             f"The clips in {field!r} have the sampling rates {sorted(rates)}, so they make no one tensor. "
             "Resample them in the transform, or set one rate under normalize.audio when you build the archive."
@@ -88,24 +101,29 @@ def padded(values: Sequence[Any], field: str | int, fill: float, dtype: torch.dt
     lengths = [len(value) for value in values]
     if all(isinstance(value, list) for value in values):
         numbers = [number for value in values for number in value]
-        rows = list(torch.split(tensor_of_numbers(numbers, field, dtype if numbers else dtype or torch.int64), lengths))
+        # With no numbers at all, PyTorch would choose float32.
+        row_type = torch.int64 if dtype is None and not numbers else dtype
+        rows = list(torch.split(tensor_of_numbers(numbers, field, row_type), lengths))
     else:
-        rows = [tensor_of_array(np.asarray(value) if isinstance(value, list) else value) for value in values]
+        arrays = [np.asarray(value) if isinstance(value, list) else value for value in values]
+        rows = [tensor_of_array(array) for array in arrays]
     # An empty row says nothing of the type or the shape.
-    filled = [row for row in rows if len(row)] or rows
-    if other := next((row.shape for row in filled if row.shape[1:] != filled[0].shape[1:]), None):
-        raise UsageError(
-            f"{field!r} has the shapes {tuple(filled[0].shape)} and {tuple(other)}, and only the first axis is padded. "
-            "In the transform, put time first and give every sample the same channels, or leave it out of pad."
-        )
-    dtype = dtype or reduce(torch.promote_types, {row.dtype for row in filled})
+    telling_rows = [row for row in rows if len(row)] or rows
+    shape = telling_rows[0].shape
+    for row in telling_rows:
+        if row.shape[1:] != shape[1:]:
+            raise UsageError(
+                f"{field!r} has the shapes {tuple(shape)} and {tuple(row.shape)}, and only the first axis is padded. "
+                "In the transform, put time first and give every sample the same channels, or leave it out of pad."
+            )
+    dtype = dtype or reduce(torch.promote_types, {row.dtype for row in telling_rows})
     if dtype == torch.bool and fill not in (0, 1):
         dtype = torch.int64
-    if _holds_whole_numbers(dtype):
-        # Such as -100 among tokens of 16 bits.
-        dtype = dtype if torch.iinfo(dtype).min <= fill <= torch.iinfo(dtype).max else torch.int64
-    batch = torch.full((len(rows), max(lengths), *filled[0].shape[1:]), fill, dtype=dtype)
-    for place, row in enumerate(rows):
+    if _holds_whole_numbers(dtype) and not torch.iinfo(dtype).min <= fill <= torch.iinfo(dtype).max:
+        # An example is a fill of -100 among unsigned tokens of 16 bits.
+        dtype = torch.int64
+    batch = torch.full((len(rows), max(lengths), *shape[1:]), fill, dtype=dtype)
+    for index, row in enumerate(rows):
         if len(row):
-            batch[place, : len(row)] = converted(row, field, dtype)
+            batch[index, : len(row)] = converted(row, field, dtype)
     return batch, torch.tensor(lengths)

@@ -7,17 +7,18 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
-# Given a worker's number and how many there are, that worker's batches.
+# A function that gives one worker's batches, from that worker's number and how many workers there are.
 Read = Callable[[int, int], Iterator[Any]]
 
 
 class _Shares(IterableDataset[Any]):
-    """DataLoader takes from its workers in turn, which puts their shares back in order."""
+    """A dataset of each worker's share of the batches. DataLoader takes from them in turn, which restores the order."""
 
     def __init__(self, read: Read) -> None:
         self._read = read
 
     def __iter__(self) -> Iterator[Any]:
+        """Return the batches of the worker process that this runs in."""
         worker = get_worker_info()
         assert worker is not None
         return self._read(worker.id, worker.num_workers)
@@ -26,7 +27,10 @@ class _Shares(IterableDataset[Any]):
 def read_in_workers(
     read: Read, workers: int, context: str | BaseContext | None, seed: int
 ) -> Generator[Any, None, None]:
-    """`seed` seeds the workers' generators, which random transforms draw on."""
+    """Run `read` in each of several worker processes, and yield their batches in turn.
+
+    `seed` seeds the workers' random generators, which random transforms draw on.
+    """
     yield from DataLoader(
         _Shares(read),
         batch_size=None,
@@ -38,4 +42,5 @@ def read_in_workers(
 
 
 def _unchanged(batch: Any) -> Any:
+    """Return the batch as it is. PyTorch's default step would turn its arrays into tensors."""
     return batch

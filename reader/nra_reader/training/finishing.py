@@ -1,0 +1,104 @@
+"""The second half of collating: moving a stacked batch to its device, where pixels become normalized floats.
+
+Images travel as bytes, a quarter of the size of their floats.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import torch
+from torch.utils.data import get_worker_info
+
+
+@dataclass
+class StackedPixels:
+    """Images that are still to be normalized: uint8 or float32, of (batch, height, width, channel)."""
+
+    values: torch.Tensor
+
+
+@dataclass
+class StackedMasks:
+    """Masks whose class ids are still to be widened to int64."""
+
+    values: torch.Tensor
+
+
+class Finisher:
+    """Moves a stacked batch to a device, and gives its images and masks their final type there."""
+
+    def __init__(self, device: str | torch.device, mean: Sequence[float], std: Sequence[float]) -> None:
+        self.device = torch.device(device)
+        self.leaves_the_cpu = self.device.type != "cpu"
+        self.mean = tuple(mean)
+        self.std = tuple(std)
+
+    def finish(self, stacked: Any) -> Any:
+        """Return the finished batch. A worker must not touch the GPU, so there it is finished on being unpickled."""
+        if self.leaves_the_cpu and get_worker_info() is not None:
+            return _FinishedOnArrival(self, stacked)
+        return self.finish_here(stacked)
+
+    def finish_here(self, stacked: Any) -> Any:
+        """Finish a batch in this process. One that has left the CPU is marked, so that PyTorch does not pin it."""
+        batch = self._finished(stacked)
+        if self.leaves_the_cpu and isinstance(batch, dict):
+            return _MovedDict(batch)
+        if self.leaves_the_cpu and isinstance(batch, tuple):
+            return _MovedTuple(batch)
+        return batch
+
+    def _finished(self, value: Any) -> Any:
+        """Return a value with all its tensors on the device, at any depth: images normalized, and masks as int64."""
+        if isinstance(value, StackedPixels):
+            moved = self._moved(value.values).permute(0, 3, 1, 2)
+            mean, std = self._moved(torch.tensor([self.mean, self.std], dtype=torch.float32))[:, :, None, None]
+            floats = moved.to(torch.float32, memory_format=torch.contiguous_format).contiguous()
+            if moved.dtype == torch.uint8:
+                floats.div_(255)
+            return floats.sub_(mean).div_(std)
+        if isinstance(value, StackedMasks):
+            moved = self._moved(value.values).contiguous()
+            return moved if moved.is_floating_point() else moved.long()
+        if isinstance(value, torch.Tensor):
+            return self._moved(value)
+        if isinstance(value, dict):
+            return {name: self._finished(item) for name, item in value.items()}
+        if type(value) in (list, tuple):
+            return type(value)(self._finished(item) for item in value)
+        return value
+
+    def _moved(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Return the tensor on the device."""
+        if self.device.type == "cuda" and tensor.device.type == "cpu":
+            # From pinned memory the copy joins the GPU's queue, and the loop does not wait for the last step's work.
+            return tensor.pin_memory().to(self.device, non_blocking=True)
+        return tensor.to(self.device)
+
+
+class _Moved:
+    """A batch that is on its device. PyTorch's `pin_memory` would raise for its tensors, and asks the batch first."""
+
+    def pin_memory(self) -> Self:
+        return self
+
+
+class _MovedDict(_Moved, dict[Any, Any]):
+    pass
+
+
+class _MovedTuple(_Moved, tuple[Any, ...]):
+    pass
+
+
+@dataclass
+class _FinishedOnArrival:
+    """A worker's stacked batch, which turns into the finished batch when the training process unpickles it."""
+
+    finisher: Finisher
+    stacked: Any
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Have unpickling call `finish_here` on the stacked batch, and give its result in place of this object."""
+        return self.finisher.finish_here, (self.stacked,)
