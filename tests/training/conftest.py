@@ -11,7 +11,7 @@ from tests.support.servers import serve_folder
 @pytest.fixture(scope="session")
 def packed(tmp_path_factory):
     folder = tmp_path_factory.mktemp("training")
-    return folder / "site", pack_noise(folder, "photos.enc.nra")
+    return folder / "site", pack_noise(folder, "photos.enc.nra", workers=1)
 
 
 @pytest.fixture

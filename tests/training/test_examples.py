@@ -1,6 +1,6 @@
 import json
 import re
-import subprocess
+import runpy
 import sys
 
 import pytest
@@ -97,11 +97,16 @@ def test_a_gpt2_from_its_archive_has_the_originals_logits(tmp_path, capsys):
 
 
 @pytest.mark.slow
-def test_a_linear_probe_learns_from_a_real_models_vectors(data):
+def test_a_linear_probe_learns_from_a_real_models_vectors(data, capsys, monkeypatch):
     pytest.importorskip("transformers")
     require_real_hub()
-    command = [sys.executable, PROJECT / "examples/linear_probe.py", data / "food101", "--device=cpu", "--size=70"]
-    printed = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
+    script = PROJECT / "examples/linear_probe.py"
+    monkeypatch.setenv("NRA_ENCRYPTION_KEY", "")  # The example sets its own, and this undoes that.
+    # It runs as a script does, but in this process, which has imported the frameworks already.
+    monkeypatch.syspath_prepend(script.parent)
+    monkeypatch.setattr(sys, "argv", [str(script), str(data / "food101"), "--device=cpu", "--size=70"])
+    runpy.run_path(str(script), run_name="__main__")
+    printed = capsys.readouterr().out
     assert "780 samples" in printed
     # Guessing among 13 classes gets 8% right.
     assert float(re.search(r"validation accuracy (.*)%", printed)[1]) > 30

@@ -13,6 +13,8 @@ from pathlib import Path
 
 import pytest
 
+import nra_writer
+from nra_reader.training import Loader
 from tests.support.docs import PROJECT
 from tests.support.servers import serve_folder
 
@@ -82,9 +84,31 @@ def test_lightning(packed, photos, train, tmp_path):
     assert_resumed_example(log, "lightning", train)
 
 
-def test_torchrun_accelerate_and_the_trainer(packed, photos, train, tmp_path):
+@pytest.fixture(scope="module")
+def under_torchrun(packed, tmp_path_factory):
+    """The ranks' log, and the folder that they worked in."""
+    folder = tmp_path_factory.mktemp("torchrun")
     torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
-    log = launch(torchrun, "torchrun", ["accelerate", "transformers"], packed[0], tmp_path)
+    return launch(torchrun, "torchrun", ["accelerate", "transformers"], packed[0], folder), folder
+
+
+def test_an_epoch_stopped_on_two_gloo_ranks_and_resumed_on_one_sees_each_sample_once(under_torchrun, url, photos):
+    import torch
+
+    log, folder = under_torchrun
+    # A whole epoch in lockstep: a rank with one batch more would have hung in its all-reduce.
+    assert [list(map(len, batches)) for batches in log["whole"]] == [[3] * 16 + [2, 1], [3] * 17 + [1]]
+    assert seen(log["whole"]) == sorted(photos)
+
+    loader = Loader(nra_writer.open(url, split="train"), 10, num_workers=2)
+    loader.load_state_dict(torch.load(folder / "loader.pt"))
+    before = seen(log["stopped"])
+    assert (loader.epoch, len(before)) == (1, 2 * 7 * 3)
+    assert sorted(before + [sample["__key__"] for batch in loader for sample in batch]) == sorted(photos)
+
+
+def test_torchrun_accelerate_and_the_trainer(under_torchrun, photos, train):
+    log, _ = under_torchrun
     assert_example(log, "torchrun", train)
 
     assert_example(log, "accelerate", train)

@@ -1,11 +1,6 @@
-import json
-import os
 import random
-import subprocess
-import sys
 import threading
 from itertools import islice
-from pathlib import Path
 
 import pytest
 
@@ -86,29 +81,3 @@ def test_a_rank_resolves_once_for_all_its_workers_and_epochs(packed, tmp_path, m
         loader = Loader(nra_writer.open("hf://datasets/me/photos/photos.enc.nra"), 16, num_workers=2)
         assert sorted(keys(loader)) == sorted(keys(loader)) == sorted(packed[1])
         assert len(hub.seen("resolve")) == 1
-
-
-def test_an_epoch_stopped_on_two_gloo_ranks_and_resumed_on_one_sees_each_sample_once(url, photos, tmp_path):
-    command = [sys.executable, Path(__file__).with_name("gloo_rank.py"), url, tmp_path]
-    ranks = [
-        subprocess.Popen(
-            [*command, str(rank)], env={**os.environ, "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
-        )
-        for rank in range(2)
-    ]
-    try:
-        assert [rank.wait(timeout=300) for rank in ranks] == [0, 0]
-    finally:
-        for rank in ranks:
-            rank.kill()
-    logs = [json.loads((tmp_path / f"{rank}.json").read_text()) for rank in range(2)]
-
-    # A whole epoch in lockstep: a rank with one batch more would have hung in its all-reduce.
-    assert [list(map(len, log["whole"])) for log in logs] == [[3] * 16 + [2, 1], [3] * 17 + [1]]
-    assert sorted(key for log in logs for batch in log["whole"] for key in batch) == sorted(photos)
-
-    loader = Loader(nra_writer.open(url, split="train"), 10, num_workers=2)
-    loader.load_state_dict(torch.load(tmp_path / "checkpoint.pt"))
-    before = [key for log in logs for batch in log["stopped"] for key in batch]
-    assert (loader.epoch, len(before)) == (1, 2 * 7 * 3)
-    assert sorted(before + keys(loader)) == sorted(photos)

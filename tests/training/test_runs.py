@@ -18,7 +18,7 @@ def site(tmp_path_factory):
     """Sorted by class, which is the worst order for runs."""
     folder, chance = tmp_path_factory.mktemp("runs"), random.Random(0)
     samples = ({"__key__": str(number), "data": chance.randbytes(BYTES)} for number in range(SAMPLES))
-    nra_writer.write(samples, folder / "a.nra", encrypt=False)
+    nra_writer.write(samples, folder / "a.nra", encrypt=False, workers=1)
     return folder
 
 

@@ -5,22 +5,49 @@ so one pair of processes runs many scenarios.
 """
 
 import contextlib
+import gc
 import io
 import json
 import sys
 from itertools import islice
 from pathlib import Path
 
-import torch
+# Collecting garbage would take a third of the time that the frameworks take to import.
+gc.disable()
 
-import nra_reader
-from nra_reader.training import Collate, DataLoader, Loader
+import torch  # noqa: E402
+
+import nra_reader  # noqa: E402
+from nra_reader.training import Collate, DataLoader, Loader  # noqa: E402
 
 log = {}
 
 
 def keys_of(samples):
     return [sample["__key__"] for sample in samples]
+
+
+def imports_are_done():
+    """Collect garbage again, but only among the objects that are made from here on."""
+    gc.freeze()
+    gc.enable()
+
+
+def train_in_lockstep(address):
+    """An epoch and seven steps of plain DistributedDataParallel. One rank has a worker, and the other none."""
+    rank = torch.distributed.get_rank()
+    data = nra_reader.open(address, split="train", decode=True)
+    loader = Loader(data, 3, seed=11, collate_fn=Collate(size=4), num_workers=rank, multiprocessing_context="fork")
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(48, 3))
+
+    def step(batch):
+        torch.nn.functional.cross_entropy(model(batch["image"].flatten(1)), batch["label"]).backward()
+        return batch["__key__"]
+
+    log["whole"] = [step(batch) for batch in loader]
+    log["stopped"] = [step(batch) for batch in islice(loader, 7)]
+    if rank == 0:
+        torch.save(loader.state_dict(), "loader.pt")
 
 
 def run_example(name, example, *arguments):
@@ -45,6 +72,7 @@ def under_lightning(address):
 
     from examples.frameworks import with_lightning
 
+    imports_are_done()
     data = nra_reader.open(address, split="train")
     # Made before there are any ranks.
     early = {kind: [kind(data, 8, shuffle=order, collate_fn=keys_of) for order in (True, False)] for kind in KINDS}
@@ -97,7 +125,9 @@ def under_torchrun(address):
 
     from examples.frameworks import with_accelerate, with_torchrun, with_transformers
 
+    imports_are_done()
     accelerator = Accelerator(cpu=True)
+    train_in_lockstep(address)
     data = nra_reader.open(address, split="train")
 
     def prepared(**options):
