@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Self, SupportsIndex, TypeVar
 from nra_reader.errors import UsageError
 from nra_reader.format.records import KEY_FIELD
 from nra_reader.reading import columns
-from nra_reader.reading.access import Adjust, SampleAccess
+from nra_reader.reading.access import SampleAccess
 from nra_reader.reading.columns import Features, Row
 
 if TYPE_CHECKING:
@@ -52,13 +52,13 @@ class Samples(ABC):
         """Read and check the bytes of these positions or keys. This is the half of `get_batch` that waits."""
         return self.access.fetch(self.access.places(which))
 
-    def present(self, fetched: Iterable[Any], adjust: Adjust | None = None) -> list[Any]:
-        """Parse, decode and transform what `fetch` gave. `adjust` may change each sample before the transform."""
+    def present(self, fetched: Iterable[Any]) -> list[Any]:
+        """Parse, decode and transform what `fetch` gave. This is the half of `get_batch` that computes."""
         parse = self.access.parse
         transform = self.transform
         if transform is None:
-            return [parse(item, adjust) for item in fetched]
-        return [transform(parse(item, adjust)) for item in fetched]
+            return [parse(item, None) for item in fetched]
+        return [transform(parse(item, None)) for item in fetched]
 
     def select(self, which: Iterable[SupportsIndex | str]) -> Self:
         """Return a view of these positions or keys, in this order. One boolean for each sample works too."""

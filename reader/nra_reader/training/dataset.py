@@ -16,6 +16,10 @@ from nra_reader.training.plans import BatchPlan, RunWindow
 from nra_reader.training.read_ahead import Bounds, ReadAhead
 from nra_reader.training.run_windows import RunWindowReader, reader_for
 
+# The fields of a `BatchPlan` as a plain tuple, by step. Each batch takes many to its worker, and a plain tuple pickles
+# several times as fast as a named one.
+PlansByStep = dict[int, tuple[list[int], RunWindow | None]]
+
 
 class Announcement(NamedTuple):
     """What the process that reads a batch has to be told, since a worker cannot ask the training process."""
@@ -28,7 +32,7 @@ class Announcement(NamedTuple):
     data_pass: int
     # The batches that the same process will be asked for next, by step. It is None inside a run window, whose first
     # batch has announced them.
-    later_batches: dict[int, BatchPlan] | None
+    later_batches: PlansByStep | None
     for_another_rank: bool
 
 
@@ -71,7 +75,7 @@ class ReadAheadDataset(torch.utils.data.Dataset[Any]):
         self._bounds = bounds
         self._epochs = epochs
         self._loop_reader: _LoopReader | None = None
-        self._later_batches: dict[int, BatchPlan] = {}
+        self._later_batches: PlansByStep = {}
         # This epoch number is used only where `epochs` is None.
         self.epoch = 0
 
@@ -108,8 +112,11 @@ class ReadAheadDataset(torch.utils.data.Dataset[Any]):
             self._later_batches = dict(announcement.later_batches)
         later_batches = self._later_batches
         later_batches.pop(announcement.step, None)
-        this_batch = BatchPlan(batch, batch.run_window)
-        fetched = reader.take(announcement.step, list(later_batches), lambda step: later_batches.get(step, this_batch))
+
+        def plan_at(step: int) -> BatchPlan:
+            return BatchPlan(*later_batches[step]) if step in later_batches else plan_of(batch)
+
+        fetched = reader.take(announcement.step, list(later_batches), plan_at)
         if not later_batches:
             self.stop()
         return EpochSamples(self.data.present(fetched), announcement.seed_and_epoch)
@@ -127,16 +134,17 @@ class ReadAheadDataset(torch.utils.data.Dataset[Any]):
 
         PyTorch hands batches to its workers in turn, so one worker's are every `workers`-th.
         """
-        numbered_plans = enumerate(plans)
+        numbered_plans = enumerate((plan.positions, plan.run_window) for plan in plans)
         # The batch that is due, and then those that have been looked ahead to.
         upcoming = deque(islice(numbered_plans, 1))
         # The run window of each worker's latest batch. The first is that of the worker whose turn it is.
         latest_run_windows = deque[RunWindow | None](maxlen=self.workers)
+        batches_ahead_a_worker = self._bounds.for_one_of(self.workers).batches
         while upcoming:
-            step, (positions, run_window, _) = upcoming[0]
+            step, (positions, run_window) = upcoming[0]
             seed_and_epoch = (0, self.epoch) if self._epochs is None else (self._epochs.seed, self._epochs.epoch)
             if not for_another_rank:
-                batches_ahead = run_window.reach if run_window else self._bounds.for_one_of(self.workers).batches
+                batches_ahead = run_window.reach if run_window else batches_ahead_a_worker
                 missing = self.workers * batches_ahead + 1 - len(upcoming)
                 upcoming.extend(islice(numbered_plans, max(missing, 0)))
             workers_latest = latest_run_windows[0] if len(latest_run_windows) == self.workers else None

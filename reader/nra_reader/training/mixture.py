@@ -232,7 +232,9 @@ class MixtureAccess(SampleAccess):
             if adjust:
                 adjust(sample)
 
-        return self.sources[number].present([fetched_by_source], conform)[0]
+        source = self.sources[number]
+        sample = source.access.parse(fetched_by_source, conform)
+        return sample if source.transform is None else source.transform(sample)
 
     def rows(self, places: Sequence[int], names: Sequence[str], media: bool) -> Iterator[dict[str, Any]]:
         """Yield each place's row from its source, with None for the columns that it lacks, and the source's number."""

@@ -160,7 +160,12 @@ class Stacker:
         is_named = field in self.padded_fields
         if not self.pads_all and not is_named:
             return False
-        can_be_padded = list(map(_can_be_padded, values))
+        can_be_padded = []
+        for value in values:
+            if is_array(value):
+                can_be_padded.append(value.ndim > 0)
+            else:
+                can_be_padded.append(isinstance(value, list) and are_numbers(value))
         if all(can_be_padded):
             # A list that is empty in every sample may be one of text.
             return is_named or any(is_array(value) or value for value in values)
@@ -253,13 +258,6 @@ def _stack_images(arrays: list[np.ndarray], field: Field, sides: slice) -> torch
     stacked = np.stack(arrays)
     # PyTorch takes only the machine's own byte order.
     return torch.from_numpy(stacked.astype(stacked.dtype.newbyteorder("="), copy=False))
-
-
-def _can_be_padded(value: Any) -> bool:
-    """Return whether a value is an array with at least one axis, or a list of numbers."""
-    if is_array(value):
-        return bool(value.ndim > 0)
-    return isinstance(value, list) and are_numbers(value)
 
 
 def _is_empty_row(value: Any) -> bool:
