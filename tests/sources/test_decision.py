@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import time
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -137,3 +138,10 @@ def test_a_dry_run_says_the_decision_and_writes_nothing(tmp_path):
     for words in ("Splits: train, validation. Labels: 2 from folders.", "Left out: README.md.", "train/cat/1", "kind:"):
         assert words in printed
     assert [path.name for path in tmp_path.iterdir()] == ["in"]
+
+
+def test_a_text_of_one_long_line_is_detected_at_once(tmp_path):
+    write(tmp_path, {"a.txt": "x" * 300_000})
+    started = time.process_time()
+    assert listed(tmp_path).shards
+    assert time.process_time() - started < 10

@@ -91,7 +91,8 @@ def _readings_of_plain_texts(survey: Survey, texts: list[SourceFile]) -> list[Ca
     candidates = [aligned] if aligned else []
 
     head = heads[largest.name]
-    has_paragraphs = bool(re.search(r"\S[^\n]*\n[^\S\n]*\n\s*\S", head))
+    # The search starts at a line's last character. Starting anywhere in it would take quadratic time on a long line.
+    has_paragraphs = bool(re.search(r"\S[^\S\n]*\n[^\S\n]*\n\s*\S", head))
     delimiter = _delimiter_of(head)
     same_format = [file for file in texts if inner_extension(file.name) == inner_extension(largest.name)]
     are_splits = 2 * len(split_files) >= len(texts) and any("\n" in text.strip() for text in heads.values())
