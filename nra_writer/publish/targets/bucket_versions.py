@@ -24,6 +24,7 @@ class _ObjectVersion(NamedTuple):
 def old_versions(top: S3Address, roots: Sequence[str], *, erase: bool) -> OldCopies:
     """Find the old object versions of the archives `roots` under `top`, and with `erase` delete them for good."""
     is_versioned = _is_versioned(top)
+    # None means that the bucket would not say, so its versions are listed all the same.
     if is_versioned is False:
         return OldCopies()
     try:
@@ -31,7 +32,7 @@ def old_versions(top: S3Address, roots: Sequence[str], *, erase: bool) -> OldCop
     except S3Error as error:
         if error.status == _NOT_IMPLEMENTED:
             return OldCopies()
-        return OldCopies(True, remaining=[f"Old object versions under {top} cannot be listed. {error}"])
+        return OldCopies(are_kept=True, remaining=[f"Old object versions under {top} cannot be listed. {error}"])
     copies = OldCopies(are_kept=bool(is_versioned or versions))
     failures = bucket.side_by_side(_delete, versions) if erase else [None] * len(versions)
     for version, failure in zip(versions, failures, strict=True):

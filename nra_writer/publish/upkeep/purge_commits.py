@@ -73,8 +73,9 @@ def _is_unchanged(version: Version, snapshot: Snapshot) -> bool:
 def _altered_release(catalogue: Catalogue, version: Version, entry: CatalogueEntry) -> ReleaseRecord | None:
     """Return the record of the version's release, updated to the rewritten archive's `entry`.
 
-    Return None if the version is in no release, or if the record is up to date. A record of other bytes than the
-    version's also gives None, and is left for the audit to report.
+    Return None if the version is in no release, or if the record is up to date. The record may be ahead of the
+    version, if an earlier purge was interrupted. A record that never had the version's checksum also gives None, and
+    is left for the audit to report.
     """
     record = catalogue.release(version.location.name) if version.location.kind == "tag" else None
     if record is None or version.entry is None:

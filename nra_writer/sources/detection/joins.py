@@ -180,7 +180,7 @@ class JoinFinder:
         return {name for cell in cells for name in self._index.find(cell, table.name, None)}
 
     def _joins_by_id(self, joins: dict[str, JoinSettings | None], tables: list[SourceFile]) -> dict[str, JoinSettings]:
-        """Return, by name, the joins of the lists that know the samples only by the ids of another list, as CUB's do.
+        """Return, by name, the joins of the lists that know the samples by the ids of another list, as CUB's do.
 
         There `images.txt` has `1 bird.jpg`, and `labels.txt` has `1 17`. `joins` has the direct join of each table that
         was tried, or None.

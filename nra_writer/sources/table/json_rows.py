@@ -189,6 +189,7 @@ def _note_array(key: str, items: Iterator[Any], file_outline: JsonOutline) -> No
         elif type(item) is list:
             file_outline.widths.setdefault(key, len(item))
         elif key == "columns" and len(file_outline.columns) <= MAX_FIELDS:
+            # One name past the limit is kept, so that a later check can tell that there are too many.
             file_outline.columns.append(str(item))
 
 

@@ -156,7 +156,7 @@ class MixtureAccess(SampleAccess):
     def changes_each_pass(self) -> bool:
         """Whether the next pass has other samples: a given length leaves a source partly drawn, or a source changes.
 
-        A view never changes, since it was chosen by the samples that lie at its places.
+        A view, which has a `selection`, keeps its samples in every pass, since the user chose those very samples.
         """
         if self.selection is not None:
             return False

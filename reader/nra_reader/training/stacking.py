@@ -155,7 +155,7 @@ class Stacker:
     def _should_pad(self, values: Sequence[Any], field: Field) -> bool:
         """Return whether to pad a field: padding is asked for, and its values are arrays or lists of numbers.
 
-        Raise if only some of them are, in a field that was named for padding or that holds arrays.
+        Raise if any of them is not, in a field that was named for padding or that holds arrays.
         """
         is_named = field in self.padded_fields
         if not self.pads_all and not is_named:

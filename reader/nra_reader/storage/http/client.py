@@ -308,7 +308,7 @@ def _proxy_error(status: int, where: str) -> StorageError:
 async def _checked_response(response: aiohttp.ClientResponse, span: tuple[int, int] | None, where: str) -> Response:
     """Return aiohttp's response as a Response. Its body is read only once the headers show that it is `span`.
 
-    A redirect, a refusal and the answer to a HEAD are returned with no `file_size`.
+    `span` is None for a HEAD. That answer, a redirect and a refusal have no `file_size`, and at most a refusal's text.
     """
     status = response.status
     headers = response.headers
