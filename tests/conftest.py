@@ -11,7 +11,7 @@ telemetry.turn_off()
 if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
     signal.signal(signal.SIGINT, signal.default_int_handler)
 
-pytest_plugins = ["tests.support.s3"]
+pytest_plugins = ["tests.support.s3", "tests.support.skips"]
 
 SHARED_DATA = Path(os.environ.get("NRA_SAMPLE_DATA") or Path(__file__).parents[2] / "shared" / "data")
 TEST_KEY = bytes(range(32)).hex()
@@ -40,23 +40,6 @@ def pytest_collection_modifyitems(config, items):
         items[:] = [item for item in items if "data" not in item.fixturenames]
 
 
-@pytest.hookimpl(wrapper=True)
-def pytest_runtest_makereport(item, call):
-    return _fail_skips_in_ci((yield))
-
-
-@pytest.hookimpl(wrapper=True)
-def pytest_make_collect_report(collector):
-    return _fail_skips_in_ci((yield))
-
-
-def _fail_skips_in_ci(report):
-    if report.skipped and os.environ.get("CI"):
-        report.outcome = "failed"
-        report.longrepr = f"Nothing may be skipped in CI: {report.longrepr}"
-    return report
-
-
 @pytest.fixture(scope="session", autouse=True)
 def _own_settings(tmp_path_factory):
     """Tests see neither the user's keys nor their targets. Each test has the test key unless it removes it."""
@@ -78,7 +61,7 @@ def _own_settings(tmp_path_factory):
 def data():
     """The folder of real sample data."""
     if not SHARED_DATA.is_dir():
-        pytest.skip("the sample data is missing: set NRA_SAMPLE_DATA to its folder")
+        pytest.skip("the sample data is missing")
     return SHARED_DATA
 
 
@@ -93,4 +76,4 @@ def made_data(tmp_path_factory):
 @pytest.fixture(scope="session")
 def stock():
     """The stock client."""
-    return pytest.importorskip("nra", reason="the stock client is not installed: make stock-client")
+    return pytest.importorskip("nra", reason="the stock client is not installed")

@@ -39,7 +39,7 @@ def results_in(folder):
 @pytest.fixture(scope="module")
 def run(tmp_path_factory, data, stock):
     if not PEERS_PYTHON.exists():
-        pytest.skip("the peers are not installed: make .venv-peers/.peers, or set NRA_PEERS_PYTHON")
+        pytest.skip("the peers are neither in .venv-peers nor named by NRA_PEERS_PYTHON")
     folder = tmp_path_factory.mktemp("comparison")
     (folder / "docs").mkdir()
     shutil.copy(ROOT / "docs" / "benchmarks.md", folder / "docs")

@@ -20,6 +20,12 @@ def each_frozen(*names):
     return pytest.mark.parametrize("path", paths, ids=lambda path: str(path.relative_to(FIXTURES)))
 
 
+def opened(path, **options):
+    """Open a frozen archive, with its key only if it is encrypted: a key for a plain archive gives a warning."""
+    key = None if "plain" in path.name else path.with_name("test.key")
+    return nra_writer.open(path, key=key, **options)
+
+
 def test_the_current_format_has_its_frozen_files():
     assert FIXTURES / f"format-{FORMAT_VERSION}" in VERSIONS
 
@@ -34,7 +40,7 @@ def test_frozen_grouped_rows(path):
         made_up = [f"{split}/a%2Fb/{stem}-000000", f"{split}/dog/{stem}-000001", f"{split}/{stem}-000003"]
         made_up += [f"{split}/dog/{stem}-{number:06}" for number in range(4, 100)]
         keys = [row["id"] for row in expected] if "keys" in path.name else made_up
-        archive = nra_writer.open(path, key=key, split=split)
+        archive = opened(path, split=split)
         samples = [row | {"__key__": name} for row, name in zip(expected, keys, strict=True)]
         assert list(archive) == [archive[name] for name in keys] == samples
         assert len(archive.file_ids()) == 2
@@ -44,7 +50,7 @@ def test_frozen_grouped_rows(path):
 def test_a_frozen_archive(path):
     name, key = path.name, path.with_name("test.key")
     nra_writer.verify(path, key=key).require()
-    archive = nra_writer.open(path, key=key)
+    archive = opened(path)
     expected = {f"s{shard:03}/{member}": content for shard in range(2) for member, content in members(shard).items()}
     expected = {name: content for name, content in expected.items() if "004" not in name}
     assert {name: archive.read_file(name) for name in archive.file_ids()} == expected

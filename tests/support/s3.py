@@ -127,7 +127,7 @@ def _no_real_store(monkeypatch):
 def s3_server():
     pytest.importorskip("botocore", reason="the s3 extra is not installed")
     if not find_weed():
-        pytest.skip("SeaweedFS is not installed: put `weed` on PATH or in .venv-s3/bin")
+        pytest.skip("SeaweedFS's `weed` is neither on PATH nor in .venv-s3/bin")
     with seaweedfs() as endpoint:
         yield Prefix(endpoint, client_of(endpoint))
 
