@@ -97,7 +97,7 @@ def measure(options: argparse.Namespace, sections: dict[str, Section], file: Pat
     logs = options.output / "logs"
     logs.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix="nra-bench-", dir=options.scratch) as scratch:
-        isolate(Path(scratch))
+        isolate(Path(scratch), keep_python_path=options.tiny)
         bench = Bench(
             sizes=TINY if options.tiny else FULL,
             repetitions=options.repetitions,

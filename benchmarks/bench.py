@@ -46,10 +46,12 @@ class Sizes:
     link_seconds: float
     local_seconds: float
     loader_seconds: float
+    # Each worker of Lance's loader imports PyTorch anew, which takes seconds.
+    loader_workers: int
 
 
-FULL = Sizes(25_250, 101_000, 1500, 1_000_000, 50_000, 5, 1, 4)
-TINY = Sizes(320, 320, 80, 2000, 500, 0.25, 0.05, 0.05)
+FULL = Sizes(25_250, 101_000, 1500, 1_000_000, 50_000, 5, 1, 4, CORES)
+TINY = Sizes(320, 320, 80, 2000, 500, 0.25, 0.05, 0.05, 1)
 # After this, a contender's job is ended.
 _JOB_SECONDS = 300
 

@@ -67,6 +67,8 @@ class Cluster:
         foreign = ("AWS_", "NRA_", "PREFECT_", "DASK_", "XDG_")
         self._env = {k: v for k, v in os.environ.items() if not k.startswith(foreign) and "proxy" not in k.lower()}
         self._env |= aws_environment(endpoint) | {"DO_NOT_TRACK": "1", "PREFECT_SERVER_ANALYTICS_ENABLED": "false"}
+        # This only shortens the start of Prefect's server, which is not timed.
+        self._env["PREFECT_SERVER_REGISTER_BLOCKS_ON_START"] = "false"
         self._keyed = self._env | {"NRA_ENCRYPTION_KEY": bytes(range(32)).hex()}
         self._keyed["PREFECT_API_URL"] = "http://127.0.0.1:4200/api"
 

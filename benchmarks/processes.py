@@ -21,8 +21,14 @@ class Failed(Exception):
     """One measurement gave no figure. The run goes on."""
 
 
-def isolate(scratch: Path) -> None:
-    """From here on, no process sees the user's keys, logins, servers or proxies, or asks for news of itself."""
+def isolate(scratch: Path, *, keep_python_path: bool) -> None:
+    """From here on, no process sees the user's keys, logins, servers or proxies, or asks for news of itself.
+
+    `keep_python_path` is for a tiny run, whose figures mean nothing. The tests use that path for a quicker start.
+    """
+    python_path = [str(folder) for folder in (ROOT, ROOT / "reader", ROOT / "flows")]
+    if keep_python_path and os.environ.get("PYTHONPATH"):
+        python_path.append(os.environ["PYTHONPATH"])
     for name in [name for name in os.environ if name.startswith(_FOREIGN) or name.lower().endswith("_proxy")]:
         del os.environ[name]
     telemetry.turn_off()
@@ -30,6 +36,9 @@ def isolate(scratch: Path) -> None:
         NRA_ENCRYPTION_KEY=bytes(range(32)).hex(),
         NRA_KEY_DIR=str(scratch / "keys"),
         PREFECT_HOME=str(scratch / "prefect"),
+        # These two only shorten the start of Prefect's server, which is not timed.
+        PREFECT_SERVER_REGISTER_BLOCKS_ON_START="false",
+        PREFECT_SERVER_UI_ENABLED="false",
         HF_HOME=str(scratch / "hf"),
         HF_HUB_OFFLINE="1",
         OTEL_SDK_DISABLED="true",
@@ -39,7 +48,7 @@ def isolate(scratch: Path) -> None:
         AWS_CONFIG_FILE=os.devnull,
         AWS_SHARED_CREDENTIALS_FILE=os.devnull,
         AWS_REGION=S3_REGION,
-        PYTHONPATH=os.pathsep.join(map(str, (ROOT, ROOT / "reader", ROOT / "flows"))),
+        PYTHONPATH=os.pathsep.join(python_path),
     )
 
 

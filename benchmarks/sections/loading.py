@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from benchmarks.bench import CORES, IMAGE_FOLDER, PEERS, Bench, attempt
+from benchmarks.bench import IMAGE_FOLDER, PEERS, Bench, attempt
 from benchmarks.contenders import BATCH
 from benchmarks.contenders.writing import labelled_photos
 from benchmarks.results import Column, Figures, ratio
@@ -27,16 +27,17 @@ _COLUMNS = {
 
 def decoded_images(bench: Bench) -> None:
     sizes = bench.sizes
+    workers = sizes.loader_workers
     source = bench.corpus(sizes.photos)
     classes = Counter(label for _, label in labelled_photos(str(source)))
-    title = f"Random crops of {described(sizes.photos, source)} of {len(classes)} classes, with {CORES} workers"
+    title = f"Random crops of {described(sizes.photos, source)} of {len(classes)} classes, with {workers} workers"
     table = bench.table("loader", title, _COLUMNS)
 
     def load(module: str, path: Path, require_written: Callable[[], None], where: str, **options: Any) -> Figures:
         require_written()
         dataset = {"path": path, "photos": sizes.photos, "shard": sizes.shard, "megabits": _MEGABITS[where]}
         figures = bench.job(
-            module, "decoding.images", seconds=sizes.loader_seconds, workers=CORES, **dataset, **options
+            module, "decoding.images", seconds=sizes.loader_seconds, workers=workers, **dataset, **options
         )
         return {where: figures["images_per_second"], f"{where}_classes": figures["classes"]}
 
