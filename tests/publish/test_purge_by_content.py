@@ -59,7 +59,7 @@ class Dataset:
 
     def purge(self, *keys, **options):
         work = self.project.work / "purge"
-        return publish.purge_samples("set", keys, self.place.target, work, dry_run=False, workers=1, **options)
+        return publish.purge_samples("set", keys, self.place.target, work, dry_run=False, **options)
 
     def refuses(self, *keys, match, **options):
         before = self.place.all_bytes()
@@ -91,7 +91,8 @@ def test_a_row_is_erased_wherever_each_version_has_it(data, rows):
 
 def test_a_photo_stays_out_under_any_name_and_its_key_is_free_for_another(data):
     data.files(photos()).build()
-    data.purge("cat/4")
+    # Naming the workers makes even so small an archive be rewritten in another process.
+    data.purge("cat/4", workers=1)
     data.files(photos(**{"cat/4.bmp": picture(50), "dog/moved.bmp": picture(4)})).build()
     assert (picture(4) in data.column("image"), data.key_of(picture(50))) == (False, "cat/4")
 

@@ -58,7 +58,7 @@ def test_each_kind_gives_what_it_gives_from_a_disk(bucket, tmp_path, kind):
     if kind == "archive":
         nra_writer.pack(source, (source := tmp_path / "packed") / (name := "a.nra"))
     bucket.write_folder(source, "source/")
-    nra_writer.pack(source / name, tmp_path / "disk.nra", check="none", workers=1)
+    nra_writer.pack(source / name, tmp_path / "disk.nra", check="none")
     nra_writer.pack(bucket.at(f"source/{name}"), tmp_path / "bucket.nra", check="none", workers=1)
     assert files_of(tmp_path / "bucket.nra") == files_of(tmp_path / "disk.nra")
 
@@ -142,7 +142,7 @@ def test_pack_writes_to_a_bucket_and_takes_its_old_volumes_away(bucket, tmp_path
         write_shards(source, range(3), samples=12 + seed)
         bucket.write_folder(source)
         nra_writer.pack(bucket.address, bucket.at("a.nra"), volume_size=1000, check="none", workers=1)
-        nra_writer.pack(source, tmp_path / "out" / "a.nra", volume_size=1000, check="none", workers=1)
+        nra_writer.pack(source, tmp_path / "out" / "a.nra", volume_size=1000, check="none")
         written = {path.relative_to(tmp_path / "out").as_posix(): path for path in tmp_path.glob("out/**/*.nra")}
         assert len(written) == 4
         stored = {path: content for path, content in bucket.files().items() if not path.endswith(".tar")}

@@ -50,7 +50,7 @@ def under(folder, files):
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_a_container_gives_the_archive_of_its_folder(tmp_path, name, content):
-    loose, _ = build(tmp_path / "loose.nra", write(tmp_path / "p", PHOTOS), {"run": {"workers": 1}})
+    loose, _ = build(tmp_path / "loose.nra", write(tmp_path / "p", PHOTOS))
     packed, _ = build(tmp_path / "packed.nra", write(tmp_path, {name: content}) / name, {"run": {"workers": 1}})
     assert (list(packed), packed.splits, packed.features) == (list(loose), loose.splits, loose.features)
 

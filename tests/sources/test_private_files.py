@@ -49,7 +49,7 @@ def test_private_files_are_left_out_and_named(tmp_path, form, request):
     else:
         write(source, {"all.zip": zipped(files)} if form == "zip" else {"all.tar": tarred(files)})
         options = {"kind": "webdataset" if form == "shards" else "folder"}
-    archive, summary = build(tmp_path / "out.nra", source, {"run": {"workers": 1}}, **options)
+    archive, summary = build(tmp_path / "out.nra", source, **options)
     assert sorted(map(archive.read_file, archive.file_ids())) == sorted(PHOTOS.values())
     # A Hub repo also has `.gitattributes`.
     assert (summary.skipped, list(archive.rejects())) == (len(PRIVATE) + (form == "hub"), [])

@@ -14,11 +14,9 @@ import nra_writer
 from nra_writer import NraError
 from tests.support.sources import build, encoded, picture, read, write
 
-ONE_WORKER = {"run": {"workers": 1}}
-
 
 def decoded(tmp_path, files, normalize=None):
-    _, summary = build(tmp_path / "a.nra", write(tmp_path / "in", files), ONE_WORKER | {"normalize": normalize or {}})
+    _, summary = build(tmp_path / "a.nra", write(tmp_path / "in", files), {"normalize": normalize or {}})
     assert summary.rejected == 0
     return nra_writer.open(tmp_path / "a.nra", decode=True)[0]
 
@@ -70,4 +68,4 @@ def test_times_and_doubles_keep_their_values_when_nested(tmp_path):
 def test_dropping_duplicates_hides_no_leak(tmp_path, drop):
     write(tmp_path / "in", {"train/1.jpg": picture(1), "test/2.jpg": picture(1)})
     with pytest.raises(NraError, match="leak"):
-        build(tmp_path / "a.nra", tmp_path / "in", ONE_WORKER | drop | {"quality": {"leaks": "fail"}})
+        build(tmp_path / "a.nra", tmp_path / "in", drop | {"quality": {"leaks": "fail"}})

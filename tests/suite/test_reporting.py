@@ -72,7 +72,7 @@ def test_in_ci_a_skipped_test_and_a_skipped_file_fail(tmp_path):
 
 def test_our_own_warnings_fail_a_test_and_a_librarys_noise_does_not(tmp_path):
     write_files(tmp_path, {"in/a.bin": b"a", "test_warning.py": WARNING})
-    nra_writer.pack(tmp_path / "in", tmp_path / "plain.nra", encrypt=False, workers=1)
+    nra_writer.pack(tmp_path / "in", tmp_path / "plain.nra", encrypt=False)
     status, lines = run_pytest(tmp_path)
     failed = [line.split()[1] for line in lines if line.startswith("FAILED")]
     assert (status, failed) == (1, ["test_warning.py::test_ours", "test_warning.py::test_ours_in_a_thread"])
