@@ -25,9 +25,9 @@ rehearse: install
 quick: $(VENV)/.dev
 	$(BIN)/pytest -n 3 --dist worksteal -m "not slow" $(ARGS)
 
-# The tests wait for servers a quarter of the time, so three fill two cores.
+# Some tests wait for minutes, for a schedule, a lease or a slow link, so it takes four workers to fill two cores.
 test: $(VENV)/.dev
-	$(BIN)/pytest -n 3 --dist loadfile --no-loadscope-reorder $(ARGS)
+	$(BIN)/pytest -n 4 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

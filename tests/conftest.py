@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 from pathlib import Path
@@ -5,11 +6,14 @@ from pathlib import Path
 import pytest
 
 from nra_writer.net import telemetry
+from tests.support.commands import QUICK_START
 
 telemetry.turn_off()
 # A script's background job ignores Ctrl-C, and so would each program that a test starts and then interrupts.
 if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
     signal.signal(signal.SIGINT, signal.default_int_handler)
+
+os.environ.update(QUICK_START)
 
 pytest_plugins = ["tests.support.s3", "tests.support.skips"]
 
@@ -25,12 +29,33 @@ _SLOW = (
 )
 
 
+# The folders with the longest files run first, so that no worker is left alone with one of them at the end.
+_FIRST = ("benchmarks", "flows", "training", "docs", "publish")
+
+
 def pytest_addoption(parser):
     parser.addoption("--long", action="store_true", help="Run many more rounds of the seeded fault tests.")
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Keep the garbage collector away from the libraries that collecting imports, then and for the whole run."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+def _turn_of(item):
+    folder = item.path.parent.name
+    return _FIRST.index(folder) if folder in _FIRST else len(_FIRST)
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
+    items.sort(key=_turn_of)
     for item in items:
         if item.nodeid.removeprefix("tests/").startswith(_SLOW) or "s3_server" in item.fixturenames:
             item.add_marker(pytest.mark.slow)

@@ -19,12 +19,14 @@ import pytest
 
 import nra_writer
 from benchmarks.seaweedfs import KEYS, client_of, find_weed, make_buckets, weed_command
+from tests.support.commands import QUICK_START
 from tests.support.hub import USER, WRITE_TOKEN, HubStandIn
-from tests.support.running import Api, Gate, Project, Started, free_port, notified
+from tests.support.running import Api, Gate, Project, Started, free_port, is_listening, notified
 
 ROOT = Path(__file__).parents[2]
 KEY = bytes(range(100, 132)).hex()
 SECRETS = {"POSTGRES_PASSWORD": "p@ss:w/rd #1"}
+PORTS = {"database": "5432", "server": "4200", "pipeline": "8080"}
 
 
 def compose(*arguments, settings):
@@ -146,7 +148,7 @@ class Stack(ExitStack):
     def __init__(self, folder, found):
         super().__init__()
         self.folder, self.services, self.logs = folder, found, []
-        self.ports = {port: str(free_port()) for port in ("5432", "4200", "8080")}
+        self.ports = {port: str(free_port()) for port in PORTS.values()}
         initdb = shutil.which("initdb") or max(Path("/usr/lib/postgresql").glob("*/bin/initdb"), default=None)
         if not initdb:
             pytest.skip("PostgreSQL is not installed")
@@ -163,8 +165,8 @@ class Stack(ExitStack):
         # Those that come from the user hold real addresses already.
         moved = {key: self.here(value) if re.match("PREFECT_|HF_HOME", key) else value for key, value in own.items()}
         container = {"PATH": self.path, "HOME": str(self.folder / "home" / "nra"), "HF_HUB_DISABLE_XET": "1"}
-        # A checkout that is not the installed one is found by this.
-        container |= {key: value for key, value in os.environ.items() if key == "PYTHONPATH"}
+        # Its PYTHONPATH also finds a checkout that is not the installed one.
+        container |= QUICK_START
         return container | dict(pair.split("=") for pair in image.split()) | moved
 
     def execute(self, name, command, **env):
@@ -176,6 +178,8 @@ class Stack(ExitStack):
         command = command or [self.here(word) for word in self.services[name]["command"]]
         options = {"env": self.environment(name), "cwd": self.folder / "app"} | options
         process = self.enter_context(Started(command, self.logs[-1], **options))
+        # Each health check starts a process, so it is not tried before the port is open.
+        process.until(lambda: is_listening(self.ports[PORTS[name]]), f"{name} to listen")
         check = self.services[name]["healthcheck"]["test"][1:]
         process.until(lambda: self.execute(name, check).returncode == 0, f"{name} to be healthy")
         return process

@@ -50,6 +50,9 @@ def expected(source, tmp_path_factory):
 def cluster(tmp_path_factory):
     # A download that a test holds back must not time out and be asked for again.
     home, port = Project(tmp_path_factory.mktemp("cluster"), NRA_TIMEOUT=PATIENCE), free_port()
+    # Dask's profiler and its watch on the event loop would wake each idle process a hundred times a second.
+    home.env["DASK_DISTRIBUTED__WORKER__PROFILE__ENABLED"] = "False"
+    home.env["DASK_DISTRIBUTED__ADMIN__TICK__INTERVAL"] = "1s"
     address = f"tcp://127.0.0.1:{port}"
     local = ("--host", "127.0.0.1", "--dashboard-address", "127.0.0.1:0", "--no-dashboard")
     with ExitStack() as stack:

@@ -11,7 +11,7 @@ import pytest
 import yaml
 
 import nra_writer
-from tests.support.commands import NRA_PIPELINE
+from tests.support.commands import NRA_PIPELINE, QUICK_START
 from tests.support.docs import PROJECT
 from tests.support.hub import USER, WRITE_TOKEN, HubStandIn
 from tests.support.hub_datasets import FOOD101, fill_hub
@@ -56,12 +56,13 @@ def world(tmp_path_factory, made_data):
             "PATH": os.defpath,
             "HF_TOKEN": WRITE_TOKEN,
             "NRA_NOTIFY_URL": hook.url,
-            # The rest is only for the test: the stand-in, the sample's counts, a free port and no telemetry.
+            # The rest is only for the test: the stand-in, the sample's counts, a free port, no telemetry, speed.
             "HF_ENDPOINT": hub.url,
             "HF_XET_TELEMETRY_ENABLED": "0",
             "NRA_MANIFESTS": str(own),
             "PREFECT_SERVER_API_PORT": str(free_port()),
             "DO_NOT_TRACK": "1",
+            **QUICK_START,
         }
         outputs = []
 

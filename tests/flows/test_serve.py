@@ -129,6 +129,7 @@ def test_the_full_name_works_from_any_folder(serving, tmp_path):
     elsewhere = Project(tmp_path, PREFECT_HOME=serving.project.env["PREFECT_HOME"])
     elsewhere.env["PREFECT_SERVER_EPHEMERAL_STARTUP_TIMEOUT_SECONDS"] = 300
     elsewhere.env["PREFECT_SERVER_REGISTER_BLOCKS_ON_START"] = "false"
+    elsewhere.env["PREFECT_SERVER_DATABASE_MIGRATE_ON_START"] = "false"
     with elsewhere.start("deployment", "run", "build/build-keyless", program=PREFECT) as command:
         assert command.process.wait() == 0, command.output
     state = serving.api.ended(serving.api.runs("build-keyless")[0]["id"])
@@ -160,7 +161,7 @@ def test_prefect_gets_no_name_that_an_archive_hides(serving):
         assert ("4 samples" if ending == "COMPLETED" else "the output of the command, `serve`") in state["message"]
         wait_for(partial(api.of_run, "task_runs", run_id), "its tasks to be recorded")
         wait_for(lambda: not serving.members("prefect.engine"), "its last logs to be sent")
-        assert re.search(r"(?s)build discreet: .*hushed", serving.process.output[before:])
+        serving.process.says(r"(?s)build discreet: .*hushed", after=before)
     stored = b"".join(path.read_bytes() for path in (folder / "prefect").glob("prefect.db*"))
     assert b"discreet.enc.nra" in stored
     assert re.findall(b".{0,40}hushed.{0,40}", stored) == []
@@ -217,6 +218,7 @@ def test_after_a_kill_of_everything_starting_it_finishes_the_build(serving, shar
     serving.start()
     assert serving.api.ended(serving.successor("killed", 1))["name"] == "Completed"
     assert serving.api.run(run_id)["state_type"] == "CRASHED"
+    wait_for(lambda: serving.hook.calls, "the notice, which is sent after the run is queued again")
     assert [(call["event"], call["name"]) for call in serving.hook.calls] == [("crashed", "build killed")]
     assert "/00.tar" not in [request.path for request in shards.requests if is_download(request)]
     with nra_writer.open(serving.project.folder / "published" / "killed.enc.nra") as archive:

@@ -54,9 +54,18 @@ def team(tmp_path_factory, migrated, made_data):
         yield SimpleNamespace(api=api, hub=hub, project=project, home=home, top=top)
 
 
-def events(api, outcome):
+def events(api, outcome, **payload):
+    """Wait for an event of this outcome whose payload has these values, and return all such events.
+
+    The server stores events late and in batches, so an earlier event of the same outcome may be there alone.
+    """
     query = {"event": {"name": [f"nra-pipeline.{outcome}"]}, "order": "ASC"}
-    return wait_for(lambda: api.call("POST", "/events/filter", filter=query)["events"], f"an event: {outcome}")
+
+    def matching():
+        stored = api.call("POST", "/events/filter", filter=query)["events"]
+        return [event for event in stored if payload.items() <= event["payload"].items()]
+
+    return wait_for(matching, f"an event: {outcome} {payload}")
 
 
 def as_the_last_release_stored_it(api, name):
@@ -105,7 +114,7 @@ def test_serve_takes_over_old_deployments_and_the_page_leads_to_a_public_release
     (tag,) = repo.tags
     team.hub.patch(monkeypatch, token=None)
     assert len(nra_reader.open(f"hf://datasets/{repo.id}@{tag}/wikitext.nra")) == SAMPLES["wikitext"]
-    assert tag in [event["payload"].get("tag") for event in events(api, "published")]
+    assert events(api, "published", tag=tag)
 
 
 def test_a_users_own_flows_folder_calls_ours_and_an_automation_tells_of_damage(team):
@@ -138,7 +147,7 @@ def test_a_users_own_flows_folder_calls_ours_and_an_automation_tells_of_damage(t
         finish(
             project, "python", "-c", "import sys" + textwrap.dedent(program), TEST_KEY, WRITE_TOKEN, CHAT_URL=chat.url
         )
-        wait_for(lambda: len(chat.calls) == 2, "the notices", lambda: chat.calls)
+        wait_for(lambda: len(chat.calls) >= 2, "the notices", lambda: chat.calls)
     damage, failure = sorted(call["text"] for call in chat.calls)
     assert re.match(r"(?s)audit: Audited 1 archive .*synthetic-first100\.enc\.nra has", damage)
     assert failure.startswith("build misspelt: There is no manifest named")

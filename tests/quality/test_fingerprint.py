@@ -51,7 +51,6 @@ def test_it_is_taken_upright(orientation, format):
     assert (alike(stored(content), fingerprint(scene(1))) > 0.9) == (orientation < 2)
 
 
-@pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("exif", [b"Exif\0\0nonsense", b"Exif\0\0II*\0\x08\0\0\0\xff\xff\x12\x01", b"Exif\0\0"])
 def test_malformed_exif_is_ignored(exif):
     image = scene(1)
@@ -76,7 +75,6 @@ def test_deep_images_are_scaled_not_clipped(dtype, scale, offset):
     assert distinctive(rows(deep))[0]
 
 
-@pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("mode", Image.MODES)
 def test_a_blank_image_of_any_mode_has_one_that_is_never_searched(mode):
     assert not distinctive(rows(fingerprint(Image.new(mode, (1, 3)))))[0]

@@ -7,6 +7,17 @@ import sys
 from pathlib import Path
 
 NRA_PIPELINE = str(Path(sys.executable).with_name("nra-pipeline"))
+_PYTHON_PATH = [os.environ.get("PYTHONPATH"), str(Path(__file__).with_name("startup"))]
+# These variables make each process that a test starts cheaper, and change none of its results.
+QUICK_START = {
+    # Python finds startup/sitecustomize.py here.
+    "PYTHONPATH": os.pathsep.join(filter(None, _PYTHON_PATH)),
+    # The idle threads of NumPy and PyTorch would spin on cores that other tests need.
+    "OPENBLAS_THREAD_TIMEOUT": "4",
+    "OMP_WAIT_POLICY": "PASSIVE",
+    # pydantic would search every installed package for plugins.
+    "PYDANTIC_DISABLE_PLUGINS": "1",
+}
 
 
 def run(*arguments, status=0, env=None, **options):

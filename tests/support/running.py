@@ -24,19 +24,38 @@ from tests.support.commands import NRA_PIPELINE, run
 PREFECT = str(Path(NRA_PIPELINE).with_name("prefect"))
 FINAL = ("COMPLETED", "FAILED", "CRASHED", "CANCELLED")
 PATIENCE = 300
+# A server stores events and tasks' states in batches. With these settings a batch is large, and waits 1 s and not 5.
+PROMPT_RECORDS = {
+    "PREFECT_SERVER_SERVICES_EVENT_PERSISTER_BATCH_SIZE": "100",
+    "PREFECT_SERVER_SERVICES_EVENT_PERSISTER_FLUSH_INTERVAL": "1",
+    "PREFECT_SERVER_SERVICES_TASK_RUN_RECORDER_BATCH_SIZE": "100",
+    "PREFECT_SERVER_SERVICES_TASK_RUN_RECORDER_FLUSH_INTERVAL": "1",
+}
 
 
 def wait_for(condition, what, explain=lambda: ""):
+    """Return the first true value of `condition`. It is asked ever more seldom, since asking a server costs it work."""
     deadline = time.monotonic() + PATIENCE
+    pause = 0.02
     while not (found := condition()):
         assert time.monotonic() < deadline, f"Timed out waiting for {what}\n{explain()}"
-        time.sleep(0.3)
+        time.sleep(pause)
+        pause = min(1.5 * pause, 0.5)
     return found
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+    """Return a port below those that the system hands out, so that no connection takes it before its server starts."""
+    while True:
+        port = random.SystemRandom().randrange(15_000, 32_000)
+        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
+
+
+def is_listening(port):
+    with suppress(OSError), socket.create_connection(("127.0.0.1", port)):
+        return True
+    return False
 
 
 def is_alive(process):
@@ -92,8 +111,9 @@ class Started:
 
         return wait_for(check, what, lambda: self.output)
 
-    def says(self, pattern):
-        return self.until(lambda: re.search(pattern, self.output), repr(pattern))
+    def says(self, pattern, after=0):
+        """Wait for `pattern` in the output, past its first `after` characters, and return the match."""
+        return self.until(lambda: re.search(pattern, self.output[after:]), repr(pattern))
 
     def api(self):
         """For `serve`, once it is ready. It logs in as the banner says."""
