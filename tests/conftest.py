@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 from pathlib import Path
@@ -5,13 +6,16 @@ from pathlib import Path
 import pytest
 
 from nra_writer.net import telemetry
+from tests.support.commands import QUICK_START
 
 telemetry.turn_off()
 # A script's background job ignores Ctrl-C, and so would each program that a test starts and then interrupts.
 if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
     signal.signal(signal.SIGINT, signal.default_int_handler)
 
-pytest_plugins = ["tests.support.s3"]
+os.environ.update(QUICK_START)
+
+pytest_plugins = ["tests.support.s3", "tests.support.skips"]
 
 SHARED_DATA = Path(os.environ.get("NRA_SAMPLE_DATA") or Path(__file__).parents[2] / "shared" / "data")
 TEST_KEY = bytes(range(32)).hex()
@@ -25,12 +29,33 @@ _SLOW = (
 )
 
 
+# The folders with the longest files run first, so that no worker is left alone with one of them at the end.
+_FIRST = ("benchmarks", "flows", "training", "docs", "publish")
+
+
 def pytest_addoption(parser):
     parser.addoption("--long", action="store_true", help="Run many more rounds of the seeded fault tests.")
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Keep the garbage collector away from the libraries that collecting imports, then and for the whole run."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+def _turn_of(item):
+    folder = item.path.parent.name
+    return _FIRST.index(folder) if folder in _FIRST else len(_FIRST)
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
+    items.sort(key=_turn_of)
     for item in items:
         if item.nodeid.removeprefix("tests/").startswith(_SLOW) or "s3_server" in item.fixturenames:
             item.add_marker(pytest.mark.slow)
@@ -38,23 +63,6 @@ def pytest_collection_modifyitems(config, items):
     if SHARED_DATA.name == "none":
         config.hook.pytest_deselected(items=[item for item in items if "data" in item.fixturenames])
         items[:] = [item for item in items if "data" not in item.fixturenames]
-
-
-@pytest.hookimpl(wrapper=True)
-def pytest_runtest_makereport(item, call):
-    return _fail_skips_in_ci((yield))
-
-
-@pytest.hookimpl(wrapper=True)
-def pytest_make_collect_report(collector):
-    return _fail_skips_in_ci((yield))
-
-
-def _fail_skips_in_ci(report):
-    if report.skipped and os.environ.get("CI"):
-        report.outcome = "failed"
-        report.longrepr = f"Nothing may be skipped in CI: {report.longrepr}"
-    return report
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -78,7 +86,7 @@ def _own_settings(tmp_path_factory):
 def data():
     """The folder of real sample data."""
     if not SHARED_DATA.is_dir():
-        pytest.skip("the sample data is missing: set NRA_SAMPLE_DATA to its folder")
+        pytest.skip("the sample data is missing")
     return SHARED_DATA
 
 
@@ -93,4 +101,4 @@ def made_data(tmp_path_factory):
 @pytest.fixture(scope="session")
 def stock():
     """The stock client."""
-    return pytest.importorskip("nra", reason="the stock client is not installed: make stock-client")
+    return pytest.importorskip("nra", reason="the stock client is not installed")
