@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from nra_reader.verification.verifier import verify
     from nra_writer.pipeline.pack import pack
     from nra_writer.pipeline.write import write
+    from nra_writer.sample import Reject
 
 __all__ = [
     "Archive",
@@ -30,6 +31,7 @@ __all__ = [
     "DamagedArchiveError",
     "EncryptionKeyError",
     "NraError",
+    "Reject",
     "SourceError",
     "StorageError",
     "TransientError",
@@ -51,7 +53,7 @@ if nra_reader.__version__ != __version__:
 
 # The module of each name that is imported on first use, so that a reader never waits for the writer's imports, and
 # `--help` for neither's.
-_HOMES = {"pack": "nra_writer.pipeline.pack", "write": "nra_writer.pipeline.write"}
+_HOMES = {"pack": "nra_writer.pipeline.pack", "write": "nra_writer.pipeline.write", "Reject": "nra_writer.sample"}
 _HOMES |= dict.fromkeys(nra_reader.__all__, "nra_reader")
 
 

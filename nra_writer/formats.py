@@ -3,6 +3,7 @@
 import re
 from typing import Any, TypeGuard
 
+from nra_reader.field_types import all_types
 from nra_reader.text import is_text, marked_encoding
 from nra_writer.sample import Kind
 
@@ -13,16 +14,11 @@ def _each(extensions: str, kind: Kind, field: str) -> dict[str, tuple[Kind, str]
 
 # By extension: a file's kind, and the field that holds the file when it is a sample by itself.
 BY_EXTENSION: dict[str, tuple[Kind, str]] = {
-    **_each("jpg jpeg jpe jfif mpo png apng webp gif bmp tif tiff avif jp2 pbm pgm ppm pnm qoi", "image", "image"),
-    **_each("wav wave flac mp3 ogg oga opus aif aiff aifc au caf w64 rf64", "audio", "audio"),
+    **{extension: (name, name) for name, kind in all_types().items() for extension in kind.extensions},
     # Media that is stored and not decoded.
     **_each("heic heif jxl dng cr2 nef arw exr dcm svg", "binary", "image"),
-    **_each("m4a aac wma amr mid midi", "binary", "audio"),
+    **_each("wma amr mid midi", "binary", "audio"),
     **_each("mp4 m4v mov mkv webm avi mpg mpeg", "binary", "video"),
-    **_each("txt text caption md rst csv tsv jsonl ndjson xml html htm yaml yml srt vtt lab", "text", "text"),
-    **_each("json cls", "json", "json"),
-    **_each("npy", "tensor", "tensor"),
-    **_each("safetensors", "weights", "weights"),
     **_each("bin dat pt pth pkl pickle npz h5 onnx gguf pdf zip tar tgz gz bz2 xz zst parquet arrow", "binary", "file"),
 }
 _FIELDS = {extension: field for extension, (_, field) in BY_EXTENSION.items()}
@@ -55,6 +51,9 @@ _MAGIC_NUMBERS: tuple[tuple[bytes, int, bytes, str], ...] = (
     (b"fLaC", 0, b"", "flac"),
     (b"OggS\0", 28, b"OpusHead", "opus"),
     (b"OggS\0", 28, b"\x01vorbis", "ogg"),
+    (b"OggS\0", 28, b"\x7fFLAC", "oga"),
+    (b"\0\0\0", 4, b"ftypM4A ", "m4a"),
+    (b"\0\0\0", 4, b"ftypM4B ", "m4a"),
     (b"ID3", 4, b"\0", "mp3"),
 )
 
@@ -96,6 +95,12 @@ def media_extension(start: bytes) -> str | None:
     for first_bytes, offset, later_bytes, extension in _MAGIC_NUMBERS:
         if start.startswith(first_bytes) and start.startswith(later_bytes, offset):
             return extension
+    if start.startswith(b"\xff"):
+        from nra_reader.media.clips.mpeg import format_of_frames
+
+        # MP3 and AAC with no tag have no magic number, and are known by their frames.
+        format = format_of_frames(start)
+        return format.lower() if format else None
     return None
 
 

@@ -2,14 +2,15 @@
 
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from msgspec import Struct, field
 
 from nra_reader.format.groups import RowMap, Series, SeriesLayout
 from nra_reader.format.records import Label
 
-Kind = Literal["image", "audio", "text", "json", "tensor", "weights", "binary"]
+# The name of a file's type in `nra_reader.field_types`, such as "image" or "text".
+Kind = str
 MEDIA_KINDS = ("image", "audio")
 # A value of this many bytes gets a file of its own. A shorter one shares the sample's file of plain values.
 OWN_FILE_BYTES = 1024
@@ -98,7 +99,7 @@ class Reject(Struct):
     """A record that is bad, and is set aside. The reason goes into the archive, so it holds no local path."""
 
     key: str
-    reason: str
+    reason: str = ""
 
 
 class Skip(Struct):

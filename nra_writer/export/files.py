@@ -1,6 +1,7 @@
 """An archive's files, written under one folder and never outside it."""
 
 import errno
+import json
 import os
 import time
 from collections.abc import Iterable, Iterator
@@ -19,6 +20,7 @@ from nra_reader.progress import OnProgress, Progress, ignore_progress
 from nra_reader.reading.archive import Archive, stored_entries
 
 RENAMED_FOLDER = "renamed-files"
+FEATURES_FILE = "features.json"
 _LONGEST_NAME = 255
 # These errors mean that an id cannot be a path: a file is in the place of a folder or the reverse, a folder is a link,
 # or this file system cannot spell the name.
@@ -81,6 +83,12 @@ def extract_files(archive: Archive, folder: Path, on_progress: OnProgress = igno
                 if path != file_id:
                     result.renamed[file_id] = path
                 result.files += 1
+            # A class folder spells its label, but nothing else would name the numbers in a field such as `objects`.
+            if any("names" in feature and name != info.label_field for name, feature in archive.features.items()):
+                file_id = FEATURES_FILE
+                is_taken = archive.index.find_file(FEATURES_FILE) is not None
+                name = f"{FEATURES_FILE}/../features" if is_taken else FEATURES_FILE
+                output.write(name, [json.dumps(archive.features, indent=1).encode()])
     except OSError as error:
         error.filename = f"{folder}/{file_id}"
         raise explain_os_error(error) from None

@@ -28,6 +28,9 @@ class ImageSettings(Section, frozen=True):
         list[ImageFormat] | None, Meta(description="Other formats that are no reason to convert an image.")
     ] = None
     quality: Annotated[int, Meta(ge=1, le=100, description="For JPEG and WebP. At 100, WebP is lossless.")] = 90
+    unmoved: Annotated[
+        list[str] | None, Meta(description="Fields that look like places in the image, and stay true when it shrinks.")
+    ] = None
 
     def __post_init__(self) -> None:
         if self.keep_formats and not self.format:
@@ -89,6 +92,9 @@ class TokenSettings(Section, frozen=True):
     separator: Annotated[
         str | Literal[False] | None, Meta(description="The token after each document. Default: the end of text.")
     ] = None
+    read_special_tokens: Annotated[
+        bool, Meta(description="Take text that spells a special token for that token, as templated chats need.")
+    ] = False
     remainder: Annotated[
         Literal["pad", "drop"], Meta(description="A shard's last, short row is filled with the separator, or dropped.")
     ] = "pad"

@@ -92,6 +92,21 @@ class JoinSettings(Section, frozen=True):
             raise UsageError("A join's `names` are those within its `field`. Name that.")
 
 
+class ObjectSettings(Section, frozen=True):
+    """The annotations from which the field `objects` is made."""
+
+    format: Annotated[Literal["coco", "voc", "yolo", "labelme"], Meta(description="The annotations' format.")]
+    field: Annotated[Word, Meta(description="The field that holds them.")]
+    keypoints: Annotated[
+        tuple[Annotated[int, Meta(ge=1, le=10_000)], Literal[2, 3]] | None,
+        Meta(description="For YOLO poses, as kpt_shape: the keypoints of an object, and the numbers of each."),
+    ] = None
+    other_size: Annotated[
+        Literal["scale", "ignore"] | None,
+        Meta(description="For an annotation that states another size than its image has. Default: reject it."),
+    ] = None
+
+
 class SourceSettings(Section, frozen=True):
     """Where the samples come from."""
 
@@ -120,6 +135,14 @@ class SourceSettings(Section, frozen=True):
     label_names: Annotated[Words | None, Meta(description="The classes, in the order of their numbers.")] = None
     class_names: Annotated[
         dict[Word, list[str]] | None, Meta(description="For a field of annotations, the names of its class numbers.")
+    ] = None
+    objects: Annotated[
+        ObjectSettings | Literal[False] | None,
+        Meta(description="The annotations that give the field `objects`, or false. Detected when left out."),
+    ] = None
+    drawn_on: Annotated[
+        Literal["upright", "stored"] | None,
+        Meta(description="Which way up boxes and masks were drawn on photos that EXIF turns, where no size tells."),
     ] = None
     key: Annotated[Word | None, Meta(description="A table's column whose values name the samples.")] = None
     fields: Annotated[Words | None, Meta(description="Keep only these fields, by their names in the source.")] = None

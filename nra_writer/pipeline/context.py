@@ -1,5 +1,7 @@
 """What a worker is told: the settings of the build, and the shard that it is to convert."""
 
+from typing import Any
+
 from msgspec import Struct, field
 
 from nra_reader.format.crypto import Crypto
@@ -33,6 +35,8 @@ class BuildContext(Struct, frozen=True):
     thorough: bool = False
     # The samples that were purged from the target, if any were.
     erased: Erased | None = None
+    # What the listing declares of the fields, such as the names of their classes.
+    features: dict[str, dict[str, Any]] = field(default_factory=dict)
 
     @property
     def converts(self) -> bool:

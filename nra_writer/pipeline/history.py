@@ -18,7 +18,7 @@ from nra_reader.reading.paged_index import PagedIndex
 from nra_reader.storage import open_storage
 from nra_writer.manifest import Manifest
 from nra_writer.pipeline.interfaces import VolumeFile
-from nra_writer.pipeline.plan import Plan, Previous
+from nra_writer.pipeline.plan import Plan, Previous, lasting_class_names
 from nra_writer.pipeline.signatures import signature_of
 from nra_writer.pipeline.state import receipts
 from nra_writer.pipeline.state.mirror import cache_folder
@@ -45,7 +45,7 @@ def read_previous(address: str, key: Key | None, volumes: Sequence[ShortReceipt]
                 return Previous()
             matching_key = key if key and key.fingerprint == head.key_fingerprint else None
             index = PagedIndex(storage, head, crypto_for(head, matching_key, address))
-            label_names = index.features.get(index.label_field or "", {}).get("names", ())
+            label_names = lasting_class_names(index.features, index.label_field)
             previous = Previous(address, list(map(str, label_names)), list(volumes), "one volume")
             if not head.volumes:
                 return previous

@@ -18,7 +18,7 @@ from nra_writer.pipeline.run import PathLike, pack_manifest
 # The keys of a manifest's `source` that `pack` has a flag for.
 _FLAGS = frozenset(
     {"unit", "encoding", "label", "split", "salvage", "kind", "records", "join", "split_column"}
-    | {"delimiter", "header_line", "columns", "quoted", "include", "exclude", "files", "zip_encoding"}
+    | {"delimiter", "header_line", "columns", "quoted", "include", "exclude", "files", "zip_encoding", "drawn_on"}
 )
 
 

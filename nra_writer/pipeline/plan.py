@@ -8,6 +8,8 @@ from typing import Literal
 from msgspec import Struct, field, msgpack
 from msgspec.structs import replace
 
+from nra_reader.field_types import objects
+from nra_reader.reading.columns import Features
 from nra_reader.units import parse_size
 from nra_writer.manifest import Manifest
 from nra_writer.pipeline.context import BuildContext, ShardTask
@@ -73,8 +75,7 @@ class Plan(Struct, frozen=True):
 
     @property
     def label_names(self) -> list[str]:
-        label_feature = self.listing.features.get(self.listing.label_field or "", {})
-        names: list[str] = printable(label_feature.get("names", []))
+        names: list[str] = printable(lasting_class_names(self.listing.features, self.listing.label_field))
         return names
 
     @property
@@ -109,6 +110,12 @@ class Plan(Struct, frozen=True):
     def overview(self) -> Overview:
         """Return what the root file records about the whole archive."""
         return Overview(printable(self.listing.features), self.listing_log().rejects, self.listing.dropped)
+
+
+def lasting_class_names(features: Features, label_field: str | None) -> list[str]:
+    """Return the classes whose numbers the next build keeps: those of the label, or else those of the objects."""
+    label_names = features.get(label_field or "", {}).get("names")
+    return list(label_names or features.get(objects.FIELD, {}).get("names", ()))
 
 
 def without_erased(plan: Plan, erased: Erased) -> Plan:

@@ -82,10 +82,14 @@ def plan_build(
         transform=code.get("transform"),
         source_code=code.get("source.kind"),
         thorough=manifest.quality.thorough,
+        features=listing.features,
     )
     settings = _settings_signature(context)
     if code or reuse.dependencies:
         settings = signature_of(settings, reuse.signature)
+    if code and listing.features:
+        # The labels that the user's code gives are checked against the classes, and numbered by them.
+        settings = signature_of(settings, listing.features)
 
     def task_of(shard: Shard) -> ShardTask:
         return ShardTask(shard, signature_of(settings, shard.name, shard.kind, shard.split, shard.version))
@@ -190,6 +194,8 @@ def _allow_for_changed_samples(listing: Listing, manifest: Manifest, code: dict[
         listing.split_in_ids = False
         if not listing.label_field:
             listing.label_field = None if manifest.source.label is False else "label"
+    if code and listing.label_field and manifest.source.label_names:
+        listing.features[listing.label_field] = {"type": "label", "names": manifest.source.label_names}
     if manifest.normalize.tokens:
         listing.label_field = None
         listing.features = {}

@@ -35,6 +35,8 @@ def write(
     verify: bool = False,
     label: str | Literal[False] | None = None,
     label_names: Sequence[str] | None = None,
+    class_names: Mapping[str, Sequence[str]] | None = None,
+    drawn_on: Literal["upright", "stored"] | None = None,
     split: str | None = None,
     transform: Callable[[Any], Any] | str | None = None,
     depends_on: PathLike | Sequence[PathLike] | None = None,
@@ -44,13 +46,14 @@ def write(
 ) -> Summary:
     """Write one archive from dicts: an iterable of them, anything with a length and indexing, or such a thing for
     each split, as in a DatasetDict. The options are those of `pack`. An archive, a view or a mixture keeps its splits
-    and its label names.
+    and its label names. `class_names` names the class numbers in other fields, such as `objects`.
 
     What has a length and indexing is read by all the workers, and a killed call carries on when it is repeated.
     An iterable is read once, by this process, and a killed call starts afresh.
     """
     names = None if label_names is None else list(label_names)
-    source = {"label": label, "label_names": names, "split": split}
+    source: dict[str, Any] = {"label": label, "label_names": names, "split": split, "drawn_on": drawn_on}
+    source["class_names"] = {field: list(classes) for field, classes in (class_names or {}).items()} or None
     manifest = manifest_of(source, encrypt, opaque_names, check, max_rejected, workers, volume_size, rows)
     manifest = with_dependencies(manifest, depends_on)
     splits = _splits(samples, split)
@@ -64,6 +67,8 @@ def write(
                 _require_label(listing, is_named=bool(label or names))
         if listing.label_field and names:
             listing.features[listing.label_field] = {"type": "label", "names": names}
+        for field, classes in (manifest.source.class_names or {}).items():
+            listing.features[field] = listing.features.get(field, {}) | {"names": classes}
         return listing
 
     return pack_manifest(

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from msgspec.structs import replace
 
 from nra_reader.errors import DamagedShardError, SourceError, UsageError
+from nra_reader.field_types import objects
 from nra_reader.storage.addresses import public_address
 from nra_writer.manifest.source import SourceSettings
 from nra_writer.sample import Blob, Notice, Record, Reject, Rows, Sample, Skip
@@ -82,6 +83,7 @@ def decided_and_listed(
 ) -> Decided:
     """Detect how to read a source, and list it that way. The arguments are those of `list_source`."""
     from nra_writer.sources import choice, recorded
+    from nra_writer.sources.detection.objects import with_objects_found
     from nra_writer.sources.detection.propose import propose
 
     try:
@@ -91,6 +93,7 @@ def decided_and_listed(
             record = recorded.record_of(candidate.settings, settings, reading)
             if earlier_reading:
                 recorded.require_same_reading(earlier_reading, record, proposals.examples, proposals.found.origin)
+            candidate = replace(candidate, settings=with_objects_found(candidate.settings, proposals.found.files))
             found = candidate.files_in(proposals.found)
             found.room = room
             listing = list_by(candidate.settings, settings, found)
@@ -110,6 +113,9 @@ def notes_of(listing: Listing, remarks: Iterable[Reject | Skip | Notice] = ()) -
     lines = []
     if class_names:
         lines.append(f"Classes: {some_of(list(map(str, class_names)), _CLASSES_SHOWN)}.")
+    object_names = [name for name in listing.features.get(objects.FIELD, {}).get("names", []) if name]
+    if object_names[1:]:
+        lines.append(f"Objects: {some_of(list(map(str, object_names[1:])), _CLASSES_SHOWN)}.")
     if listing.example:
         lines.append(f"One sample: {listing.example}.")
     return lines + source_notes([*listing.remarks, *remarks])

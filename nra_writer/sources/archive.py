@@ -111,7 +111,7 @@ def _sample(
         # A label that is the sample's only plain value has a text file too. The writer makes that file again.
         if file.field != VALUES and file.field not in fields:
             copied_facts = {name: fact for name, fact in (file_facts or {}).items() if name != "digest"}
-            fields[file.field] = Blob(file.kind, file.id(entry.key), content, copied_facts or None)  # type: ignore[arg-type]
+            fields[file.field] = Blob(file.kind, file.id(entry.key), content, copied_facts or None)
     return Sample(entry.key, split, {name: fields[name] for name in archive.features if name in fields})
 
 

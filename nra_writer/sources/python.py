@@ -17,11 +17,14 @@ from msgspec import Struct
 from nra_reader.batching import batched_by_size
 from nra_reader.errors import UsageError
 from nra_reader.files import write_whole
+from nra_reader.format.values import decode_json_cell
 from nra_reader.limits import MiB
+from nra_reader.reading.samples import Samples
 from nra_reader.units import counted
 from nra_writer.manifest.source import SourceSettings
 from nra_writer.sample import Notice, RawSample, Record, Reject
 from nra_writer.sources.base import Listing, Shard
+from nra_writer.sources.views import Rekeyed
 from nra_writer.usercode.code import LoadedCode, NotPicklableError, UserCode, blamed, prepare
 from nra_writer.usercode.snapshots import snapshot
 from nra_writer.usercode.values import opened_image
@@ -253,15 +256,26 @@ def _as_rows(samples: Any) -> Any:
     Tables have a length and indexing too, but index their columns.
     """
     if hasattr(samples, "to_batches"):
-        return (row for batch in samples.to_batches(SHARD_SAMPLES) for row in batch.to_pylist())
+        return (row for batch in samples.to_batches(SHARD_SAMPLES) for row in _rows_of_arrow(batch))
     if hasattr(samples, "iloc") and hasattr(samples, "columns"):
-        return samples.to_dict("records")
+        # pandas marks a missing value with NaN, NaT or NA, by the column's type.
+        return samples.astype(object).where(samples.notna(), None).to_dict("records")
     if isinstance(samples, str | bytes | os.PathLike) or not (isinstance(samples, Iterable) or _is_indexable(samples)):
         raise UsageError(
             f"The samples are a {type(samples).__name__}. Give an iterable of dicts, calling a generator function "
             "first, or something with a length and indexing. Files and folders go to `pack`."
         )
     return samples
+
+
+def _rows_of_arrow(batch: Any) -> list[dict[str, Any]]:
+    """Return an Arrow batch's rows, with each column of the JSON type as values."""
+    rows: list[dict[str, Any]] = batch.to_pylist()
+    for column in batch.schema:
+        if getattr(column.type, "extension_name", None) == "arrow.json":
+            for row in rows:
+                row[column.name] = decode_json_cell(row[column.name])
+    return rows
 
 
 def _undecoded(samples: Any, listing: Listing, is_transformed: bool) -> tuple[Any, list[str]]:
@@ -285,6 +299,9 @@ def _undecoded(samples: Any, listing: Listing, is_transformed: bool) -> tuple[An
             # A list of labels has names too, and is no label itself.
             is_label = feature.get("type", "label") == "label" if isinstance(feature, dict) else inner is feature
             description: dict[str, Any] = {"type": "label"} if is_label else {}
+            if isinstance(samples, Samples | Rekeyed) and not is_label:
+                # The type of what is written may differ, after the view's transform.
+                description = {key: value for key, value in feature.items() if key != "type"}
             description["names"] = list(class_names)
             if listing.features.setdefault(name, description)["names"] != description["names"]:
                 raise UsageError(f'The splits have different classes in "{name}". Give them all the same list.')

@@ -11,7 +11,7 @@ from nra_reader.reading.samples import Samples
 from nra_reader.training.mixture import Mixture
 
 
-class _Rekeyed:
+class Rekeyed:
     """A view in which some samples have another key."""
 
     def __init__(self, view: Samples, new_keys: dict[int, tuple[str, str]]) -> None:
@@ -44,14 +44,14 @@ def by_split(samples: Samples, only_split: str | None) -> dict[str | None, Any]:
     for split, split_positions in positions.items():
         view = samples.select(split_positions) if len(positions) > 1 else samples
         renamed = {place: new_keys[position] for place, position in enumerate(split_positions) if position in new_keys}
-        views[split] = _Rekeyed(view, renamed) if renamed else view
+        views[split] = Rekeyed(view, renamed) if renamed else view
     return views
 
 
 def label_field_of(parts: Iterable[Any]) -> str | None:
     """Return the field that the first archive among these holds its class in, if that field is being written."""
     for part in parts:
-        samples = part.view if isinstance(part, _Rekeyed) else part
+        samples = part.view if isinstance(part, Rekeyed) else part
         if isinstance(samples, Archive):
             name = samples.index.label_field
         elif isinstance(samples, Mixture):

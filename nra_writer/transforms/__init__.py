@@ -1,84 +1,56 @@
 """Checks each sample, records what its media really is, and makes the changes that a manifest asks for."""
 
-from collections.abc import Callable, Iterable, Iterator
-from functools import partial
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
+from nra_reader.errors import BadValue
+from nra_reader.field_types.base import CheckOptions
+from nra_reader.format.values import is_array
 from nra_writer.formats import BY_EXTENSION, split_extension
 from nra_writer.manifest.normalize import NormalizeSettings
+from nra_writer.pictures import picture_of
 from nra_writer.sample import Blob, Notice, Record, Reject, Sample, Skip
-from nra_writer.transforms import documents
-from nra_writer.transforms.base import BadSample, Normalizer
+from nra_writer.transforms.base import SampleRules, blaming
+from nra_writer.transforms.checks import Checker
 from nra_writer.transforms.text import TextNormalizer
 from nra_writer.transforms.user import Transform, transformed
 
-__all__ = ["normalized", "pinned"]
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+__all__ = ["SampleRules", "normalized", "pinned"]
+_NO_RULES = SampleRules()
 
 
 def normalized(
-    records: Iterable[Record], settings: NormalizeSettings, *, fingerprints: bool, transform: Transform | None = None
+    records: Iterable[Record],
+    settings: NormalizeSettings,
+    *,
+    fingerprints: bool,
+    transform: Transform | None = None,
+    rules: SampleRules = _NO_RULES,
 ) -> Iterator[Record]:
     """Return the records with each sample checked, passed through the user's transform, and changed by the settings.
 
     The transform gets only samples that passed their check, and what it makes is checked in turn. A bad sample becomes
     a Reject. With `fingerprints`, each decoded image gets one.
     """
+    fingerprint = _fingerprint if fingerprints else None
+    checker = Checker(CheckOptions(settings.check, fingerprint), rules)
     if transform:
-        records = _checked(records, NormalizeSettings(settings.check), fingerprints, trust_facts=False)
+        # The maps are fitted to their pictures only once, after the transform.
+        only_checks = _Normalizer(NormalizeSettings(settings.check), checker, rules._replace(drawn_on="upright"))
+        records = only_checks.run(records, trust_facts=False)
     # A file that the transform left alone needs no second check, unless it may have to be converted.
     trust_facts = transform is not None and not (settings.images or settings.audio)
-    records = _checked(transformed(records, transform), settings, fingerprints, trust_facts)
+    records = _Normalizer(settings, checker, rules).run(transformed(records, transform, rules), trust_facts)
     if settings.tokens:
         from nra_writer.transforms.tokens import tokenized
 
         return tokenized(records, settings.tokens)
     return records
-
-
-def _checked(
-    records: Iterable[Record], settings: NormalizeSettings, fingerprints: bool, trust_facts: bool
-) -> Iterator[Record]:
-    """Check and convert each sample's files, tidy its text and make its tensors, as far as the settings ask.
-
-    Yield each sample after any Notices about it, or a Reject or a Skip in its place. Other records pass through.
-    With `trust_facts`, a file that already has facts from an earlier check is not read again.
-    """
-    steps = _Normalizers(settings, fingerprints)
-    tidy_text = TextNormalizer(settings.text) if settings.text else None
-    to_tensors: Callable[[Sample], str | None] | None = None
-    if settings.tensors:
-        from nra_writer.transforms.tensors import TensorMaker
-
-        to_tensors = TensorMaker(settings.tensors)
-    for record in records:
-        if type(record) is not Sample:
-            yield record
-            continue
-        try:
-            for value in record.fields.values():
-                if type(value) is not Blob or (trust_facts and value.facts):
-                    continue
-                step = steps[value.kind]
-                topic = step(value, record) if step else None
-                if topic:
-                    yield Notice(record.key, topic)
-            # A failure from here on is the whole sample's, so its reason must not name the last file.
-            value = None
-            if tidy_text and not tidy_text(record):
-                yield Skip(record.key, "blank text")
-                continue
-            topic = to_tensors(record) if to_tensors else None
-            if topic:
-                yield Notice(record.key, topic)
-        except BadSample as error:
-            reason = f"{value.id}: {error}" if isinstance(value, Blob) else str(error)
-            yield Reject(record.key, reason)
-        else:
-            yield record
-    if tidy_text:
-        for name in sorted(tidy_text.unseen):
-            yield Notice(name, f'a shard with no text in "{name}", which normalize.text.fields names')
 
 
 def pinned(settings: NormalizeSettings) -> NormalizeSettings:
@@ -92,45 +64,107 @@ def pinned(settings: NormalizeSettings) -> NormalizeSettings:
     return settings
 
 
-def _notice_unconverted(settings: NormalizeSettings, blob: Blob, sample: Sample) -> str | None:
-    """Return a notice's topic if a binary file is an image or a clip by its extension, and those are to be converted.
+class _Normalizer:
+    """Checks and changes samples as far as the settings ask. A modality's libraries are imported when it is met."""
 
-    The file is in a format that is not decoded, so it is stored as it is.
-    """
-    _, extension = split_extension(blob.id)
-    _, field = BY_EXTENSION.get(extension, ("", ""))
-    if (field == "image" and settings.images) or (field == "audio" and settings.audio):
-        return f"{field} in a format that is not decoded, stored unconverted"
-    return None
-
-
-class _Normalizers(dict[str, Normalizer | None]):
-    """The step that checks and converts each kind of file, or None for a kind that needs none.
-
-    A modality's libraries are imported when its first file comes.
-    """
-
-    def __init__(self, settings: NormalizeSettings, fingerprints: bool) -> None:
-        super().__init__(documents.STEPS)
+    def __init__(self, settings: NormalizeSettings, checker: Checker, rules: SampleRules) -> None:
         self._settings = settings
-        self._fingerprints = fingerprints
+        self._checker = checker
+        self._rules = rules
+        annotation_fields = [name for name, feature in rules.features.items() if feature.get("role") == "annotation"]
+        self._tidy_text = TextNormalizer(settings.text, annotation_fields) if settings.text else None
+        self._to_tensors = None
+        if settings.tensors:
+            from nra_writer.transforms.tensors import TensorMaker
 
-    def __missing__(self, kind: str) -> Normalizer | None:
-        """Make and cache the step for a kind of file that is met for the first time.
+            self._to_tensors = TensorMaker(settings.tensors, rules)
 
-        None means that it needs no step.
-        """
+    def run(self, records: Iterable[Record], trust_facts: bool) -> Iterator[Record]:
+        """Yield each sample after any Notices about it, or a Reject or a Skip in its place. Other records pass."""
+        for record in records:
+            if type(record) is not Sample:
+                yield record
+                continue
+            try:
+                topics = self._check_and_convert(record, trust_facts)
+                if self._tidy_text and not self._tidy_text(record):
+                    yield Skip(record.key, "blank text")
+                    continue
+                if self._to_tensors:
+                    topics += self._to_tensors(record)
+            except BadValue as error:
+                yield Reject(record.key, str(error))
+                continue
+            for topic in topics:
+                yield Notice(record.key, topic)
+            yield record
+        if self._tidy_text:
+            for name in sorted(self._tidy_text.unseen):
+                yield Notice(name, f'a shard with no text in "{name}", which normalize.text.fields names')
+
+    def _check_and_convert(self, sample: Sample, trust_facts: bool) -> list[str]:
+        """Check a sample, with its images and clips converted first. Return the topics of notices about it."""
         settings = self._settings
-        step = None
-        if kind == "image" and (settings.check != "none" or settings.images):
-            from nra_writer.transforms.images import normalize_image
+        self._checker.check_values(sample)
+        topics = []
+        if settings.images or settings.audio:
+            topics += self._convert_files(sample)
+        if not settings.images and len(sample.fields) > 1 and _may_have_maps(sample):
+            topics += self._fit_maps(sample)
+        return topics + self._checker.check_files(sample, trust_facts)
 
-            step = partial(normalize_image, settings.check, settings.images, self._fingerprints)
-        elif kind == "audio" and (settings.check != "none" or settings.audio):
-            from nra_writer.transforms.audio import normalize_audio
+    def _convert_files(self, sample: Sample) -> list[str]:
+        """Convert a sample's images and clips, and note those in formats that are not decoded."""
+        settings = self._settings
+        files = [value for value in sample.fields.values() if type(value) is Blob]
+        topics = []
+        if settings.images and any(file.kind == "image" for file in files):
+            from nra_writer.transforms.images import convert_images
 
-            step = partial(normalize_audio, settings.check, settings.audio)
-        elif kind == "binary" and (settings.images or settings.audio):
-            step = partial(_notice_unconverted, settings)
-        self[kind] = step
-        return step
+            topics += convert_images(settings.images, sample, self._rules)
+        for file in files:
+            if file.kind == "audio" and settings.audio:
+                from nra_writer.transforms.audio import convert_clip
+
+                with blaming(file):
+                    topics += filter(None, [convert_clip(settings.audio, file, sample)])
+            elif file.kind == "binary":
+                _, field = BY_EXTENSION.get(split_extension(file.id)[1], ("", ""))
+                if (field == "image" and settings.images) or (field == "audio" and settings.audio):
+                    topics.append(f"{field} in a format that is not decoded, stored unconverted")
+        return topics
+
+    def _fit_maps(self, sample: Sample) -> list[str]:
+        """Make sure that a sample's masks and maps fit its picture, if EXIF turns that picture."""
+        from nra_reader.media.image_check import shape_of_picture
+        from nra_writer.transforms.followers import Followers
+
+        picture = picture_of(sample)
+        if picture is None or self._rules.drawn_on == "upright":
+            return []
+        try:
+            shape = shape_of_picture(picture.content)
+        except BadValue:
+            # Whether a damaged picture rejects its sample is for the check to say.
+            return []
+        if shape.orientation == 1:
+            return []
+        return Followers(sample, picture, shape, self._rules).fit_stored_picture()
+
+
+def _may_have_maps(sample: Sample) -> bool:
+    """Return whether a sample has an image, and another value that could be a mask or a map of it."""
+    images = others = 0
+    for value in sample.fields.values():
+        if type(value) is Blob:
+            images += value.kind == "image"
+            others += value.kind in ("tensor", "binary")
+        else:
+            others += is_array(value)
+    return images > 0 and images + others > 1
+
+
+def _fingerprint(image: "Image") -> Any:
+    from nra_writer.quality.duplicates.fingerprint import fingerprint
+
+    return fingerprint(image)

@@ -1,22 +1,31 @@
-"""What the steps that check and convert files share."""
+"""What the steps that check and convert samples share."""
 
-import io
-from collections.abc import Callable
-from typing import BinaryIO
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import NamedTuple
 
+from nra_reader.errors import BadValue
+from nra_reader.field_types.base import Feature
+from nra_reader.media.picture_shape import DrawnOn
 from nra_writer.sample import Blob, Sample
 
-# A normalizer checks one file of a sample and changes it in place. It returns a notice's topic, or None.
-Normalizer = Callable[[Blob, Sample], str | None]
+
+class SampleRules(NamedTuple):
+    """What the source says of its samples, beyond their values."""
+
+    # The features that the listing declares, by field.
+    features: Mapping[str, Feature] = {}
+    # Which way up a mask is drawn on a photo that EXIF turns, where its size does not tell.
+    drawn_on: DrawnOn | None = None
 
 
-class BadSample(Exception):
-    """Raised by a step to reject the sample. The message is the reason that is recorded."""
-
-
-def opened(blob: Blob) -> BinaryIO:
-    """Open a Blob's content for reading, whether it is in memory or in a file."""
-    return io.BytesIO(blob.content) if isinstance(blob.content, bytes) else blob.content.open("rb")
+@contextmanager
+def blaming(file: Blob) -> Iterator[None]:
+    """Put the file's id in front of the reason of any BadValue that is raised in the block."""
+    try:
+        yield
+    except BadValue as error:
+        raise BadValue(f"{file.id}: {error}") from None
 
 
 def replace_content(blob: Blob, sample: Sample, content: bytes, extensions: tuple[str, ...]) -> None:

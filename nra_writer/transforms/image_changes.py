@@ -2,15 +2,18 @@
 
 import io
 from functools import lru_cache
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from PIL import Image, ImageCms
 
 from nra_reader.media.eight_bit import by_range
+from nra_reader.media.image_array import ImageArray, image_array
+from nra_reader.media.image_check import decoded_image
 from nra_reader.media.orientation import TURNS, orientation_of
+from nra_reader.media.picture_shape import Size
 from nra_writer.manifest.normalize import ImageSettings
-from nra_writer.transforms.base import BadSample
 
 _EXTENSIONS = {"jpeg": ("jpg", "jpeg"), "png": ("png",), "webp": ("webp",)}
 _GREY_MODES = ("1", "L", "LA", "La", "I", "F")
@@ -41,7 +44,7 @@ def converted(image: Image.Image, settings: ImageSettings) -> tuple[bytes, tuple
     # A JPEG that only needs shrinking stays one, where JPEGs are welcome.
     if source_format in (settings.keep_formats or ()) and settings.max_side and max(image.size) > settings.max_side:
         format = source_format
-    size = _shrunk_size(image, settings)
+    size = shrunk_size(Size(*image.size), settings)
     if size != image.size:
         # A JPEG decodes faster at a smaller scale. Twice the final size leaves the filter enough to work on.
         image.draft(None, (size[0] * 2, size[1] * 2))
@@ -61,34 +64,76 @@ def converted(image: Image.Image, settings: ImageSettings) -> tuple[bytes, tuple
     return file.getvalue(), _EXTENSIONS[format]
 
 
-def converted_mask(image: Image.Image, settings: ImageSettings) -> tuple[bytes, tuple[str, ...]] | None:
-    """Shrink and turn a segmentation mask, and return its bytes and its format's extensions.
+def has_deep_pixels(image: Image.Image) -> bool:
+    """Return whether an image that has been opened, and not loaded, has more than 8 bits in a band."""
+    return image.mode[0] in "IF" or (image.format in ("PNG", "TIFF") and "16" in _raw_mode(image))
 
-    Return None if it needs neither change. The pixels are class ids, so they are never blended, and they keep their
-    mode, palette and depth.
-    """
-    size = _shrunk_size(image, settings)
-    turn = TURNS.get(orientation_of(image))
-    if size == image.size and not (settings.upright and turn):
-        return None
-    if "16" in _raw_mode(image) and len(image.getbands()) > 1:
-        raise BadSample("it is a mask with several bands of 16 bits, which cannot be resized without loss")
-    pixels = image.resize(size, Image.Resampling.NEAREST)
-    if turn is not None:
-        pixels = pixels.transpose(turn)
-    pixels.info = {name: value for name, value in image.info.items() if name == "transparency"}
+
+def may_keep_depth(settings: ImageSettings) -> bool:
+    """Return whether the settings allow more than 8 bits: they name no mode, no colour space and no lossy format."""
+    return not settings.modes and not settings.srgb and settings.format in (None, "png")
+
+
+def converted_deep(content: bytes | Path, settings: ImageSettings) -> tuple[bytes, tuple[str, ...]]:
+    """Shrink a picture of more than 8 bits and make it upright, in its own type of number and with all its bands."""
+    picture = decoded_image(content)
+    values = np.atleast_3d(np.asarray(picture))
+    values = values.astype(values.dtype.newbyteorder("="), copy=False)
+    height, width, _ = values.shape
+    size = shrunk_size(Size(width, height), settings)
+    if size != (width, height):
+        # A bilinear filter never overshoots, so the values stay within their range.
+        bands = [Image.fromarray(band.astype(np.float32)) for band in np.moveaxis(values, 2, 0)]
+        resized = np.stack([np.asarray(band.resize(size, Image.Resampling.BILINEAR)) for band in bands], axis=2)
+        if values.dtype.kind != "f":
+            resized = np.rint(resized)
+        values = resized.astype(values.dtype)
+    if isinstance(picture, ImageArray):
+        return encoded_losslessly(image_array(values, picture.has_alpha))
+    return encoded_losslessly(Image.fromarray(values[..., 0]))
+
+
+def encoded_losslessly(image: Image.Image | ImageArray) -> tuple[bytes, tuple[str, ...]]:
+    """Return an image as a PNG, or as a TIFF if Pillow's PNG cannot hold it, with that format's extensions."""
     file = io.BytesIO()
-    if pixels.mode in ("1", "L", "LA", "P", "RGB", "RGBA", "I;16", "I;16B"):
-        pixels.save(file, "PNG")
+    if isinstance(image, ImageArray):
+        _write_tiff(file, image)
+    elif image.mode in ("1", "L", "LA", "P", "RGB", "RGBA", "I;16", "I;16B"):
+        image.save(file, "PNG")
         return file.getvalue(), ("png",)
-    pixels.save(file, "TIFF")
+    else:
+        image.save(file, "TIFF")
     return file.getvalue(), ("tif", "tiff")
 
 
-def _shrunk_size(image: Image.Image, settings: ImageSettings) -> tuple[int, int]:
-    """Return the image's size scaled down in proportion to fit `max_side`. An image is never enlarged."""
-    side = min(settings.max_side or max(image.size), max(image.size))
-    return max(1, round(image.width * side / max(image.size))), max(1, round(image.height * side / max(image.size)))
+def _write_tiff(file: io.BytesIO, image: ImageArray) -> None:
+    """Write an image of any number of bands, and of any type of number, as a compressed TIFF."""
+    import tifffile
+
+    values = np.asarray(image)
+    bands = values.shape[2]
+    if bands == 1:
+        tifffile.imwrite(file, values[..., 0], compression="zlib", metadata=None)
+        return
+    is_colour = bands - image.has_alpha == 3
+    extra_samples = ["unspecified"] * (bands - 3 if is_colour else bands - 1)
+    if image.has_alpha:
+        extra_samples[-1] = "unassalpha"
+    tifffile.imwrite(
+        file,
+        values,
+        photometric="rgb" if is_colour else "minisblack",
+        planarconfig="contig",
+        extrasamples=extra_samples,
+        compression="zlib",
+        metadata=None,
+    )
+
+
+def shrunk_size(size: Size, settings: ImageSettings) -> Size:
+    """Return a size scaled down in proportion to fit `max_side`. An image is never enlarged."""
+    side = min(settings.max_side or max(size), max(size))
+    return Size(max(1, round(size.width * side / max(size))), max(1, round(size.height * side / max(size))))
 
 
 def viewed(image: Image.Image, modes: list[str], *, srgb: bool, size: tuple[int, int] | None = None) -> Image.Image:
@@ -130,7 +175,8 @@ def _nearest_mode(modes: list[str], *, is_grey: bool, has_alpha: bool) -> str:
     elif "RGB" in modes:
         mode = "RGB"
     else:
-        mode = modes[-1]
+        # Grey would lose the colours of an image for which only RGBA and L are allowed.
+        mode = "RGBA"
     if "RGBA" in modes and has_alpha:
         return "RGBA"
     return mode

@@ -1,6 +1,7 @@
 """Normalizes Unicode form and line ends, and drops blank rows, in text files and in string fields."""
 
 import unicodedata
+from collections.abc import Collection
 
 from nra_reader.text import decode_text
 from nra_writer.manifest.normalize import TextSettings
@@ -10,7 +11,9 @@ from nra_writer.sample import Blob, Sample
 class TextNormalizer:
     """Applies `normalize.text` to samples, one at a time."""
 
-    def __init__(self, settings: TextSettings) -> None:
+    def __init__(self, settings: TextSettings, annotation_fields: Collection[str] = ()) -> None:
+        """The text in `annotation_fields` is no prose, so it is left alone unless the settings name it."""
+        self._annotation_fields = annotation_fields
         self._settings = settings
         # The chosen fields that have held no text so far.
         self.unseen = set(settings.fields or ())
@@ -20,7 +23,8 @@ class TextNormalizer:
         chosen_fields = self._settings.fields
         has_text = has_words = False
         for name, value in sample.fields.items():
-            if chosen_fields and name not in chosen_fields:
+            is_chosen = name in chosen_fields if chosen_fields else name not in self._annotation_fields
+            if not is_chosen:
                 continue
             if type(value) is str:
                 text = sample.fields[name] = self._normalized(value)

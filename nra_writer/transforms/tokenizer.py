@@ -1,6 +1,7 @@
 """Loads a tokenizer from the Hub or a folder. Only its JSON is read: no code of the repo's is run."""
 
 import json
+import posixpath
 import re
 from collections.abc import Sequence
 from functools import lru_cache, partial
@@ -21,6 +22,8 @@ from nra_writer.net.hub import ask_hub
 # GPT-2's files leave its end of text to the class's own default.
 _USUAL_ENDS = ("<|endoftext|>", "</s>")
 _FILES = ("tokenizer.json", "special_tokens_map.json", "tokenizer_config.json")
+# This pattern is put round a special token's text, so that no document spells it. U+FFFF is no character.
+_UNSPELLABLE = "\uffff{}\uffff"
 _Json = dict[str, Any]
 
 
@@ -76,7 +79,7 @@ def load_for_captions(name: str, revision: str | None, pad_token: str | None, ma
     Without a `pad_token`, it pads with the tokenizer's own, or else with its end of text.
     """
     definition, config = _load(name, revision, "tensors")
-    whole = _encoder(name, definition)
+    as_defined = _encoder(name, definition)
     usual = [
         _configured_token(config, "pad_token"),
         "[PAD]",
@@ -85,7 +88,9 @@ def load_for_captions(name: str, revision: str | None, pad_token: str | None, ma
         *_USUAL_ENDS,
     ]
     candidates = [pad_token] if pad_token else usual
-    pad = _first_known(whole, candidates)
+    pad = _first_known(as_defined, candidates)
+    definition = _without_special_spellings(definition, config)
+    whole = _encoder(name, definition)
     if pad is None:
         raise UsageError(
             f"{name} has no token {pad_token or 'for padding'}. Set normalize.tensors.pad_token to one it has."
@@ -106,7 +111,7 @@ def load_for_captions(name: str, revision: str | None, pad_token: str | None, ma
         "direction": str(config.get("padding_side", "right")).capitalize(),
         "strategy": {"Fixed": max_length},
         "pad_to_multiple_of": None,
-        "pad_id": whole.token_to_id(pad),
+        "pad_id": as_defined.token_to_id(pad),
         "pad_type_id": 0,
         "pad_token": pad,
     }
@@ -118,7 +123,10 @@ def load_for_documents(settings: TokenSettings) -> tuple[Encoder, int]:
     """Load a tokenizer, and return an encoder that neither cuts nor pads, and the id of the token between documents."""
     definition, config = _load(settings.tokenizer, settings.revision, "tokens")
     encoder = _encoder(settings.tokenizer, definition)
-    usual = [_configured_token(config, "eos_token"), *_USUAL_ENDS, _configured_token(config, "sep_token"), "[SEP]"]
+    # Without a config, a usual end counts only if the definition marks it as special: `</s>` is a tag of HTML too.
+    special_tokens = _special_tokens(definition, {})
+    usual_ends = [token for token in (*_USUAL_ENDS, "[SEP]") if token in special_tokens]
+    usual = [_configured_token(config, "eos_token"), _configured_token(config, "sep_token"), *usual_ends]
     candidates = [settings.separator] if settings.separator else usual
     separator = _first_known(encoder, candidates)
     if separator is None:
@@ -126,7 +134,44 @@ def load_for_documents(settings: TokenSettings) -> tuple[Encoder, int]:
             f"{settings.tokenizer} has no token {settings.separator or 'for the end of a text'}. "
             "Set normalize.tokens.separator to one it has."
         )
-    return encoder, encoder.token_to_id(separator) or 0
+    separator_id = encoder.token_to_id(separator) or 0
+    if not settings.read_special_tokens:
+        encoder = _encoder(settings.tokenizer, _without_special_spellings(definition, config))
+    return encoder, separator_id
+
+
+def _special_tokens(definition: _Json, config: _Json) -> set[str]:
+    """Return the added tokens that the definition marks as special, or to which the config gives a role."""
+    with_roles = {_configured_token(config, role) for role in config if role.endswith("_token")}
+    added_tokens = definition.get("added_tokens") or ()
+    return {token["content"] for token in added_tokens if token.get("special") or token["content"] in with_roles}
+
+
+def _without_special_spellings(definition: _Json, config: _Json) -> _Json:
+    """Return the definition with its special tokens renamed, so that text which spells one is encoded as text.
+
+    Every id stays. The library's own switch for this leaves such a token in the vocabulary of a Unigram model, where
+    text still finds it.
+    """
+    model = dict(definition["model"])
+    merges = (merge.split(" ") if isinstance(merge, str) else merge for merge in model.get("merges") or ())
+    # A token that BPE builds from others, or builds on, is ordinary text too.
+    in_merges = {token for parts in merges for token in (*parts, "".join(parts))}
+    new_names = {token: _UNSPELLABLE.format(token) for token in _special_tokens(definition, config) - in_merges}
+    vocabulary = model.get("vocab")
+    if isinstance(vocabulary, dict):
+        model["vocab"] = {new_names.get(token, token): number for token, number in vocabulary.items()}
+    elif vocabulary:
+        model["vocab"] = [[new_names.get(token, token), score] for token, score in vocabulary]
+    if model.get("unk_token") in new_names:
+        model["unk_token"] = new_names[model["unk_token"]]
+    added_tokens = [
+        token | {"content": new_names[token["content"]], "normalized": False}
+        if token["content"] in new_names
+        else token
+        for token in definition.get("added_tokens") or ()
+    ]
+    return definition | {"model": model, "added_tokens": added_tokens}
 
 
 def _load(name: str, revision: str | None, section: str) -> tuple[_Json, _Json]:
@@ -140,7 +185,9 @@ def _load(name: str, revision: str | None, section: str) -> tuple[_Json, _Json]:
         raise UsageError(f"{name} has no tokenizer.json. Set normalize.{section}.tokenizer to a model that has.")
     special_tokens, config = (read(file) or "{}" for file in _FILES[1:])
     try:
-        return json.loads(definition), {**json.loads(special_tokens), **json.loads(config)}
+        # A role that the config sets to null may still be given in the map of special tokens.
+        settings = {key: value for key, value in dict(json.loads(config)).items() if value is not None}
+        return json.loads(definition), {**json.loads(special_tokens), **settings}
     except (ValueError, TypeError) as error:
         raise _unreadable(name, error) from None
 
@@ -167,7 +214,9 @@ def _unreadable(name: str, error: Exception) -> SourceError:
 def _configured_token(config: _Json, role: str) -> str | None:
     """Return the token that a tokenizer's config gives for a role such as "pad_token", or None if it gives none."""
     token = config.get(role)
-    return token.get("content") if isinstance(token, dict) else token
+    if isinstance(token, dict):
+        token = token.get("content")
+    return token if isinstance(token, str) else None
 
 
 def _first_known(encoder: Encoder, tokens: Sequence[str | None]) -> str | None:
@@ -185,7 +234,9 @@ def _read_local(name: str, file: str) -> str | None:
 
     `name` is the tokenizer's folder, or the path of its tokenizer.json under any name.
     """
-    path = Path(name) if name.endswith(".json") and file == _FILES[0] else Path(name, file)
+    path = Path(name, file)
+    if name.endswith(".json"):
+        path = Path(name) if file == _FILES[0] else Path(name).with_name(file)
     return decode_text(path.read_bytes(), errors="replace") if path.is_file() else None
 
 
@@ -199,10 +250,17 @@ def _repo(name: str, revision: str | None) -> HubAddress:
 def _read_from_hub(repo: HubAddress, name: str) -> str | None:
     """Download one file of a tokenizer's repo on the Hub, and return its text, or None if the repo has no such file."""
 
+    # The tokenizer may be named by its file, as it may on disk.
+    subfolder = repo.path
+    if repo.path.endswith(".json"):
+        subfolder, definition_name = posixpath.split(repo.path)
+        if name == _FILES[0]:
+            name = definition_name
+
     def download() -> str | None:
         """Return the file's path in the Hub's local cache, or None if the repo has no such file."""
         try:
-            return hf_hub_download(repo.repo_id, name, subfolder=repo.path or None, revision=repo.revision)
+            return hf_hub_download(repo.repo_id, name, subfolder=subfolder or None, revision=repo.revision)
         except RemoteEntryNotFoundError:
             return None
         except LocalEntryNotFoundError as error:

@@ -1,64 +1,134 @@
 """Runs the user's transform, and makes samples of what their program gave."""
 
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from typing import Any
 
+import msgspec
 from msgspec.structs import replace
 
-from nra_reader.errors import NraError
+from nra_reader.errors import BadValue, NraError, UsageError
+from nra_reader.field_types.objects import Objects
+from nra_reader.format.values import encode_values
+from nra_reader.reading.columns import SPLIT
+from nra_writer.manifest.source import SplitName
+from nra_writer.pictures import picture_of
 from nra_writer.sample import Added, Blob, Drop, RawSample, Record, Reject, Sample
+from nra_writer.transforms.base import SampleRules
 from nra_writer.usercode.code import raised_by_user
 from nra_writer.usercode.values import as_dict, fields_of, key_of, make_sample, value_of
 
 Transform = Callable[[Any], Any]
 
 
-def transformed(records: Iterable[Record], transform: Transform | None) -> Iterator[Record]:
+def transformed(records: Iterable[Record], transform: Transform | None, rules: SampleRules) -> Iterator[Record]:
     """Yield the records with each sample passed through the user's transform, if there is one.
 
     A RawSample always becomes Samples, and other records pass through.
     """
     for record in records:
         if type(record) is RawSample:
-            yield from _results(record, record.value, transform, {})
+            yield from _results(record, record.value, transform, rules)
         elif type(record) is Sample and transform:
-            yield from _results(record, as_dict(record), transform, record.fields)
+            yield from _results(record, as_dict(record), transform, rules)
         else:
             yield record
 
 
 def _results(
-    record: Sample | RawSample, value: Any, transform: Transform | None, original_fields: dict[str, Any]
+    record: Sample | RawSample, value: Any, transform: Transform | None, rules: SampleRules
 ) -> Iterator[Record]:
-    """Yield the samples that the transform makes of one record, or a Drop if it makes none.
+    """Yield the samples and the rejects that the transform makes of one record, or a Drop if it makes none.
 
-    `value` is what the transform is given, and without a transform it is the one result. `original_fields` are the
-    record's fields, so that a file that comes back unchanged keeps its bytes. Each sample after the first comes with an
-    Added, so that the counts of records add up.
+    `value` is what the transform is given, and without a transform it is the one result. Each result after the first
+    comes with an Added, so that the counts of records add up.
     """
-    # The dict is copied because the transform may change it in place.
+    original_fields = record.fields if type(record) is Sample else {}
+    # The values are recorded first, because the transform may change them in place.
     given_values = dict(value) if original_fields else {}
-    if transform:
+    drawings = _drawings_of(original_fields, rules)
+    if transform and type(value) is not Reject:
         is_several, results = _call(transform, value, record.key)
     else:
         is_several = False
         results = iter([value])
     count = 0
     # Each result is stored before the next is asked for, since a generator may change it and yield it again.
-    for result in results:
+    for count, result in enumerate(results, 1):
+        if count > 1:
+            yield Added(record.key, 1)
+        if type(result) is Reject:
+            yield _as_rejected(result, record.key)
+            continue
         fields = fields_of(result, record.key)
         key = key_of(fields, record.key)
         if is_several and key == record.key:
-            key = f"{key}-{count}"
+            key = f"{key}-{count - 1}"
+        split = _checked_split(fields.pop(SPLIT, None), key) or record.split
         for name, field in original_fields.items():
             if type(field) is Blob and name in fields and _is_unchanged(field, given_values[name], fields[name]):
                 fields[name] = _under_key(field, name, record.key, key)
-        if count > 0:
-            yield Added(record.key, 1)
-        yield make_sample(key, record.split, fields)
-        count += 1
+        sample = make_sample(key, split, fields)
+        if drawings and type(record) is Sample:
+            _drop_or_refuse_stale_drawings(record, sample, drawings)
+        yield sample
     if count == 0:
         yield Drop(record.key, "the transform dropped it")
+
+
+def _as_rejected(reject: Reject, sample_key: str) -> Reject:
+    """Return the user's Reject with text in both its fields. If it was given only one text, that is the reason."""
+    if reject.reason:
+        return Reject(str(reject.key), str(reject.reason))
+    return Reject(sample_key, str(reject.key))
+
+
+def _checked_split(split: Any, sample_key: str) -> str | None:
+    """Return the split that a sample's `__split__` names, or None if it names none. Raise for a bad name."""
+    if split is None:
+        return None
+    try:
+        return msgspec.convert(str(split) if isinstance(split, str) else split, SplitName)
+    except msgspec.ValidationError:
+        raise UsageError(
+            f"The sample {sample_key!r} has {split!r:.60} as its {SPLIT}. "
+            "Give a name of letters, digits, `_`, `.` and `-`."
+        ) from None
+
+
+def _drawings_of(fields: dict[str, Any], rules: SampleRules) -> dict[str, bytes]:
+    """Return a sample's objects and annotations by field, encoded, so that a change to any of them can be seen."""
+    return {
+        name: encode_values({"": value_of(value)})
+        for name, value in fields.items()
+        if isinstance(value, Objects) or rules.features.get(name, {}).get("role") == "annotation"
+    }
+
+
+def _drop_or_refuse_stale_drawings(before: Sample, after: Sample, drawings: dict[str, bytes]) -> None:
+    """If a transform has changed a picture's size, drop each annotation that it left alone, and refuse such objects."""
+    from nra_reader.media.image_check import shape_of_picture
+
+    old_picture = picture_of(before)
+    new_picture = picture_of(after)
+    if old_picture is None or new_picture is None or old_picture.content is new_picture.content:
+        return
+    # The check that follows rejects a picture that is damaged.
+    with suppress(BadValue):
+        old_size = shape_of_picture(old_picture.content).upright
+        new_size = shape_of_picture(new_picture.content).upright
+        if old_size == new_size:
+            return
+        for name, encoded in drawings.items():
+            if name not in after.fields or encode_values({"": value_of(after.fields[name])}) != encoded:
+                continue
+            if not isinstance(before.fields[name], Objects):
+                del after.fields[name]
+            elif len(before.fields[name]["boxes"]):
+                raise UsageError(
+                    f"The transform changed the image of {before.key!r} from {old_size} to {new_size} pixels, and left "
+                    f'its "{name}" as they were. Move them too, leave them out, or resize with normalize.images.'
+                )
 
 
 def _call(transform: Transform, value: Any, key: str) -> tuple[bool, Iterator[Any]]:
@@ -109,19 +179,3 @@ def _under_key(file: Blob, field: str, old_key: str, new_key: str) -> Blob:
         return replace(file, id=new_key + file.id.removeprefix(old_key))
     file_name = file.id.rpartition("/")[2]
     return replace(file, id=f"{new_key}.{field}.{file_name}")
-
-
-def with_numbered_labels(records: Iterable[Record], field: str, names: list[str]) -> Iterator[Record]:
-    """Yield the records with each label in `field` as a class number, since the user's code may give a class's name.
-
-    A sample becomes a Reject if its label is not one of `names`, an index into them, or -1 for no label.
-    """
-    numbers = {name: number for number, name in enumerate(names)}
-    for record in records:
-        if type(record) is Sample and record.fields.get(field) is not None:
-            label = record.fields[field]
-            number = numbers.get(label) if type(label) is str else label
-            record.fields[field] = number
-            if type(number) is not int or not -1 <= number < len(names):
-                record = Reject(record.key, f"its label, {label!r:.60}, is none of the {len(names)} classes")
-        yield record

@@ -11,10 +11,10 @@ from pathlib import Path, PurePath
 from typing import TYPE_CHECKING, Any
 
 from nra_reader.errors import UsageError
+from nra_reader.field_types import type_named
 from nra_reader.format import values
 from nra_reader.format.records import KEY_FIELD
 from nra_reader.limits import MAX_NESTING
-from nra_reader.text import decode_text
 from nra_writer.formats import (
     BY_EXTENSION,
     in_key,
@@ -30,11 +30,6 @@ if TYPE_CHECKING:
     from PIL import Image
 
 _PLAIN = frozenset({str, int, float, bool, type(None)})
-_PARSERS: dict[str, Callable[[bytes], Any]] = {
-    "text": decode_text,
-    "json": values.decode_json,
-    "tensor": values.decode_array,
-}
 # How an instance of each of these types, or of a subclass, becomes the plain type.
 _SUBCLASSES: dict[type, Callable[[Any], Any]] = {
     **dict.fromkeys((bytes, bytearray, memoryview), bytes),
@@ -64,7 +59,7 @@ def value_of(field: Any) -> Any:
     """Return a field's value as a reader gives it: a file of text, JSON or an array parsed, and others as bytes."""
     if type(field) is not Blob:
         return field
-    return _PARSERS[field.kind](field.read()) if field.kind in _PARSERS else field.read()
+    return type_named(field.kind).parse(field.read())
 
 
 def fields_of(value: Any, key: str) -> dict[Any, Any]:
@@ -251,6 +246,11 @@ def _plain(value: Any, depth: int) -> Any:
         return {_plain(name, depth + 1): _plain(item, depth + 1) for name, item in value.items()}
     if isinstance(value, enum.Enum):
         return _plain(value.value, depth + 1)
+    pandas = sys.modules.get("pandas")
+    if pandas and (value is pandas.NaT or value is pandas.NA):
+        return None
+    if pandas and isinstance(value, pandas.Timestamp | pandas.Timedelta):
+        return _plain_time(value)
     for kind, plain in _SUBCLASSES.items():
         if isinstance(value, kind):
             return plain(value)
@@ -269,6 +269,13 @@ def _plain(value: Any, depth: int) -> Any:
         is_number = isinstance(value, np.generic) and value.dtype.kind in "biuf" and value.dtype.itemsize <= 8
         return value.item() if is_number else np.asarray(value)
     return value
+
+
+def _plain_time(value: Any) -> Any:
+    """Return a time of pandas as one of Python's, or as text if it has nanoseconds, as a Parquet source's is."""
+    if hasattr(value, "to_pytimedelta"):
+        return f"{value.value} ns" if value.nanoseconds else value.to_pytimedelta()
+    return value.isoformat(sep=" ") if value.nanosecond else value.to_pydatetime()
 
 
 def from_torch(tensor: Any, torch: Any) -> Any:

@@ -38,7 +38,8 @@ class GroupedVolumeWriter(VolumeWriter):
         deque(super().add_part(table, placement), maxlen=0)
         self._series += rows.series
         self._rows.totals.samples += table.samples
-        self._rows.add_run(table.split, table.samples)
+        for split, count in table.split_stretches():
+            self._rows.add_run(split, count)
         for name, (kind, count) in rows.fields.items():
             self._rows.add_field(name, kind, count)
         require_few_fields(self._rows)

@@ -150,6 +150,13 @@ class GroupWriter:
         self._add_lines(lines, rows.first)
         return True
 
+    def start_split(self, split: str | None) -> None:
+        """Put the samples that are added from now on into another split. No group holds rows of two splits."""
+        self._close_series()
+        self._folder = f"{split}/" if split else ""
+        self._start_series(None, 0)
+        self._part.start_split(split, len(self._rows.label_codes))
+
     def finish(self) -> PartTable:
         """Close the last group, and return the part's table, which also holds the rows' labels and digests."""
         self._close_series()

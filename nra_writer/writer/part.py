@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from itertools import pairwise
 from pathlib import Path
 
 import msgspec
@@ -82,6 +83,13 @@ class PartTable(Struct):
     encoded_rows: msgspec.Raw = msgspec.Raw(b"\x90")
     # With grouped rows, the rows above are the groups. It is left out otherwise, since a table's bytes are hashed.
     grouped: msgspec.Raw = msgspec.UNSET  # type: ignore[assignment]
+    # If the user's code has put samples into other splits than `split`: each of those, and the row at which it starts.
+    later_splits: list[tuple[str | None, int]] | msgspec.UnsetType = msgspec.UNSET
+
+    def split_stretches(self) -> list[tuple[str | None, int]]:
+        """Return the split and the number of samples of each stretch of the part, in order."""
+        starts = [(self.split, 0), *(self.later_splits or ()), (None, self.samples)]
+        return [(split, end - start) for (split, start), (_, end) in pairwise(starts)]
 
     def grouped_rows(self) -> GroupedRows:
         """Decode and return the keys, labels and digests of a part with grouped rows."""
@@ -176,6 +184,11 @@ class PartWriter:
         self._encoder.encode_into(PartSample(key, None, self._shapes.setdefault((), 0), [file]), self._rows, -1)
         self.table.samples += 1
         return True
+
+    def start_split(self, split: str | None, first_row: int | None = None) -> None:
+        """Put the samples from `first_row` on, or else those that are added from now on, into another split."""
+        row = self.table.samples if first_row is None else first_row
+        self.table.later_splits = [*(self.table.later_splits or ()), (split, row)]
 
     def finish(self) -> PartTable:
         """Write the last blocks, and return the part's table."""

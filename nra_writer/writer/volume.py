@@ -3,6 +3,7 @@
 from array import array
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from itertools import chain, groupby, islice, repeat
 from pathlib import Path
 from typing import Any
 
@@ -98,9 +99,13 @@ class VolumeWriter:
         rows = table.rows()
         # A small file may equal a photo of an earlier volume. It is in a shared block here all the same.
         shareable = {chunks[0] for _, digest, chunks in table.large_files if digest in placement.elsewhere}
+        # With grouped rows, `rows` are the groups, which are fewer. The subclass records the samples' splits itself.
+        all_splits = (repeat(split, count) for split, count in table.split_stretches())
+        splits = list(islice(chain.from_iterable(all_splits), len(rows)))
         if placement.dropped_rows:
             rows = [sample for row, sample in enumerate(rows) if row not in placement.dropped_rows]
-        for row, sample in enumerate(rows, totals.samples):
+            splits = [split for row, split in enumerate(splits) if row not in placement.dropped_rows]
+        for row, (sample, split) in enumerate(zip(rows, splits, strict=True), totals.samples):
             key = sample.key
             position = row.to_bytes(4)
             if not self._names.add(name_hash(key), position):
@@ -136,7 +141,9 @@ class VolumeWriter:
             totals.files += len(files)
             if row % ENTRIES_PER_PAGE == ENTRIES_PER_PAGE - 1:
                 self._close_page()
-            yield Described(key, table.split, sample.label, described)
+            yield Described(key, split, sample.label, described)
+        for split, stretch in groupby(splits):
+            self.contents.add_run(split, len(list(stretch)))
         totals.samples += len(rows)
         self._add_totals(table, placement, Counter([sample.shape for sample in rows]))
 
@@ -199,7 +206,7 @@ class VolumeWriter:
         return extents, size
 
     def _add_totals(self, table: PartTable, placement: Placement, shapes: Counter[int]) -> None:
-        """Add a part's counts, rejects, split and fields to the volume's.
+        """Add a part's counts, rejects and fields to the volume's.
 
         `shapes` counts its stored samples by shape.
         """
@@ -210,7 +217,6 @@ class VolumeWriter:
             size for size, offset in zip(table.block_sizes, placement.block_offsets, strict=True) if offset
         )
         self._rejects += table.rejects
-        self.contents.add_run(table.split, shapes.total())
         for shape, count in shapes.items():
             for name, kind in table.shapes[shape]:
                 self.contents.add_field(name, kind, 0 if kind == "null" else count)

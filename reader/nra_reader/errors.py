@@ -95,3 +95,7 @@ def explain_os_error(error: OSError) -> NraError:
     if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
         return BuildError(f"{where}the disk is full ({cause}). Free some space, or write elsewhere, and run it again.")
     return StorageError(f"{where}{cause}. Check the path and its permissions.")
+
+
+class BadValue(Exception):
+    """A value does not fit its field's type. A build rejects its sample, and records the message as the reason."""

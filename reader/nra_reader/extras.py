@@ -10,6 +10,8 @@ _EXTRAS = {
     "PIL": ("Pillow", "images"),
     "tifffile": ("tifffile", "images"),
     "soundfile": ("soundfile", "audio"),
+    "av": ("av", "av"),
+    "soxr": ("soxr", "resample"),
     "torch": ("PyTorch", "torch"),
     "pyarrow": ("PyArrow", "arrow"),
     "botocore": ("botocore", "s3"),

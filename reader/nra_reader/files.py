@@ -1,5 +1,6 @@
 """Writing files so that a kill never leaves half of one under its final name, and keeping files private."""
 
+import io
 import os
 import stat
 import tempfile
@@ -108,3 +109,8 @@ def sync_folder(path: Path) -> None:
         os.fsync(folder)
     finally:
         os.close(folder)
+
+
+def opened(content: bytes | Path) -> BinaryIO:
+    """Open a file's content for reading, whether it is in memory or on disk."""
+    return io.BytesIO(content) if isinstance(content, bytes) else content.open("rb")

@@ -11,7 +11,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import soundfile
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image, ImageOps
@@ -21,6 +20,7 @@ from nra_reader.format import values
 from nra_writer.pipeline.tasks import convert
 from nra_writer.sample import Blob, Sample
 from tests.support.archives import pack, photo, stock_manifest, write_files
+from tests.support.clips import reference_sound
 
 SEEDED = settings(max_examples=40, derandomize=True, deadline=None, database=None)
 names = st.text(st.characters(codec="utf-8"), min_size=1, max_size=30)
@@ -212,7 +212,7 @@ def test_decoded_audio_is_float32_with_its_rate(data, tmp_path):
     pack(data / "audio-encodings", tmp_path / "a.nra")
     archive = nra_writer.open(tmp_path / "a.nra", decode=True)
     for entry, sample in zip(archive.entries(), archive, strict=True):
-        expected, rate = soundfile.read(data / "audio-encodings" / entry.files[0].id(entry.key), dtype="float32")
+        expected, rate = reference_sound((data / "audio-encodings" / entry.files[0].id(entry.key)).read_bytes())
         sent_to_a_worker = pickle.loads(pickle.dumps(sample["audio"]))
         np.testing.assert_allclose(sent_to_a_worker, expected, atol=1e-6)
         assert (sent_to_a_worker.sampling_rate, sent_to_a_worker.dtype) == (rate, "float32")

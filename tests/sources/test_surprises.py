@@ -85,7 +85,7 @@ def test_classes_named_by_numbers_are_never_taken_for_places(tmp_path, files):
 
 
 def test_media_that_cannot_be_converted_is_noticed(tmp_path):
-    write(tmp_path, {"1.heic": b"x", "2.m4a": b"y", "3.bin": b"z"})
+    write(tmp_path, {"1.heic": b"x", "2.wma": b"y", "3.bin": b"z"})
     assert list(read(tmp_path, {"images": {"format": "jpeg"}}).noticed) == ["1"]
     assert list(read(tmp_path, {"audio": {"rate": 16000}}).noticed) == ["2"]
 

@@ -23,7 +23,7 @@ from huggingface_hub.utils import http_backoff
 from huggingface_hub.utils._http import default_client_factory
 from PIL import Image
 
-from nra_reader.media.clips import UNKNOWN_FRAMES, Clip
+from nra_reader.media.clips import open_clip
 from nra_reader.media.decode import decode_audio, decode_image
 from nra_reader.media.deep_images import is_deep
 from nra_reader.media.orientation import orientation_of
@@ -172,14 +172,14 @@ def test_pillow_empties_an_images_tile_only_when_it_is_loaded():
 
 
 def test_soundfile_asks_seekable_before_it_seeks_after_a_read():
-    """`Clip.seekable` relies on this."""
+    """`_SoundFile.seekable` relies on this."""
     file = io.BytesIO()
     soundfile.write(file, np.linspace(-0.5, 0.5, 5000), 8000, format="FLAC")
     content = bytearray(file.getvalue())
     # These bytes end the count of frames in FLAC's header. An encoder that writes to a pipe leaves them 0.
     content[22:26] = bytes(4)
-    with Clip(io.BytesIO(content)) as clip:
-        assert clip.frames >= UNKNOWN_FRAMES
+    with open_clip(bytes(content)) as clip:
+        assert clip.stated_frames is None
     assert decode_audio(bytes(content)).shape == (5000,)
 
 

@@ -6,6 +6,9 @@ import numpy as np
 import pytest
 import soundfile
 
+from nra_reader.media.decode import decode_audio
+from nra_reader.media.excerpts import excerpt
+from tests.support.clips import reference_sound
 from tests.support.sources import read, write
 
 
@@ -22,19 +25,19 @@ def clips(folder, check="decode", **audio):
     return {key: sample.fields["audio"] for key, sample in result.samples.items()}, result.rejected
 
 
-def test_facts_are_those_that_soundfile_reads(data):
+def test_facts_are_spelled_as_soundfile_spells_them(data):
     found, rejected = clips(data / "audio-encodings")
     assert (len(found), rejected) == (13, {})
     for blob in found.values():
         path = data / "audio-encodings" / blob.id
-        samples, rate = soundfile.read(path, always_2d=True)
+        samples, rate = reference_sound(path.read_bytes())
         info = soundfile.info(path)
         assert blob.content == path.read_bytes()
         assert blob.facts == {
             "format": info.format,
             "encoding": info.subtype,
             "rate": rate,
-            "channels": samples.shape[1],
+            "channels": info.channels,
             "duration": len(samples) / rate,
         }
 
@@ -55,10 +58,43 @@ def test_cut_and_false_clips_are_rejected(tmp_path, data):
     assert "cut short" in rejected["wav"]
 
 
-def test_a_wav_written_to_a_pipe_is_whole(tmp_path):
+@pytest.mark.parametrize("check", ["header", "decode"])
+@pytest.mark.parametrize(("riff_size", "data_size"), [(0xFFFFFFFF, 0xFFFFFFFF), (0, 0), (36, 0), (0xFFFFFFFF, 0)])
+def test_a_wav_whose_header_was_never_finished_is_whole(tmp_path, check, riff_size, data_size):
     content = bytearray(tone(8000))
-    content[4:8] = content[40:44] = struct.pack("<I", 0xFFFFFFFF)
-    assert clips(write(tmp_path, {"a.wav": bytes(content)}))[0]["a"].facts["duration"] == 1
+    content[4:8] = struct.pack("<I", riff_size)
+    content[40:44] = struct.pack("<I", data_size)
+    blob = clips(write(tmp_path, {"a.wav": bytes(content)}), check)[0]["a"]
+    assert (blob.facts["duration"], blob.content) == (1, content)
+    assert decode_audio(blob.content).tolist() == decode_audio(tone(8000)).tolist()
+
+
+def test_the_tags_of_an_empty_wav_are_no_sound(tmp_path):
+    content = tone(8000)[:40] + bytes(4) + b"LIST\4\0\0\0INFO"
+    assert clips(write(tmp_path, {"a.wav": content}))[1] == {"a": "a.wav: the clip holds no sound"}
+
+
+@pytest.mark.parametrize(("gains", "offset", "kept"), [((1, -1), 0, 1), ((0.6, -1), 0, -1), ((1, -1), 0.3, 1)])
+def test_channels_that_cancel_are_mixed_down_to_the_loudest(tmp_path, gains, offset, kept):
+    sound = decode_audio(tone(8000))
+    soundfile.write(tmp_path / "a.wav", np.outer(sound, gains) + offset, 8000, "FLOAT")
+    result = read(tmp_path, {"audio": {"channels": 1}})
+    mixed = decode_audio(result.samples["a"].fields["audio"].content)
+    assert np.abs(mixed - offset - kept * sound).max() < 1e-6
+    assert list(result.noticed) == ["a"]
+    assert decode_audio(excerpt((tmp_path / "a.wav").read_bytes())).std() > 0.3
+
+
+@pytest.mark.parametrize("gains", [(1, 0), (1, 0.5), (1, 0, 0, 0, 0, 0), (0, 0)])
+def test_other_channels_are_averaged(tmp_path, gains):
+    sound = decode_audio(tone(8000))
+    soundfile.write(tmp_path / "a.wav", np.outer(sound, gains), 8000, "FLOAT")
+    mixed = decode_audio(clips(tmp_path, channels=1)[0]["a"].content)
+    assert np.abs(mixed - np.mean(gains) * sound).max() < 1e-6
+
+
+def test_a_clip_that_flac_cannot_hold_is_rejected(tmp_path):
+    assert "flac cannot hold 9" in clips(write(tmp_path, {"a.wav": tone(8000, 9)}), format="flac")[1]["a"]
 
 
 @pytest.mark.parametrize("format", ["wav", "flac"])

@@ -14,7 +14,8 @@ import pytest
 import soundfile
 from PIL import Image
 
-from nra_writer.transforms import audio, image_changes
+from nra_reader.media.clips import pcm
+from nra_writer.transforms import image_changes
 from nra_writer.usercode import modules
 from nra_writer.usercode.values import encoded_source
 from nra_writer.usercode.versions import Versioner, global_generators
@@ -108,15 +109,13 @@ def test_pillows_fp_is_the_opened_buffer_and_its_tile_is_emptied_by_drawing(form
     assert not image.tile
 
 
-@pytest.mark.parametrize("format", ["WAV", "AIFF", "AU"])
+@pytest.mark.parametrize("format", ["WAV", "AIFF", "AU", "SVX"])
 def test_libsndfiles_log_words_a_short_file_as_we_expect(format):
     with soundfile.SoundFile(io.BytesIO(encoded_tone(format)[:-1000])) as clip:
-        promised, present = map(int, audio._SHORTFALL.search(clip.extra_info).groups())
+        promised, present = map(int, pcm._SHORTFALL.search(clip.extra_info).groups())
     assert promised - present == 1000
 
 
-def test_libsndfiles_log_words_an_ogg_cut_in_the_middle_as_we_expect():
-    content = encoded_tone("OGG")
-    with soundfile.SoundFile(io.BytesIO(content[: len(content) // 2])) as clip:
-        assert "lacks an end-of-stream bit" in clip.extra_info
-        assert "Junk after the last page" in clip.extra_info
+def test_libsndfiles_log_words_a_short_voc_file_as_we_expect():
+    with soundfile.SoundFile(io.BytesIO(encoded_tone("VOC")[:-1000])) as clip:
+        assert "truncated" in clip.extra_info

@@ -99,6 +99,10 @@ def pack(
     reading: Reading = None,
     files: Files = None,
     zip_encoding: ZipEncoding = None,
+    drawn_on: Annotated[
+        str | None,
+        typer.Option(metavar="upright|stored", help="Which way up boxes and masks are, on photos that EXIF turns."),
+    ] = None,
     encoding: Annotated[str | None, typer.Option(metavar="NAME", help="Of text and tables. Default: UTF-8.")] = None,
     label: Annotated[
         str | None, typer.Option(metavar="FIELD", help="The field that holds the class, or `false`.")
@@ -156,6 +160,7 @@ def pack(
         "quoted": quoted,
         "files": patterns_of(files),
         "zip_encoding": zip_encoding,
+        "drawn_on": drawn_on,
     }
     if dry_run:
         from nra_writer.pipeline.preview import preview_pack

@@ -66,10 +66,10 @@ def assemble(context: BuildContext, number: int, signature: str) -> VolumeReceip
         for table, placement in parts():
             yield from writer.add_part(table, placement)
 
-    def index_groups(writer: VolumeWriter) -> Iterator[tuple[str | None, GroupedRows]]:
+    def index_groups(writer: VolumeWriter) -> Iterator[tuple[list[tuple[str | None, int]], GroupedRows]]:
         for table, placement in parts():
             writer.add_part(table, placement)
-            yield table.split, table.grouped_rows()
+            yield table.split_stretches(), table.grouped_rows()
 
     stretches, base_file = blocks_of_volume(work, plan)
     version = _format_version(plan.cut_by_name)

@@ -119,7 +119,7 @@ def _copy_samples(
             raise _CannotCopy
         for entry, contents in archive.fetch_entries(batch):
             files = [
-                (stored.field, Blob(stored.kind, stored.id(entry.key), content, file_facts))  # type: ignore[arg-type]
+                (stored.field, Blob(stored.kind, stored.id(entry.key), content, file_facts))
                 for stored, content, file_facts in zip(entry.files, contents, _as_converted(next(facts)), strict=False)
             ]
             writer.add_files(entry.key, entry.label, files, shapes[next(shape_numbers)])

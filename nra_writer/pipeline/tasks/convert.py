@@ -16,11 +16,11 @@ from nra_writer.pipeline.state.receipts import PartReceipt, RecordCounts
 from nra_writer.pipeline.state.record_log import RecordLog
 from nra_writer.pipeline.tasks import grouping
 from nra_writer.pipeline.tasks.part_blocks import BlockFile, BufferAddress, read_blocks
+from nra_writer.pipeline.tasks.split_order import grouped_by_split
 from nra_writer.sample import RawSample, Record, Reject, Sample
 from nra_writer.sources import files_unchanged, read_shard
 from nra_writer.sources.base import Shard, makes_up_keys
-from nra_writer.transforms import normalized
-from nra_writer.transforms.user import with_numbered_labels
+from nra_writer.transforms import SampleRules, normalized
 from nra_writer.writer.groups import GroupWriter
 from nra_writer.writer.part import PartTable, PartWriter
 
@@ -49,7 +49,12 @@ def convert(context: BuildContext, task: ShardTask, buffer: BufferAddress | None
                 downloaded = downloaded_files(context, task.shard)
                 samples = grouping.store_batches(writer, context, task.shard, downloaded, log)
         drops = task.drops
+        split = task.shard.split
+        follows_samples = may_change_splits(context, task.shard)
         for row, sample in enumerate(samples):
+            if follows_samples and sample.split not in (None, split):
+                split = sample.split
+                writer.start_split(split)
             if row in drops:
                 log.drop(sample.key, drops[row])
                 continue
@@ -109,11 +114,12 @@ def records_of(context: BuildContext, shard: Shard, downloaded: Mapping[str, Pat
         if context.erased and context.erased.source_marks:
             # A sample may have been purged from a version that stored it as the source gives it.
             records = drop_before_converting(records, context.erased, context.naming)
-        records = normalized(records, context.normalize, fingerprints=context.fingerprints, transform=transform)
-        label_field = context.naming.label_field
-        comes_from_code = transform or context.source_code or shard.kind == "python"
-        if comes_from_code and label_field and context.source.label_names:
-            records = with_numbered_labels(records, label_field, context.source.label_names)
+        # The masks of an archive were fitted to their pictures when it was built.
+        drawn_on = context.source.drawn_on or ("upright" if shard.kind == "archive" else None)
+        rules = SampleRules(context.features, drawn_on)
+        records = normalized(
+            records, context.normalize, fingerprints=context.fingerprints, transform=transform, rules=rules
+        )
         if context.erased:
             counts_rows = makes_up_keys(shard, context.source)
             records = drop_erased(records, context.erased, context.naming, counts_rows=counts_rows)
@@ -130,4 +136,10 @@ def samples_of(context: BuildContext, task: ShardTask, log: RecordLog) -> Iterat
             elif not isinstance(record, RawSample):
                 log.add(record)
 
-    return islice(all_samples(), task.take)
+    samples = islice(all_samples(), task.take)
+    return grouped_by_split(samples, task.shard.split) if may_change_splits(context, task.shard) else samples
+
+
+def may_change_splits(context: BuildContext, shard: Shard) -> bool:
+    """Return whether the shard's samples come from code, which may put them into other splits than the shard's."""
+    return context.transform is not None or shard.kind == "python"

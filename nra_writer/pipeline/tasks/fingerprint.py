@@ -45,7 +45,7 @@ def fingerprint_shard(context: BuildContext, task: ShardTask) -> Converted:
     path.parent.mkdir(parents=True, exist_ok=True)
     with files_unchanged(task.shard, context.source):
         samples = samples_of(context, task, log)
-        write_stats(path, (_describe(context, crypto, sample, task.shard.split) for sample in samples))
+        write_stats(path, (_describe(context, crypto, sample, sample.split or task.shard.split) for sample in samples))
     receipts.save(receipt_path, _StatsReceipt(receipts.hash_of_file(path)))
     return Converted(log.counts, path.stat().st_size)
 

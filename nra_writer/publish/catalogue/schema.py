@@ -11,12 +11,12 @@ from msgspec import UNSET, Meta, Struct, UnsetType, field
 
 from nra_reader.errors import PublishError
 from nra_reader.limits import MAX_CATALOGUE_BYTES, MAX_NESTING, MAX_VOLUMES
+from nra_reader.nesting import nests_too_deeply
 from nra_reader.storage import volume_folder
 from nra_reader.text import decode_text
 from nra_reader.units import format_size
 from nra_writer.manifest.base import Name
 from nra_writer.manifest.release import GitUrl
-from nra_writer.nesting import nests_too_deeply
 from nra_writer.publish.targets.base import CATALOGUE
 
 FORMAT = "nra-catalogue"

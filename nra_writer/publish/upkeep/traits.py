@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Collection, Iterable
 from itertools import combinations
 
-from nra_reader.media.masks import is_mask_field
+from nra_reader.field_types.mask import is_mask_field
 from nra_writer.pipeline.marks import DISTINCTIVE_BYTES, Content, Part, all_parts, content_of, lines_of, part_of_text
 from nra_writer.publish.upkeep.search import Version
 from nra_writer.sources.archive import samples_of

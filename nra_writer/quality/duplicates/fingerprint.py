@@ -13,16 +13,14 @@ import math
 import numpy as np
 from PIL import Image
 
+from nra_reader.media.viewing import shrunk
 from nra_writer.quality.duplicates.identity import FINGERPRINT_VERSION
-from nra_writer.quality.pixels import shrunk
 
 # The number of bytes before the frequencies.
 HEAD = 10
 # The number of frequencies along each side.
 BAND = 16
 _SIDE = 32
-# What to ask of `Image.draft` before the image is decoded.
-DRAFT_SIZE = (_SIDE, _SIDE)
 
 # The values that a frequency is rounded to. ZERO is the index of 0 among them.
 LEVELS = np.array([-4, -2.8, -2, -1.45, -1, -0.62, -0.3, 0, 0.3, 0.62, 1, 1.45, 2, 2.8, 4])
@@ -49,7 +47,7 @@ _UNIT = 1024 * 1024 * 16 * _SIDE * _SIDE
 
 def fingerprint(image: Image.Image) -> bytes:
     """Return the fingerprint of an image in any mode, as it looks when upright. The image is left as it is."""
-    pixels = np.frombuffer(shrunk(image, DRAFT_SIZE).tobytes(), np.uint8).astype(np.float64).reshape(-1, 3)
+    pixels = np.frombuffer(shrunk(image, (_SIDE, _SIDE)).tobytes(), np.uint8).astype(np.float64).reshape(-1, 3)
     grey = (pixels @ _GREY).reshape(_SIDE, _SIDE)
     # A discrete cosine transform along both sides gives the lowest frequencies.
     weighted = np.rint(_COSINES @ grey @ _COSINES.T * WEIGHTS / _UNIT).ravel()

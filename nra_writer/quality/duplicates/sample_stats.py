@@ -103,8 +103,8 @@ def write_stats(path: Path, samples: Iterable[Described]) -> None:
     _save(path, columns, StatsHeader(sample_count, images, fingerprinted, list(splits), _checksums(labels), {}))
 
 
-def write_grouped_stats(path: Path, parts: Iterable[tuple[str | None, GroupedRows]]) -> None:
-    """Write the stats file of rows that are stored in groups. Each part's rows come with their split.
+def write_grouped_stats(path: Path, parts: Iterable[tuple[list[tuple[str | None, int]], GroupedRows]]) -> None:
+    """Write the stats file of rows that are stored in groups. Each part's rows come after its splits and their lengths.
 
     In place of the rows' keys the file holds the GroupedRows, from which the keys are computed if they are asked for.
     """
@@ -115,10 +115,11 @@ def write_grouped_stats(path: Path, parts: Iterable[tuple[str | None, GroupedRow
     split_codes = array("I")
     label_codes = array("I")
     part_count = 0
-    for split, rows in parts:
+    for stretches, rows in parts:
         part_count += 1
         digests += rows.digests
-        split_codes += array("I", [splits.setdefault(split, len(splits))]) * len(rows.label_codes)
+        for split, count in stretches:
+            split_codes += array("I", [splits.setdefault(split, len(splits))]) * count
         # Each part numbers its labels by itself, so its codes are translated into the file's.
         codes = [labels.setdefault(label, len(labels)) for label in rows.labels]
         label_codes.fromlist(list(map(codes.__getitem__, rows.label_codes)))

@@ -21,6 +21,7 @@ from nra_writer.quality.duplicates.thorough.libraries import require_libraries
 from nra_writer.quality.duplicates.thorough.search import ThoroughSearch
 from nra_writer.quality.report.digests import comparable, may_repeat
 from nra_writer.quality.report.findings import Findings, Match, Overlap, RejectedSample, Report, ShownGroup, SpaceUsage
+from nra_writer.quality.report.objects import count_objects
 from nra_writer.quality.report.overlap import Comparison
 from nra_writer.quality.report.page import render_html
 from nra_writer.quality.report.previews import at_passage, make_previews, values_at
@@ -100,6 +101,9 @@ def make_report(
         relations = Relations(groups, thorough_pairs)
         members = groups.members()
         findings = _findings(archive, name, scan, relations, members, thorough_counts)
+        if not index_only:
+            described = (sample for _, sample in scan.recall(range(findings.samples)))
+            findings.objects, findings.boxes_outside = count_objects(archive, described)
         report = _illustrated(archive, scan, relations, members, findings) if previews else Report(findings, [], {})
         if against is not None:
             other_scan = scanned(against, archive, "second")

@@ -21,6 +21,16 @@ class Unreadable(Struct):
     reason: str
 
 
+class StrayBox(Struct):
+    """An object whose box reaches outside its image. `box` is its left, top, right and bottom."""
+
+    key: str
+    label: str
+    box: list[float]
+    # The image's size, such as "640 by 480".
+    image: str
+
+
 class SpaceUsage(Struct):
     """Where the bytes went. The source, less the two savings and plus the rest, is the archive."""
 
@@ -88,6 +98,9 @@ class Findings(Struct, kw_only=True):
     # The pairs that make the near groups.
     matches: list[Match] = []
     against: Overlap | None = None
+    # For each class of object, how many there are in each split.
+    objects: dict[str, dict[str, int]] = {}
+    boxes_outside: list[StrayBox] = []
 
 
 class PreviewField(Struct):

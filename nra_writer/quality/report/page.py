@@ -6,8 +6,8 @@ from collections import Counter
 
 import jinja2
 
+from nra_reader.media.excerpts import EXCERPT_SECONDS
 from nra_reader.units import counted, format_size
-from nra_writer.quality.media import EXCERPT_SECONDS
 from nra_writer.quality.report.findings import RejectedSample, Report
 
 # These characters are shown as escapes: a control would be invisible, and a direction mark would reverse later text.
@@ -38,6 +38,7 @@ def render_html(report: Report) -> str:
         groups=report.groups,
         reasons=dict(Counter(map(_cause, findings.rejects)).most_common()),
         label_totals={label: sum(splits.values()) for label, splits in findings.labels.items()},
+        object_totals={name: sum(splits.values()) for name, splits in findings.objects.items()},
         excerpt_seconds=EXCERPT_SECONDS,
     )
     # A JSON file may hold half of a surrogate pair, which UTF-8 cannot.

@@ -1,20 +1,21 @@
 """Samples as the page shows them: thumbnails, excerpts and the start of each text."""
 
-import json
 import re
 from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
 from msgspec.structs import replace
 
-from nra_reader.errors import ArchiveError
+from nra_reader.errors import ArchiveError, BadValue
+from nra_reader.field_types import type_named
+from nra_reader.field_types.base import Feature, short_text, whole_text
+from nra_reader.field_types.maps import picture_field_among
+from nra_reader.field_types.objects import Objects
+from nra_reader.field_types.pictures import drawn_preview
 from nra_reader.format.described import Described, DescribedFile
-from nra_reader.text import decode_text
+from nra_reader.reading.columns import Features
 from nra_reader.units import format_size
-from nra_writer.quality import media
-from nra_writer.quality.decoding import UnreadableError
 from nra_writer.quality.duplicates.thorough.words import WORD
 from nra_writer.quality.report.findings import Preview, PreviewField
 
@@ -25,7 +26,6 @@ if TYPE_CHECKING:
 _LARGEST_SHOWN = 32 << 20
 _AT_ONCE = 16
 _MOST_FIELDS = 8
-_MOST_CHARACTERS = 240
 # A passage is sought by several phrases from its first characters, since some of its words may have been changed.
 _PHRASE_WORDS = 6
 _PHRASES = 16
@@ -54,7 +54,7 @@ def make_previews(
             # A build without checks may have stored text or JSON that does not parse.
             with suppress(ArchiveError):
                 (values,) = archive.present([fetched])
-                previews[position].parts = _preview_fields(samples[position], values, label_field)
+                previews[position].parts = _preview_fields(samples[position], values, label_field, archive.features)
     return previews
 
 
@@ -67,17 +67,17 @@ def at_passage(document: Preview, values: dict[str, Any], quoted: dict[str, Any]
     for name, value in quoted.items():
         if name == "__key__":
             continue
-        words = WORD.findall(_whole_text(value)[:_MOST_SOUGHT])
+        words = WORD.findall(whole_text(value)[:_MOST_SOUGHT])
         for start in range(min(len(words) - _PHRASE_WORDS + 1, _PHRASES)):
             phrase = words[start : start + _PHRASE_WORDS]
             phrase_patterns.append(r"\W*".join(map(re.escape, phrase)))
     pattern = re.compile("|".join(phrase_patterns), re.IGNORECASE)
     parts = []
     for part in document.parts:
-        text = _whole_text(values.get(part.field))
+        text = whole_text(values.get(part.field))
         match = pattern.search(text)
         if match and match.start() > 0:
-            part = PreviewField(part.field, "\N{HORIZONTAL ELLIPSIS}" + _short_text(text[match.start() :]))
+            part = PreviewField(part.field, "\N{HORIZONTAL ELLIPSIS}" + short_text(text[match.start() :]))
         parts.append(part)
     return replace(document, parts=parts)
 
@@ -90,52 +90,39 @@ def values_at(archive: "Archive", position: int, sample: Described) -> dict[str,
     return {}
 
 
-def _whole_text(value: Any) -> str:
-    """Return any value as text in full: bytes decoded, a list or a dict as JSON, and the rest by `str`."""
-    if isinstance(value, bytes):
-        return decode_text(value, errors="replace")
-    nested = isinstance(value, list | tuple | dict)
-    return json.dumps(value, ensure_ascii=False, skipkeys=True, default=_short_text) if nested else str(value)
-
-
-def _preview_fields(sample: Described, values: dict[str, Any], label_field: str | None) -> list[PreviewField]:
-    """Return previews of the first few of a sample's fields, those of bytes first.
+def _preview_fields(
+    sample: Described, values: dict[str, Any], label_field: str | None, features: Features
+) -> list[PreviewField]:
+    """Return previews of the first few of a sample's fields, those of bytes first, and its picture drawn on.
 
     The key, the label and None are left out.
     """
     files = {file.field: file for file in sample.files}
     fields = [name for name, value in values.items() if value is not None and name not in ("__key__", label_field)]
-    fields.sort(key=lambda name: not isinstance(values[name], bytes))
-    return [_preview_field(name, values[name], files.get(name)) for name in fields[:_MOST_FIELDS]]
+    fields.sort(key=lambda name: (not isinstance(values[name], bytes), not isinstance(values[name], Objects)))
+    previews = [_preview_field(name, values[name], features[name], files.get(name)) for name in fields[:_MOST_FIELDS]]
+    image_fields = [file.field for file in sample.files if file.kind == "image"]
+    # The preview of a damaged image says so already.
+    with suppress(BadValue):
+        drawn = drawn_preview(values, image_fields, features)
+        for preview in previews:
+            if drawn and preview.field == picture_field_among(image_fields):
+                preview.image = drawn
+    return previews
 
 
-def _preview_field(field: str, value: Any, file: DescribedFile | None) -> PreviewField:
-    """Return the preview of one field: a thumbnail or an excerpt with a caption for media, and otherwise short text.
+def _preview_field(field: str, value: Any, feature: Feature, file: DescribedFile | None) -> PreviewField:
+    """Return the preview that a field's type gives. A file that it has no words for gets a caption.
 
     `file` is None for a field that has no file of its own.
     """
-    if file is None or not isinstance(value, bytes):
-        return PreviewField(field, _short_text(value))
-    if file.kind == "binary":
-        # A character takes up to four bytes.
-        start = value[: 4 * _MOST_CHARACTERS].decode(errors="replace")
-        if _reads_as_text(start):
-            return PreviewField(field, _short_text(start))
+    kind = type_named(file.kind if file else feature["type"])
     try:
-        image = media.thumbnail(value) if file.kind == "image" else b""
-        audio = media.excerpt(value) if file.kind == "audio" else b""
-    except UnreadableError as error:
+        preview = kind.preview(value, feature)
+    except BadValue as error:
         return PreviewField(field, f"does not decode: {error}")
-    return PreviewField(field, _caption(file), image, audio)
-
-
-def _reads_as_text(start: str) -> bool:
-    """Return whether the decoded start of a binary file is printable text, and so is worth showing.
-
-    An archive that the stock tools wrote does not say which of its files are text.
-    """
-    characters = "".join(start[:_MOST_CHARACTERS].split())
-    return bool(characters) and characters.isprintable() and "\N{REPLACEMENT CHARACTER}" not in characters
+    text = _caption(file) if file and isinstance(value, bytes) and not preview.text else preview.text
+    return PreviewField(field, text, preview.image, preview.audio)
 
 
 def _caption(file: DescribedFile) -> str:
@@ -147,13 +134,3 @@ def _caption(file: DescribedFile) -> str:
     if "duration" in facts:
         words.append(f"{facts['duration']:.1f} s")
     return ", ".join([*words, format_size(file.size).replace(" ", "\N{NO-BREAK SPACE}")])
-
-
-def _short_text(value: Any) -> str:
-    """Return a value as short text for the page: an array's type and shape, the size of bytes, or else its start."""
-    if isinstance(value, np.ndarray):
-        return f"{value.dtype} array of shape {list(value.shape)}"
-    if isinstance(value, bytes):
-        return format_size(len(value))
-    text = _whole_text(value)
-    return text if len(text) <= _MOST_CHARACTERS else text[:_MOST_CHARACTERS] + "\N{HORIZONTAL ELLIPSIS}"

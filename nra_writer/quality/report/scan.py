@@ -17,11 +17,11 @@ from msgspec import msgpack
 from msgspec.structs import replace
 
 from nra_reader.batching import batched_by_size
+from nra_reader.errors import BadValue
 from nra_reader.format.described import DIGEST_BYTES, Described, DescribedFile
 from nra_reader.progress import OnProgress, Progress
 from nra_reader.threads import map_ahead, usable_cores
 from nra_writer.quality import media
-from nra_writer.quality.decoding import UnreadableError
 from nra_writer.quality.duplicates import identity
 from nra_writer.quality.duplicates.sample_stats import Featured, SampleStats, write_stats
 from nra_writer.quality.duplicates.thorough.features import wanted_files, with_features
@@ -168,7 +168,7 @@ class Scan:
         read_facts = media.image_facts if file.kind == "image" else media.audio_facts
         try:
             file.facts = read_facts(content) | _facts_without_fingerprint(file)
-        except UnreadableError as error:
+        except BadValue as error:
             self.unreadable.append(Unreadable(sample_key, file.field, str(error)))
 
     def _draw_for_gallery(self, sample: Described, position: int) -> None:

@@ -146,12 +146,9 @@ def _yolo(source: _Source) -> Convention | None:
     names = None
     if class_lists:
         names = [line.strip() for line in source.head(class_lists[0]).splitlines() if line.strip()]
-    for file, document in _yaml_documents(source):
-        classes = document.get("names")
-        if isinstance(classes, list):
-            classes = dict(enumerate(classes))
-        if isinstance(classes, dict):
-            names = _names_by_number(list(classes.items()), file)
+    for file, document in yolo_documents(source.find(r"[^/]*\.ya?ml", "yaml", "yml")):
+        if isinstance(document.get("names"), list | dict):
+            names = yolo_class_names(document, file)
             convention.splits = _yolo_splits(document, source.folder_names)
             break
     if names:
@@ -159,11 +156,19 @@ def _yolo(source: _Source) -> Convention | None:
     return convention
 
 
-def _yaml_documents(source: _Source) -> Iterator[tuple[SourceFile, dict[str, Any]]]:
+def yolo_class_names(document: dict[str, Any], file: SourceFile) -> list[str] | None:
+    """Return the `names` of a data.yaml, each at its class's number, or None if it has none."""
+    classes = document.get("names")
+    if isinstance(classes, list):
+        classes = dict(enumerate(classes))
+    return _names_by_number(list(classes.items()), file) if isinstance(classes, dict) else None
+
+
+def yolo_documents(yaml_files: list[SourceFile]) -> Iterator[tuple[SourceFile, dict[str, Any]]]:
     """Yield the first few YAML files of a source with their contents, without malformed ones other than data.yaml."""
     from nra_writer.manifest.document import parse_document
 
-    for file in source.find(r"[^/]*\.ya?ml", "yaml", "yml")[:10]:
+    for file in yaml_files[:10]:
         try:
             with file.open() as opened:
                 document = parse_document(opened.read(MAX_YAML_BYTES + 1), file.name)

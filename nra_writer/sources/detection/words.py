@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Collection
 
-from nra_reader.media.masks import is_mask_field
+from nra_reader.field_types.mask import is_mask_field
 from nra_writer.formats import field_of, is_documentation, split_extension
 from nra_writer.sources.discovery.splits import CONTAINERS, split_named, words_of
 

@@ -3,7 +3,7 @@
 import posixpath
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import chain
 from typing import IO, Any, NamedTuple
 
@@ -30,6 +30,8 @@ from nra_writer.sources.table.rows import BadRow, Row, RowWarning, SkippedRow, s
 NO_FILE = "a row of metadata names this file, which is not there"
 # A column of such a name only names files, so it is not kept. The words before `file_name` are the files' field.
 NAME_COLUMN = re.compile(r"(?:(.+?)[_ ])?file[_ ]?name(s?)", re.IGNORECASE)
+# A function that is shown each row of a joined table, with the row's join and its file.
+OnRow = Callable[[JoinSettings, SourceFile, dict[str, Any]], None]
 
 
 class _EarlierRow(NamedTuple):
@@ -84,7 +86,15 @@ def key_in(cell: Any, part: PathPattern | None) -> Any:
 class TableJoin:
     """Joins the rows of tables to the samples whose files they name. Call `add_all`, and then `samples`."""
 
-    def __init__(self, groups: list[FileGroup], settings: SourceSettings, listing: Listing, spool: IO[bytes]) -> None:
+    def __init__(
+        self,
+        groups: list[FileGroup],
+        settings: SourceSettings,
+        listing: Listing,
+        spool: IO[bytes],
+        on_row: OnRow | None = None,
+    ) -> None:
+        self._on_row = on_row
         self._spool = spool
         # The names of all the fields that the joined rows give.
         self.columns: set[str] = set()
@@ -273,6 +283,8 @@ class TableJoin:
             if not isinstance(row, dict):
                 remarks.append(_remark_for(row, place))
                 continue
+            if self._on_row:
+                self._on_row(join, table, row)
             cells = {field: key_in(cell, part) for field, cell in _take_file_cells(row, file_columns).items()}
             if not cells:
                 remarks.append(Reject(place, "it names no file"))

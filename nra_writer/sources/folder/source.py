@@ -26,7 +26,7 @@ from nra_writer.sources.discovery.path_patterns import FilePatterns
 from nra_writer.sources.discovery.splits import split_order
 from nra_writer.sources.files import IN_MEMORY_BYTES, SHARD_BYTES, SHARD_SAMPLES, SourceFile, SourceFiles, as_utf8, load
 from nra_writer.sources.folder.groups import FileGroup, group_files, packed
-from nra_writer.sources.folder.join import TableJoin, named_by
+from nra_writer.sources.folder.join import OnRow, TableJoin, named_by
 
 
 def list_shards(found: SourceFiles, settings: SourceSettings) -> Listing:
@@ -35,7 +35,7 @@ def list_shards(found: SourceFiles, settings: SourceSettings) -> Listing:
     `settings` must be a whole reading: `files` is stated, and each join has its columns.
     """
     listing = Listing([], found.origin, found.commit, remarks=found.remarks)
-    groups, columns = samples_of_folder(found, settings, listing)
+    groups, columns, scheme = _samples_with_objects(found, settings, listing)
     labels = _number_classes(listing, groups, columns, found, settings)
     if groups:
         example = next((group for group in groups if group.class_name or not labels), groups[0])
@@ -66,9 +66,28 @@ def list_shards(found: SourceFiles, settings: SourceSettings) -> Listing:
                 # before it, or a change in one volume would change the later ones.
                 name = f"files-{rank_of(shard_groups[0].key):016x}" if volume_start_keys else f"files-{number:05d}"
                 listing.shards.append(
-                    _shard(split, name, shard_groups, shard_groups[0].key in volume_start_keys, labels)
+                    _shard(split, name, shard_groups, shard_groups[0].key in volume_start_keys, labels, scheme)
                 )
     return listing
+
+
+def _samples_with_objects(
+    found: SourceFiles, settings: SourceSettings, listing: Listing
+) -> tuple[list[FileGroup], set[str], bytes | None]:
+    """Return what `samples_of_folder` does, and the encoded `ObjectScheme` if the samples are to get `objects`."""
+    if not settings.objects:
+        return *samples_of_folder(found, settings, listing), None
+    from nra_writer.sources.annotations.classes import ClassFinder
+
+    field = settings.objects.field
+    finder = ClassFinder(settings, found.files)
+    groups, columns = samples_of_folder(found, settings, listing, finder.add_row)
+    files = [file for group in groups for file_field, _, _, file in group.files if file_field == field]
+    if not files and field not in columns:
+        raise UsageError(f'No sample has the field "{field}". Change source.objects.field.', settings=["objects"])
+    finder.add_files(files)
+    listing.joined.append(f"objects from {field}")
+    return groups, columns, msgspec.msgpack.encode(finder.finish(listing, found.known_classes))
 
 
 def _cut_into_shards(groups: list[FileGroup], by_name: bool) -> Iterable[list[FileGroup]]:
@@ -100,9 +119,9 @@ def _first_keys_of_volumes(groups: list[FileGroup], room: Room | None) -> set[st
 
 
 def samples_of_folder(
-    found: SourceFiles, settings: SourceSettings, listing: Listing
+    found: SourceFiles, settings: SourceSettings, listing: Listing, on_row: OnRow | None = None
 ) -> tuple[list[FileGroup], set[str]]:
-    """Return the samples, and the columns that tables have given them."""
+    """Return the samples, and the columns that tables have given them. `on_row` is shown each joined row."""
     assert settings.files
     joins = [(join, named_by(join, found.files)) for join in settings.join] if isinstance(settings.join, list) else []
     tables = {file.name for _, files in joins for file in files}
@@ -112,7 +131,7 @@ def samples_of_folder(
     listing.features |= {field: {"names": names} for field, names in (settings.class_names or {}).items()}
     if joins:
         with tempfile.SpooledTemporaryFile(IN_MEMORY_BYTES, prefix="nra-rows-") as spool:
-            table_join = TableJoin(groups, settings, listing, spool)
+            table_join = TableJoin(groups, settings, listing, spool, on_row)
             table_join.add_all(joins)
             return table_join.samples(), table_join.columns
     converters = converters_for(dict(settings.types or {}))
@@ -192,7 +211,12 @@ def _in_words(group: FileGroup, *, labelled: bool) -> str:
 
 
 def _shard(
-    split: str | None, name: str, groups: list[FileGroup], starts_volume: bool, labels: dict[str | None, int]
+    split: str | None,
+    name: str,
+    groups: list[FileGroup],
+    starts_volume: bool,
+    labels: dict[str | None, int],
+    object_scheme: bytes | None,
 ) -> Shard:
     """Return the shard that holds these samples, and free their `values`.
 
@@ -220,6 +244,9 @@ def _shard(
     for group in groups:
         group.values = None
     spec = {"roots": list(roots), "samples": zstandard.compress(samples, 1), "labelled": bool(labels)}
+    if object_scheme:
+        spec["objects"] = object_scheme
+        version = version_of(version, object_scheme)
     downloads = [download for file in files if file.remote or file.member for download in file.downloads]
     if split:
         name = f"{split}/{name}"
@@ -256,6 +283,16 @@ def listed_files(shard: Shard) -> Iterator[ListedFile]:
 
 
 def read(shard: Shard, settings: SourceSettings, local: Mapping[str, Path]) -> Iterator[Record]:
+    """Return a shard's samples, with their files loaded and with any objects that their annotations give."""
+    records = _loaded_samples(shard, settings, local)
+    if "objects" not in shard.spec:
+        return records
+    from nra_writer.sources.annotations.samples import with_objects
+
+    return with_objects(records, shard.spec["objects"], settings)
+
+
+def _loaded_samples(shard: Shard, settings: SourceSettings, local: Mapping[str, Path]) -> Iterator[Record]:
     """Yield each of a shard's samples, with its files loaded.
 
     A file that is missing, forbidden or not valid in `source.encoding` rejects its sample. Any other disk error stops

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from nra_reader.format.values import decode_json_cell
 from nra_writer.sources.table.rows import BadRow, Row, RowBatch
 
 
@@ -56,6 +57,8 @@ def values_of(column: Any) -> list[Any]:
         values = values_of(column.storage)
         if kind.extension_name == "arrow.fixed_shape_tensor" and not column.null_count:
             return list(column.to_numpy_ndarray())
+        if kind.extension_name == "arrow.json":
+            return list(map(decode_json_cell, values))
         if kind.extension_name == "arrow.bool8":
             return [None if value is None else bool(value) for value in values]
         return values

@@ -71,6 +71,10 @@ def list_shards(found: SourceFiles, settings: SourceSettings) -> Listing:
         names = _class_names(item_feature)
         if names:
             listing.features[name] = {"type": "tensor", "names": names}
+        elif isinstance(feature, dict) and "boxes" in feature and isinstance(feature.get("labels"), dict):
+            names = _class_names(feature["labels"].get("feature"))
+            if names:
+                listing.features[name] = {"type": "objects", "names": names}
     listing.split_in_ids = settings.key is None
     listing.example = (
         f"the first row of {preview.name}, with {', '.join(preview.columns[:12])}" if preview.columns else ""

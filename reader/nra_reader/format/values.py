@@ -8,6 +8,7 @@ import datetime
 import io
 import json
 import math
+from contextlib import suppress
 from decimal import Decimal
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any, Literal
@@ -71,6 +72,20 @@ def decode_values(content: bytes) -> dict[str, Any]:
     if not isinstance(values, dict):
         raise ValueError("it holds no JSON object")
     return values
+
+
+def decode_json_cell(text: str | None) -> Any:
+    """Return the value of a cell in a table's column of JSON. Our own exports tag there what JSON has no form for.
+
+    Raise ValueError if the cell is no JSON.
+    """
+    if text is None:
+        return None
+    # Another program's object may have a key that looks like a tag.
+    with suppress(ValueError, TypeError, LookupError, ArithmeticError):
+        if '"$' in text:
+            return json.loads(text, object_hook=_untag)
+    return decode_json(text)
 
 
 def decode_json(content: bytes | str) -> Any:

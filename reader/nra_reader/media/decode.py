@@ -1,18 +1,13 @@
 """Images and audio as arrays of numbers. This module is imported only when a reader asks for `decode=True`."""
 
-import gzip
-import io
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from nra_reader.extras import require
-from nra_reader.format.values import decode_array, decode_json
-from nra_reader.limits import MAX_BLOCK_BYTES, MAX_MEMBER_BYTES
+from nra_reader.limits import MAX_MEMBER_BYTES
 from nra_reader.media.image_array import ImageArray
-from nra_reader.text import decode_text
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -40,29 +35,16 @@ def decode_image(content: bytes) -> "Image | ImageArray":
     return open_upright(content)
 
 
-def decode_audio(content: bytes) -> Audio:
-    """Return an audio file's sound. Raise ValueError if it has more frames than the limit allows."""
-    require("soundfile", "Decoding audio")
-    from nra_reader.media.clips import UNKNOWN_FRAMES, Clip
+def decode_audio(content: bytes, sampling_rate: int | None = None) -> Audio:
+    """Return an audio file's sound, resampled if a rate is given. Raise BadValue if it is damaged or too long."""
+    from nra_reader.media.clips import open_clip
+    from nra_reader.media.clips.changes import blocks_at_rate
 
-    with Clip(io.BytesIO(content)) as clip:
-        max_frames = MAX_MEMBER_BYTES // clip.channels
-        if max_frames < clip.frames < UNKNOWN_FRAMES:
-            raise ValueError(f"it claims {clip.frames:,} frames")
-        if clip.frames < UNKNOWN_FRAMES:
-            return _audio(clip.read(clip.frames, dtype="float32"), clip.samplerate)
-        # The file does not state its length, so the limit is checked as it is read.
-        blocks = [np.empty((0, clip.channels), np.float32)]
-        frames = 0
-        for block in clip.read_blocks("float32"):
-            blocks.append(block)
-            frames += len(block)
-            if frames > max_frames:
-                raise ValueError(f"it has more than {max_frames:,} frames")
-        sound = np.concatenate(blocks)
-        if clip.channels == 1:
-            sound = sound[:, 0]
-        return _audio(sound, clip.samplerate)
+    with open_clip(content) as clip:
+        rate = sampling_rate or clip.rate
+        blocks = list(blocks_at_rate(clip.blocks("float32"), clip, rate, clip.channels, "float32", MAX_MEMBER_BYTES))
+    sound = blocks[0] if len(blocks) == 1 else np.concatenate([np.empty((0, clip.channels), np.float32), *blocks])
+    return _audio(sound[:, 0] if clip.channels == 1 else sound, rate)
 
 
 def _audio(samples: NDArray[np.float32], sampling_rate: int) -> Audio:
@@ -70,27 +52,3 @@ def _audio(samples: NDArray[np.float32], sampling_rate: int) -> Audio:
     audio = samples.view(Audio)
     audio.sampling_rate = sampling_rate
     return audio
-
-
-def decode_gzipped(file_id: str, content: bytes) -> Any:
-    """Unpack a file such as `1.json.gz`, and decode it by its inner extension, as WebDataset does.
-
-    A file that is not gzip, or whose extension is unknown, is returned as it is.
-    """
-    decode = _BY_EXTENSION.get(file_id.lower().removesuffix(".gz").rpartition(".")[2])
-    if decode is None or not content.startswith(b"\x1f\x8b"):
-        return content
-    with gzip.GzipFile(fileobj=io.BytesIO(content)) as file:
-        unpacked = file.read(MAX_BLOCK_BYTES + 1)
-    if len(unpacked) > MAX_BLOCK_BYTES:
-        raise ValueError(f"it unpacks to more than the limit of {MAX_BLOCK_BYTES:,} bytes")
-    return decode(unpacked)
-
-
-_BY_EXTENSION: dict[str, Callable[[bytes], Any]] = {
-    **dict.fromkeys(("json", "cls"), decode_json),
-    **dict.fromkeys(("txt", "text", "caption"), decode_text),
-    **dict.fromkeys(("jpg", "jpeg", "png", "webp", "bmp", "tif", "tiff", "ppm", "pgm"), decode_image),
-    **dict.fromkeys(("wav", "flac", "aiff"), decode_audio),
-    "npy": decode_array,
-}

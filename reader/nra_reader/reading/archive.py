@@ -7,6 +7,8 @@ from itertools import chain
 from typing import TYPE_CHECKING, Any
 
 from nra_reader.errors import ArchiveError, UsageError
+from nra_reader.extras import require
+from nra_reader.field_types.base import DecodeOptions
 from nra_reader.files import user_path
 from nra_reader.format.described import Described, Info
 from nra_reader.format.head import identity_of
@@ -28,6 +30,8 @@ if TYPE_CHECKING:
     from nra_reader.reading.selection import Selection
 
 __all__ = ["Archive", "Fetched", "in_batches", "open", "stored_entries"]
+_LOWEST_RATE = 1000
+_HIGHEST_RATE = 384_000
 
 
 def open(
@@ -37,6 +41,7 @@ def open(
     fields: str | Iterable[str] | None = None,
     key: KeyLike | None = None,
     decode: bool = False,
+    sampling_rate: int | None = None,
     transform: Transform | None = None,
     allow_unauthenticated: bool = False,
     require_encrypted: bool = False,
@@ -49,14 +54,32 @@ def open(
     `fields` are the only ones that are fetched.
     `key` is 64 hex digits, a key's name or a key file; by default the environment and the key folder are searched.
     `decode` gives PIL images and audio arrays, and `transform` is then applied to each sample.
+    `sampling_rate` resamples each clip to that rate as it is decoded.
     `cache_dir` keeps what is fetched from a server on disk, as it is stored.
     """
+    options = _decode_options(decode, sampling_rate)
     storage = open_storage(address, token=token, cache_dir=cache_dir, cache_size=cache_size, pin_by=identity_of)
     try:
-        return Archive(storage, split, key, decode, transform, allow_unauthenticated, require_encrypted, fields)
+        return Archive(
+            storage, split, key, decode, transform, allow_unauthenticated, require_encrypted, fields, options
+        )
     except BaseException:
         storage.close()
         raise
+
+
+def _decode_options(decode: bool, sampling_rate: int | None) -> DecodeOptions:
+    """Return the options for decoding that `open` was given. Raise a UsageError if they cannot be followed."""
+    if sampling_rate is None:
+        return DecodeOptions()
+    if not decode:
+        raise UsageError("sampling_rate resamples clips as they are decoded. Pass decode=True too.")
+    if not (hasattr(sampling_rate, "__index__") and _LOWEST_RATE <= sampling_rate <= _HIGHEST_RATE):
+        raise UsageError(
+            f"sampling_rate must be a whole number from {_LOWEST_RATE:,} to {_HIGHEST_RATE:,}, not {sampling_rate!r}."
+        )
+    require("soxr", "Resampling audio")
+    return DecodeOptions(sampling_rate=int(sampling_rate))
 
 
 class Archive(Samples):
@@ -74,6 +97,7 @@ class Archive(Samples):
         allow_unauthenticated: bool,
         require_encrypted: bool,
         fields: str | Iterable[str] | None = None,
+        decode_options: DecodeOptions | None = None,
     ) -> None:
         self.address = storage.address
         self.split = split
@@ -84,6 +108,7 @@ class Archive(Samples):
         self.index: Index = open_index(storage, key, allow_unauthenticated, require_encrypted)
         self.splits = self.index.contents.splits
         self.access = ArchiveAccess(storage, self.index, split, fields, decode)
+        self.access.decode_options = decode_options or DecodeOptions()
         self.features = self.access.features
 
     def __iter__(self) -> Iterator[Any]:
@@ -179,6 +204,7 @@ class Archive(Samples):
             self._allow_unauthenticated,
             self._require_encrypted,
             self.access.fields,
+            self.access.decode_options,
         )
         return _reopen, (self.index.identity, self.access.selection, *arguments)
 

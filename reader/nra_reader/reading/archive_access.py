@@ -4,12 +4,14 @@ A *stored position* is the index's own number for a sample, which counts through
 """
 
 from bisect import bisect_right
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from itertools import accumulate, chain, islice, repeat
 from typing import TYPE_CHECKING, Any, Self
 
 from nra_reader.batching import batched_by_size
 from nra_reader.errors import ArchiveError, DamagedArchiveError, UsageError
+from nra_reader.field_types import type_named
+from nra_reader.field_types.base import DecodeOptions
 from nra_reader.format import values
 from nra_reader.format.records import KEY_FIELD, VALUES, Entry, Facts, File
 from nra_reader.limits import MiB
@@ -19,18 +21,12 @@ from nra_reader.reading.content import DamagedBlockError, StockContent
 from nra_reader.reading.grouped_index import GroupedIndex
 from nra_reader.reading.index import Index
 from nra_reader.storage import Storage
-from nra_reader.text import decode_text
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
 # A sample whose bytes have arrived and passed their checks: its entry, and the content of each of its files.
 Fetched = tuple[Entry, list[bytes]]
-_PARSERS: dict[str, Callable[[bytes], Any]] = {
-    "text": decode_text,
-    "json": values.decode_json,
-    "tensor": values.decode_array,
-}
 # Going through data in order fetches at most about this much at once.
 BATCH_BYTES = 16 * MiB
 BATCH_SAMPLES = 1024
@@ -46,6 +42,7 @@ class ArchiveAccess(SampleAccess):
         self.index = index
         self.split = split
         self.decode = decode
+        self.decode_options = DecodeOptions()
         contents = index.contents
         if split is not None and split not in contents.splits:
             advice = f"It has: {', '.join(contents.splits)}." if contents.splits else "It has none: leave `split` out."
@@ -71,6 +68,10 @@ class ArchiveAccess(SampleAccess):
                 if name not in self.features:
                     raise UsageError(f"{storage.address} has no field {name!r}. It has: {', '.join(self.features)}.")
             self.features = {name: self.features[name] for name in self.fields}
+        # The fields whose values are more than their JSON, although they have no files of their own.
+        types = {name: type_named(feature["type"]) for name, feature in self.features.items()}
+        self._loaded_types = {name: kind for name, kind in types.items() if kind.is_loaded}
+        self._may_have_maps = sum(kind.is_media for kind in types.values()) > 1
         self._blank_sample: dict[str, Any] = dict.fromkeys([KEY_FIELD, *self.features])
         self.cached_tensors: Mapping[str, NDArray[Any]] | None = None
 
@@ -231,7 +232,7 @@ class ArchiveAccess(SampleAccess):
             is_needed = needs_values if file.field == VALUES else file.field in fields
             if not is_needed:
                 continue
-            if media or file.kind not in columns.MEDIA_KINDS or "names" in self.features[file.field]:
+            if media or not columns.is_media(file.kind) or "names" in self.features[file.field]:
                 files.append(file)
         return Entry(entry.key, entry.label, files)
 
@@ -244,6 +245,8 @@ class ArchiveAccess(SampleAccess):
             try:
                 if file.field == VALUES:
                     sample.update(values.decode_values(content))
+                    if self._loaded_types:
+                        self._load_values(sample)
                 else:
                     sample[file.field] = self._value(entry.key, file, content)
             except (ImportError, MemoryError, UsageError):
@@ -254,23 +257,32 @@ class ArchiveAccess(SampleAccess):
                     f"{self.storage.address}: {file.id(entry.key)!r} is not valid {file.kind}: {error}. read_file "
                     "gives its bytes, and a build with `--check decode` sets such samples aside."
                 ) from error
+        if self.decode and self._may_have_maps and len(entry.files) > 1:
+            from nra_reader.field_types.pictures import turn_maps_with_picture
+
+            files = zip(entry.files, contents, strict=True)
+            turn_maps_with_picture(sample, {file.field: content for file, content in files if file.kind == "image"})
         sample[KEY_FIELD] = entry.key
         return sample
 
+    def _load_values(self, sample: dict[str, Any]) -> None:
+        """Give each typed value of the sample's file of values its type's form, in place."""
+        for name, kind in self._loaded_types.items():
+            if sample[name] is not None:
+                value = kind.load(sample[name])
+                sample[name] = kind.decode(value, self.decode_options) if self.decode else value
+
     def _value(self, sample_key: str, file: File, content: bytes) -> Any:
         """Return a file's value. Text, JSON and arrays are always parsed, and media and `.gz` only with `decode`."""
-        parse = _PARSERS.get(file.kind)
-        if parse:
-            return parse(content)
-        if self.decode and file.kind in ("image", "audio"):
-            from nra_reader.media import decode
+        kind = type_named(file.kind)
+        value = kind.parse(content)
+        if not self.decode:
+            return value
+        if file.kind == "binary" and file.id(sample_key).lower().endswith(".gz"):
+            from nra_reader.field_types.gzipped import decode_gzipped
 
-            return decode.decode_image(content) if file.kind == "image" else decode.decode_audio(content)
-        if self.decode and file.kind == "binary" and file.id(sample_key).lower().endswith(".gz"):
-            from nra_reader.media import decode
-
-            return decode.decode_gzipped(file.id(sample_key), content)
-        return content
+            return decode_gzipped(file.id(sample_key), content, self.decode_options)
+        return kind.decode(value, self.decode_options)
 
 
 def in_batches(entries: Iterator[Entry]) -> Iterator[list[Entry]]:

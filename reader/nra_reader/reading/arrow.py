@@ -15,6 +15,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from nra_reader.field_types import type_of
+from nra_reader.field_types.base import Feature
 from nra_reader.format.values import encode_values
 from nra_reader.reading.columns import Features
 
@@ -93,10 +95,16 @@ def schema_of(types: dict[str, pa.DataType], features: Features, media: Features
 
     `media` has the `datasets` features of the columns of images and audio. `features` gives the label names.
     """
-    described = {
-        name: media.get(name) or _feature(kind, features.get(name, {}).get("names")) for name, kind in types.items()
-    }
+    described = {name: media.get(name) or _column_feature(kind, features.get(name, {})) for name, kind in types.items()}
     return pa.schema(list(types.items()), {"huggingface": json.dumps({"info": {"features": described}})})
+
+
+def _column_feature(kind: pa.DataType, feature: Feature) -> dict[str, Any]:
+    """Return the `datasets` feature of a column, with its class names wherever the field's type has class numbers."""
+    if not pa.types.is_struct(kind):
+        return _feature(kind, feature.get("names"))
+    names_by_member = type_of(feature).class_names_by_member(feature)
+    return {member.name: _feature(member.type, names_by_member.get(member.name)) for member in kind}
 
 
 def _feature(kind: pa.DataType, names: list[str] | None) -> dict[str, Any]:
@@ -108,8 +116,16 @@ def _feature(kind: pa.DataType, names: list[str] | None) -> dict[str, Any]:
     if pa.types.is_struct(kind):
         return {field.name: _feature(field.type, None) for field in kind}
     if names and kind == pa.int64():
-        return {"names": names, "_type": "ClassLabel"}
+        return {"names": _distinct(names), "_type": "ClassLabel"}
     return {"dtype": _DTYPE_NAMES.get(str(kind), str(kind)), "_type": "Value"}
+
+
+def _distinct(names: list[str]) -> list[str]:
+    """Return class names with its number after each that repeats, such as "" for unused ids, as `datasets` requires."""
+    first_numbers: dict[str, int] = {}
+    for number, name in enumerate(names):
+        first_numbers.setdefault(name, number)
+    return [name if first_numbers[name] == number else f"{name} ({number})" for number, name in enumerate(names)]
 
 
 def _plain(value: Any) -> Any:

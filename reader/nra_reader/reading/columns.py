@@ -6,18 +6,13 @@ from typing import Any
 
 from nra_reader.errors import UsageError
 from nra_reader.extras import require
+from nra_reader.field_types import all_types, type_named
 
 Features = dict[str, dict[str, Any]]
 SPLIT = "__split__"
 SOURCE = "__source__"
 # The one fact that every file has.
 BYTES = "bytes"
-MEDIA_KINDS = frozenset(("image", "audio", "tensor", "weights", "binary"))
-_FACTS: dict[str, tuple[str, ...]] = {
-    "image": ("format", "width", "height", "mode", "frames"),
-    "audio": ("format", "encoding", "rate", "channels", "duration"),
-}
-_FACTS["mixed"] = tuple(dict.fromkeys(_FACTS["image"] + _FACTS["audio"]))
 
 
 class Row(dict[str, Any]):
@@ -37,7 +32,12 @@ def listed(names: str | Iterable[str]) -> list[str]:
 
 def plain_fields(features: Features) -> list[str]:
     """Return the fields that are not media. An array of several labels a sample still counts as plain."""
-    return [name for name, feature in features.items() if feature["type"] not in MEDIA_KINDS or "names" in feature]
+    return [name for name, feature in features.items() if not is_media(feature["type"]) or "names" in feature]
+
+
+def is_media(kind: str) -> bool:
+    """Return whether files of this type are fetched only when they are asked for by name."""
+    return type_named(kind).is_media
 
 
 def fact_names(features: Features) -> list[str]:
@@ -45,8 +45,10 @@ def fact_names(features: Features) -> list[str]:
     names = []
     for field, feature in features.items():
         kind = feature["type"]
-        if kind in MEDIA_KINDS or kind == "mixed":
-            names += [f"{field}.{fact}" for fact in (*_FACTS.get(kind, ()), BYTES)]
+        if is_media(kind) or kind == "mixed":
+            field_types = all_types().values() if kind == "mixed" else [type_named(kind)]
+            facts = dict.fromkeys(fact for field_type in field_types for fact in field_type.fact_names)
+            names += [f"{field}.{fact}" for fact in (*facts, BYTES)]
     return [name for name in names if name not in features]
 
 

@@ -17,6 +17,7 @@ from msgspec import Struct, field
 
 from nra_reader.batching import batched_by_size
 from nra_reader.errors import UsageError, explain_os_error
+from nra_reader.field_types import type_named
 from nra_reader.files import PARTIAL_SUFFIX, move_into_place, write_whole, written_aside
 from nra_reader.format.records import KEY_FIELD
 from nra_reader.limits import GiB, MiB
@@ -119,9 +120,10 @@ def _schema(scan: Scan, features: Features) -> pa.Schema:
     column_types = {}
     for name, feature in features.items():
         kind = feature["type"]
-        if kind in ("image", "audio"):
+        file_feature = type_named(kind).datasets_file_feature
+        if file_feature:
             types[name] = _MEDIA_FILE
-            media[name] = {"_type": kind.capitalize()}
+            media[name] = {"_type": file_feature}
         else:
             types[name] = pa.binary()
             if kind not in ("binary", "weights"):
@@ -163,7 +165,7 @@ def _table(rows: list[dict[str, Any]], schema: pa.Schema, features: Features) ->
     arrays = []
     for column in schema:
         values = [row[column.name] for row in rows]
-        if features.get(column.name, {}).get("type") in ("image", "audio"):
+        if type_named(features.get(column.name, {}).get("type", "")).datasets_file_feature:
             values = [None if value is None else {"bytes": value, "path": None} for value in values]
         elif column.type == pa.binary():
             values = [value if isinstance(value, bytes | str | None) else arrow.json_of(value) for value in values]

@@ -58,7 +58,7 @@ class Samples(ABC):
         transform = self.transform
         if transform is None:
             return [parse(item, None) for item in fetched]
-        return [transform(parse(item, None)) for item in fetched]
+        return [transformed(parse(item, None), transform) for item in fetched]
 
     def select(self, which: Iterable[SupportsIndex | str]) -> Self:
         """Return a view of these positions or keys, in this order. One boolean for each sample works too."""
@@ -127,6 +127,20 @@ class Samples(ABC):
         selection = self.access.selection
         places = positions if selection is None else selection.places[positions]
         return _with_access(self, self.access.view_of(places))
+
+
+def transformed(sample: dict[str, Any], transform: Transform) -> Any:
+    """Return what the user's transform makes of a sample. An exception from it gets a note that names the sample."""
+    sample_key = sample.get(KEY_FIELD) if isinstance(sample, dict) else None
+    try:
+        if type(transform).__module__.startswith("torchvision.transforms.v2"):
+            from nra_reader.field_types.pictures import for_torchvision
+
+            sample = for_torchvision(sample)
+        return transform(sample)
+    except Exception as error:
+        error.add_note(f"The transform raised this at the sample {sample_key!r}.")
+        raise
 
 
 def samples_in_pass(data: S, data_pass: int) -> S:

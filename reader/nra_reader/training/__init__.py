@@ -8,14 +8,21 @@ from nra_reader.training.loader import Loader
 from nra_reader.training.shuffle import Shuffle
 
 if TYPE_CHECKING:
+    from nra_reader.field_types.pictures import for_torchvision
     from nra_reader.training.collate import Collate
     from nra_reader.training.data_loader import DataLoader
     from nra_reader.training.image_batches import ImageBatches
     from nra_reader.training.mixture import mix
 
-__all__ = ["Collate", "DataLoader", "ImageBatches", "Loader", "Shuffle", "mix"]
+__all__ = ["Collate", "DataLoader", "ImageBatches", "Loader", "Shuffle", "for_torchvision", "mix"]
 
-_MODULES = {"Collate": "collate", "DataLoader": "data_loader", "ImageBatches": "image_batches", "mix": "mixture"}
+_MODULES = {
+    "Collate": "training.collate",
+    "DataLoader": "training.data_loader",
+    "ImageBatches": "training.image_batches",
+    "for_torchvision": "field_types.pictures",
+    "mix": "training.mixture",
+}
 
 
 def __getattr__(name: str) -> Any:
@@ -26,4 +33,4 @@ def __getattr__(name: str) -> Any:
         _require("torch", name)
     if name in ("Collate", "ImageBatches"):
         _require("PIL", name)
-    return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)
+    return getattr(import_module(f"nra_reader.{_MODULES[name]}"), name)

@@ -10,12 +10,16 @@ from typing import Any, Self
 import torch
 from torch.utils.data import get_worker_info
 
+from nra_reader.training.detection import HAS_TORCHVISION
+
 
 @dataclass
 class StackedPixels:
     """Images that are still to be normalized: uint8 or float32, of (batch, height, width, channel)."""
 
     values: torch.Tensor
+    # Whether the images go with objects. torchvision's detectors normalize their images themselves.
+    is_for_detector: bool = False
 
 
 @dataclass
@@ -25,10 +29,20 @@ class StackedMasks:
     values: torch.Tensor
 
 
+@dataclass
+class StackedSingly:
+    """Images or masks that may differ in size, each stacked as a batch of one. They become a list."""
+
+    batches: list[StackedPixels | StackedMasks]
+
+
 class Finisher:
     """Moves a stacked batch to a device, and gives its images and masks their final type there."""
 
-    def __init__(self, device: str | torch.device, mean: Sequence[float], std: Sequence[float]) -> None:
+    def __init__(
+        self, device: str | torch.device, mean: Sequence[float], std: Sequence[float], normalizes_for_detectors: bool
+    ) -> None:
+        self._normalizes_for_detectors = normalizes_for_detectors
         self.device = torch.device(device)
         self.leaves_the_cpu = self.device.type != "cpu"
         self.mean = tuple(mean)
@@ -57,7 +71,12 @@ class Finisher:
             floats = moved.to(torch.float32, memory_format=torch.contiguous_format).contiguous()
             if moved.dtype == torch.uint8:
                 floats.div_(255)
-            return floats.sub_(mean).div_(std)
+            if self._normalizes_for_detectors or not value.is_for_detector:
+                floats.sub_(mean).div_(std)
+            return _for_v2_transforms(floats, "Image") if value.is_for_detector else floats
+        if isinstance(value, StackedSingly):
+            classes = {StackedPixels: "Image", StackedMasks: "Mask"}
+            return [_for_v2_transforms(self._finished(batch)[0], classes[type(batch)]) for batch in value.batches]
         if isinstance(value, StackedMasks):
             moved = self._moved(value.values).contiguous()
             return moved if moved.is_floating_point() else moved.long()
@@ -75,6 +94,15 @@ class Finisher:
             # From pinned memory the copy joins the GPU's queue, and the loop does not wait for the last step's work.
             return tensor.pin_memory().to(self.device, non_blocking=True)
         return tensor.to(self.device)
+
+
+def _for_v2_transforms(tensor: torch.Tensor, class_name: str) -> Any:
+    """Return the tensor as torchvision's Image or Mask, by which its transforms know it, if torchvision is there."""
+    if not HAS_TORCHVISION:
+        return tensor
+    from torchvision import tv_tensors
+
+    return getattr(tv_tensors, class_name)(tensor)
 
 
 class _Moved:

@@ -12,9 +12,12 @@ from numpy.typing import NDArray
 from zlib_ng.zlib_ng import crc32
 
 from nra_reader.errors import ArchiveError, UsageError
+from nra_reader.field_types.maps import map_type_named, picture_field_among
 from nra_reader.format.records import KEY_FIELD
-from nra_reader.media.masks import is_mask_field
-from nra_reader.training import pixels
+from nra_reader.media.image_check import shape_of_picture
+from nra_reader.media.moves import Move
+from nra_reader.media.picture_shape import Size
+from nra_reader.training import detection, pixels
 from nra_reader.training.arguments import whole_number
 from nra_reader.training.collate import IMAGENET_MEAN, IMAGENET_STD, Collate
 from nra_reader.training.cropping import cropped
@@ -109,9 +112,23 @@ class CroppingStacker(Stacker):
             self._fields_to_crop(samples)
         elif is_whole_sample or field in self._fields_to_crop(samples):
             return self._stack_crops(values, field, self.crop_seeds(samples, values))
-        elif isinstance(field, str) and is_mask_field(field) and any(map(pixels.is_image, values)):
+        elif isinstance(field, str) and map_type_named(field) and any(map(pixels.is_image, values)):
             raise UsageError(f"ImageBatches does not crop masks, so {field!r} would not match its image. Use Collate.")
         return super().stack_field(values, field, path, batch)
+
+    def target_of(self, objects: Any, sample: Any, batch: BatchInProgress) -> Any:
+        """Return a sample's objects as a detector's target, cropped and flipped as its picture is."""
+        crop_fields = self._fields_to_crop(batch.samples)
+        image = fields_of(sample)[picture_field_among(crop_fields) or crop_fields[0]]
+        if objects is None or not _is_image_or_bytes(image):
+            return None
+        if self._flip and objects.get("keypoints") is not None:
+            raise UsageError("ImageBatches cannot flip keypoints, since left and right would swap. Leave `flip` out.")
+        size = shape_of_picture(image).upright if isinstance(image, bytes) else detection.size_of_picture(image)
+        seed = self._seed_of(sample, image, batch.samples)
+        height, width = self.sides
+        move = Move(size, Size(width, height), crop=self.box(seed, *size), mirrors=self.flips(seed))
+        return detection.target_of(objects, move, move.target)
 
     def crop_seeds(self, samples: Sequence[Any], images: Sequence[Any]) -> list[CropSeed]:
         """Return what seeds each sample's crop: our seed, the loader's, the epoch and the sample's key.
@@ -126,9 +143,13 @@ class CroppingStacker(Stacker):
                 "list that our Loader or DataLoader passes, or call its set_epoch before each loop.",
                 stacklevel=2,
             )
-        loader_seed, epoch = seed_and_epoch or (0, self.epoch or 0)
-        names = [_name_of(sample, image) for sample, image in zip(samples, images, strict=True)]
-        return [CropSeed(name, f"nra crop {self._seed:d} {loader_seed:d} {epoch:d} {name!a}") for name in names]
+        return [self._seed_of(sample, image, samples) for sample, image in zip(samples, images, strict=True)]
+
+    def _seed_of(self, sample: Any, image: Any, samples: Sequence[Any]) -> CropSeed:
+        """Return the seed of one sample of the batch `samples`, which carries the loader's seed and epoch."""
+        loader_seed, epoch = getattr(samples, "seed_and_epoch", None) or (0, self.epoch or 0)
+        name = _name_of(sample, image)
+        return CropSeed(name, f"nra crop {self._seed:d} {loader_seed:d} {epoch:d} {name!a}")
 
     def box(self, seed: CropSeed, width: int, height: int) -> Box:
         """Return the part of an image of this size to take. The same seed always gives the same box."""

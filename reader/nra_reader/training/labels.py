@@ -3,9 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
-from nra_reader.errors import UsageError
+from nra_reader.errors import BadValue, UsageError
+from nra_reader.field_types import type_of
 from nra_reader.reading.columns import Features
 from nra_reader.reading.samples import Samples
 
@@ -23,6 +22,10 @@ def merge_features(sources: Sequence[Samples], labels: str) -> tuple[Features, l
         by_source = _descriptions_of(field, sources)
         (first_source, first), *others = by_source.items()
         kind = first["type"] if all(other["type"] == first["type"] for _, other in others) else "mixed"
+        # An annotation that spells its classes out, as VOC's does, has no numbers to compare.
+        if any("names" in feature for feature in by_source.values()):
+            by_source = {number: feature for number, feature in by_source.items() if not _has_no_numbers(feature)}
+            (first_source, first), *others = by_source.items()
         differing = [number for number, other in others if other.get("names") != first.get("names")]
         unnamed = [number for number, feature in by_source.items() if "names" not in feature]
         if not differing:
@@ -33,7 +36,7 @@ def merge_features(sources: Sequence[Samples], labels: str) -> tuple[Features, l
             merged[field] = {"type": plain_kind}
         elif labels == "union" and not unnamed:
             names = list(dict.fromkeys(name for feature in by_source.values() for name in feature["names"]))
-            merged[field] = {"type": kind, "names": names}
+            merged[field] = first | {"type": kind, "names": names}
             number_of = {name: number for number, name in enumerate(names)}
             for source_number, feature in by_source.items():
                 new_numbers[source_number][field] = [number_of[name] for name in feature["names"]]
@@ -44,13 +47,22 @@ def merge_features(sources: Sequence[Samples], labels: str) -> tuple[Features, l
     return merged, new_numbers
 
 
-def renumbered(label: Any, new_numbers: list[int]) -> Any:
-    """Return a label, or a list or array of them, with the new numbers. A negative one means no label, and stays."""
-    if isinstance(label, np.ndarray):
-        return np.array(renumbered(label.tolist(), new_numbers), np.int64).reshape(label.shape)
-    if isinstance(label, list):
-        return [renumbered(item, new_numbers) for item in label]
-    return new_numbers[label] if isinstance(label, int) and label >= 0 else label
+def renumber(sample: dict[str, Any], source: Samples, new_numbers: dict[str, list[int]]) -> None:
+    """Give each class number in a source's sample its new number, in place. Raise if a field's cannot be found."""
+    for field, numbers in new_numbers.items():
+        if field not in sample:
+            continue
+        try:
+            sample[field] = type_of(source.features[field]).renumbered(sample[field], numbers)
+        except BadValue as error:
+            raise UsageError(
+                f"The classes in {field!r} of {source.access.name} cannot be renumbered: {error}. Leave the field out "
+                'with `fields`, or pass labels="keep".'
+            ) from None
+
+
+def _has_no_numbers(feature: dict[str, Any]) -> bool:
+    return feature.get("role") == "annotation" and "names" not in feature
 
 
 def _descriptions_of(field: str, sources: Sequence[Samples]) -> dict[int, dict[str, Any]]:

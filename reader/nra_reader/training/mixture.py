@@ -23,11 +23,11 @@ from nra_reader.limits import MiB
 from nra_reader.reading import columns
 from nra_reader.reading.access import Adjust, SampleAccess
 from nra_reader.reading.chance import apportion, shares_of
-from nra_reader.reading.samples import Samples, samples_in_pass
+from nra_reader.reading.samples import Samples, samples_in_pass, transformed
 from nra_reader.storage import Storage
 from nra_reader.storage.cancelling import this_threads_canceller
 from nra_reader.training.arguments import require_samples, whole_number
-from nra_reader.training.labels import merge_features, renumbered
+from nra_reader.training.labels import merge_features, renumber
 from nra_reader.training.shuffle import ReversibleShuffle
 
 T = TypeVar("T")
@@ -234,7 +234,7 @@ class MixtureAccess(SampleAccess):
 
         source = self.sources[number]
         sample = source.access.parse(fetched_by_source, conform)
-        return sample if source.transform is None else source.transform(sample)
+        return sample if source.transform is None else transformed(sample, source.transform)
 
     def rows(self, places: Sequence[int], names: Sequence[str], media: bool) -> Iterator[dict[str, Any]]:
         """Yield each place's row from its source, with None for the columns that it lacks, and the source's number."""
@@ -339,9 +339,7 @@ class MixtureAccess(SampleAccess):
         """Change a source's sample in place: set each of `names` that it lacks to None, and renumber its labels."""
         for name in names:
             sample.setdefault(name, None)
-        for name, new_numbers in self._new_label_numbers[source_number].items():
-            if name in sample:
-                sample[name] = renumbered(sample[name], new_numbers)
+        renumber(sample, self.sources[source_number], self._new_label_numbers[source_number])
 
 
 def _side_by_side(calls: Sequence[Callable[[], T]]) -> list[T]:

@@ -1,7 +1,7 @@
 """The first half of collating: a list of samples becomes one tensor or list for each field, on the CPU."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from itertools import compress
 from typing import Any
 
@@ -9,10 +9,13 @@ import numpy as np
 import torch
 
 from nra_reader.errors import UsageError
-from nra_reader.media.masks import is_mask_field
-from nra_reader.training import pixels
+from nra_reader.field_types.maps import map_type_named
+from nra_reader.field_types.objects import are_objects
+from nra_reader.media.moves import Move
+from nra_reader.media.picture_shape import Size
+from nra_reader.training import detection, pixels
 from nra_reader.training.field_types import FieldType, FieldTypes
-from nra_reader.training.finishing import StackedMasks, StackedPixels
+from nra_reader.training.finishing import StackedMasks, StackedPixels, StackedSingly
 from nra_reader.training.tensors import (
     EXACT_UNITS,
     are_numbers,
@@ -35,6 +38,8 @@ class BatchInProgress:
 
     samples: Sequence[Any]
     fields_met: set[Field]
+    # The fields that hold objects. If there is one, the batch is for a detector.
+    object_fields: Collection[Field] = ()
 
 
 @dataclasses.dataclass(eq=False)
@@ -53,7 +58,7 @@ class Stacker:
 
     def stack(self, samples: Sequence[Any]) -> Any:
         """Return the samples stacked, in the form of one sample. Raise if a setting finds nothing to act on."""
-        batch = BatchInProgress(samples, set())
+        batch = BatchInProgress(samples, set(), self._object_fields(samples))
         stacked = self.stack_field(samples, _WHOLE_SAMPLE, "", batch)
         fields_with_a_fill = self.pad_value if isinstance(self.pad_value, Mapping) else ()
         for field in (*self.mask_fields, *self.padded_fields, *fields_with_a_fill, *self.dtypes):
@@ -69,19 +74,31 @@ class Stacker:
         `path` tells this field from one of the same name in another part of the sample.
         """
         batch.fields_met.add(field)
+        if field in batch.object_fields and any(isinstance(value, Mapping) for value in values):
+            return [self.target_of(value, sample, batch) for value, sample in zip(values, batch.samples, strict=True)]
+        # A detector takes images of any size, in a list.
+        stacks_singly = bool(batch.object_fields) and not self.size
         has_images = any(map(pixels.is_image, values))
         if self._are_masks(values, field):
             if has_images:
                 masks = [self._mask_ids(value, field) for value in values]
+                if stacks_singly:
+                    return StackedSingly([StackedMasks(_stack_images([mask], field, slice(0))) for mask in masks])
                 return StackedMasks(_stack_images(masks, field, sides=slice(-2, None)))
             values = [
                 self._resized_if_mask(value, field, sample) for value, sample in zip(values, batch.samples, strict=True)
             ]
-        if field in self.image_fields or has_images:
+        is_for_detector = bool(batch.object_fields)
+        has_byte_tensors = is_for_detector and all(_is_image_of_bytes(field, value) for value in values)
+        if field in self.image_fields or has_images or has_byte_tensors:
             arrays = [self._pixels(value, field) for value in values]
             if any(array.dtype != np.uint8 for array in arrays):
                 arrays = [pixels.unit_scale(array) for array in arrays]
-            return StackedPixels(_stack_images(arrays, field, sides=slice(2)))
+            if stacks_singly:
+                return StackedSingly([StackedPixels(_stack_images([array], field, slice(0)), True) for array in arrays])
+            return StackedPixels(_stack_images(arrays, field, sides=slice(2)), is_for_detector)
+        if stacks_singly and all(is_array(value) and value.ndim > 1 for value in values):
+            return _as_list(values)
         if all(isinstance(value, Mapping) for value in values):
             return self._stack_mappings(values, path, batch)
         if all(isinstance(value, tuple) and len(value) == len(values[0]) for value in values):
@@ -92,6 +109,29 @@ class Stacker:
                 members.append(self.stack_field(column, name, f"{path}/{index}", batch))
             return tuple(members)
         return self._stack_as_in_earlier_batches(values, field, path)
+
+    def target_of(self, objects: Any, sample: Any, batch: BatchInProgress) -> Any:
+        """Return a sample's objects as a detector's target, moved as its picture is."""
+        picture = detection.picture_in(fields_of(sample))
+        if picture is None:
+            return detection.target_of(objects, None, None)
+        picture_size = detection.size_of_picture(picture)
+        if not self.size or not pixels.is_image(picture):
+            return detection.target_of(objects, None, picture_size)
+        move = self._covering(picture_size)
+        return detection.target_of(objects, move, move.target)
+
+    def _object_fields(self, samples: Sequence[Any]) -> set[Field]:
+        """Return the fields in which any sample has objects, unless the settings ask to stack their boxes."""
+        if self.pads_all or "boxes" in self.padded_fields or "boxes" in self.dtypes:
+            return set()
+        return {field for sample in samples for field, value in fields_of(sample).items() if are_objects(field, value)}
+
+    def _covering(self, size: Size) -> Move:
+        """Return the move that scales a picture of this size to cover the `size` setting, and crops its centre."""
+        assert self.size
+        height, width = self.size
+        return Move.covering(size, Size(width, height))
 
     def _stack_as_in_earlier_batches(self, values: Sequence[Any], field: Field, path: str) -> Any:
         """Stack plain values to the type that this field had in its first batch. Raise if they cannot take it."""
@@ -128,12 +168,12 @@ class Stacker:
         return list(values)
 
     def _are_masks(self, values: Sequence[Any], field: Field) -> bool:
-        """Return whether a field holds masks: as the settings say, or else by its name, unless it holds a photo."""
+        """Return whether a field holds masks or maps: as the settings say, or by its name, unless it holds a photo."""
         if field in self.image_fields:
             return False
         if field in self.mask_fields:
             return True
-        return isinstance(field, str) and is_mask_field(field) and not any(map(pixels.is_photo, values))
+        return isinstance(field, str) and map_type_named(field) is not None and not any(map(pixels.is_photo, values))
 
     def _stack_mappings(self, values: Sequence[Any], path: str, batch: BatchInProgress) -> dict[Any, Any]:
         """Stack dicts name by name, with None where one lacks a name. A padded field also gives `NAME_lengths`."""
@@ -205,6 +245,10 @@ class Stacker:
         """Return a mask's class ids, resized as its image is. Raise if the value is no image."""
         if not pixels.is_image(value):
             raise UsageError(f"A sample's {field!r} is {described(value)}, and not a mask. Filter such samples out.")
+        kind = map_type_named(str(field))
+        if self.size and kind and kind.changed_values_topic:
+            height, width = pixels.size_of(value)
+            return pixels.mask_ids(kind.moved(value, self._covering(Size(width, height)), {}), None)
         return pixels.mask_ids(value, self.size)
 
     def _resized_if_mask(self, value: Any, field: Field, sample: Any) -> Any:
@@ -217,6 +261,10 @@ class Stacker:
         image_sizes = [pixels.size_of(member) for member in fields_of(sample).values() if pixels.is_image(member)]
         shape = tuple(value.shape)
         first_axes_match = shape[:2] in image_sizes
+        kind = map_type_named(str(field))
+        if kind and kind.changed_values_topic and (first_axes_match or shape[-2:] in image_sizes):
+            height, width = shape[:2] if first_axes_match else shape[-2:]
+            return kind.moved(np.asarray(value), self._covering(Size(width, height)), {})
         if shape[-2:] in image_sizes or (field in self.mask_fields and not first_axes_match):
             return value[(..., *pixels.nearest(shape[-2:], self.size))]
         if first_axes_match:
@@ -258,6 +306,10 @@ def _stack_images(arrays: list[np.ndarray], field: Field, sides: slice) -> torch
     stacked = np.stack(arrays)
     # PyTorch takes only the machine's own byte order.
     return torch.from_numpy(stacked.astype(stacked.dtype.newbyteorder("="), copy=False))
+
+
+def _is_image_of_bytes(field: Field, value: Any) -> bool:
+    return detection.is_image_tensor(field, value) and value.dtype == torch.uint8
 
 
 def _is_empty_row(value: Any) -> bool:

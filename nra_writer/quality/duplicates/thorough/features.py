@@ -43,7 +43,7 @@ def with_features(
     `read` gives the bytes of a file, by its index in `sample.files`. With `passages_only`, images are passed over, and
     no optional library is needed.
     """
-    from nra_writer.quality.decoding import UnreadableError
+    from nra_reader.errors import BadValue
     from nra_writer.quality.duplicates.thorough.words import text_features
 
     if not passages_only:
@@ -55,7 +55,7 @@ def with_features(
         from nra_writer.quality.duplicates.thorough.keypoints import image_features
 
         # An image that does not decode has no fingerprint either, and is reported for that.
-        with suppress(UnreadableError):
+        with suppress(BadValue):
             keypoints = image_features(read(numbers[0]))
             if keypoints:
                 features = IMAGE + keypoints

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from nra_writer.quality.decoding import grey_picture
+from nra_reader.media.viewing import grey_picture
 from nra_writer.quality.duplicates.thorough.partitions import Rows, ranks_among_equals
 
 KEYPOINTS = 96

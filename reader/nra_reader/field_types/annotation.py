@@ -1,0 +1,27 @@
+"""A source's own annotation, such as COCO's rows or VOC's XML, which is kept beside the `objects` made from it."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from nra_reader.field_types import text
+from nra_reader.field_types.base import Feature, FieldType
+
+if TYPE_CHECKING:
+    from nra_reader.media.moves import Move
+
+
+class AnnotationType(FieldType):
+    follows_picture = True
+
+    def moved(self, value: Any, move: "Move", feature: Feature) -> Any:
+        """Keep the annotation only if it is still true. YOLO's coordinates are shares, so they outlast scaling."""
+        if move.changes_nothing or (move.only_scales and feature.get("format") == "yolo"):
+            return value
+        return None
+
+    def renumbered(self, value: Any, new_numbers: Sequence[int]) -> Any:
+        """Renumber YOLO's lines or COCO's rows."""
+        return text.TYPE.renumbered(value, new_numbers)
+
+
+TYPE = AnnotationType()

@@ -1,0 +1,25 @@
+"""A sample's class, as a number into the field's `names`."""
+
+from typing import Any
+
+from nra_reader.errors import BadValue
+from nra_reader.field_types.base import Feature, FieldType
+
+_NO_LABEL = -1
+
+
+class LabelType(FieldType):
+    def check(self, value: Any, feature: Feature) -> Any:
+        """Return the label as a class number. It may be given as the class's name, or as a whole float."""
+        names = feature.get("names")
+        if not names or (type(value) is int and _NO_LABEL <= value < len(names)):
+            return value
+        if type(value) is str and value in names:
+            return names.index(value)
+        # A column of pandas that has a missing value holds its whole numbers as floats.
+        if type(value) is float and value.is_integer() and _NO_LABEL <= value < len(names):
+            return int(value)
+        raise BadValue(f"its label, {value!r:.60}, is none of the {len(names)} classes")
+
+
+TYPE = LabelType()

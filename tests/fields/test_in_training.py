@@ -1,0 +1,171 @@
+"""Objects and maps in batches, mixtures, exports and the report."""
+
+import io
+import json
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from torchvision.transforms import v2
+
+import nra_writer
+from nra_reader.errors import UsageError
+from nra_reader.training import Collate, DataLoader, ImageBatches, for_torchvision, mix
+from nra_writer.export.files import extract_files
+from nra_writer.export.webdataset import extract_webdataset
+from nra_writer.quality.report import make_report, render_html
+from tests.support.drawings import BOX, FORMATS, box_in, dataset, decoded, mask_of, names_in, photo
+from tests.support.sources import encoded, write
+
+
+@pytest.fixture(scope="module")
+def sets(tmp_path_factory):
+    """An archive of each format, whose one class is named after the format."""
+    folder = tmp_path_factory.mktemp("sets")
+    return {name: decoded(dataset(folder / name, name, name, masks=name == "coco"))[0] for name in FORMATS}
+
+
+def assert_fits(image, target):
+    assert target["boxes"][0].tolist() == box_in((image[0] > (image.max() + image.min()) / 2).numpy())
+    assert target["boxes"][0].tolist() == box_in(target["masks"][0].numpy())
+    assert target["boxes"].canvas_size == image.shape[1:] == target["masks"].shape[1:]
+
+
+@pytest.mark.parametrize("size", [None, 100, (50, 150)])
+@pytest.mark.parametrize("workers", [0, 1])
+def test_collate_gives_targets_that_fit_their_images(sets, size, workers):
+    (batch,) = DataLoader(sets["coco"], batch_size=2, collate_fn=Collate(size=size), num_workers=workers)
+    assert isinstance(batch["image"], torch.Tensor if size else list)
+    assert (batch["image"][0].min(), batch["image"][0].max()) == (0, 1)
+    assert_fits(batch["image"][0], batch["objects"][0])
+    assert batch["objects"][1]["boxes"].shape == (0, 4)
+
+
+def test_a_stated_mean_normalizes_and_a_crop_removes_what_it_cuts_off(sets):
+    batch = Collate(size=(200, 20), mean=[0.5] * 3, std=[0.5] * 3)([sets["coco"][0]])
+    assert (batch["image"].min(), {len(values) for values in batch["objects"][0].values()}) == (-1, {0})
+
+
+def test_v2_transforms_move_a_batchs_objects_and_a_samples(sets):
+    change = v2.Compose([v2.RandomHorizontalFlip(1), v2.Resize(100)])
+    batch = Collate()([sets["coco"][0]])
+    assert_fits(*change(batch["image"][0], batch["objects"][0]))
+    for transform in (v2.Compose([v2.ToImage(), change]), lambda sample: change(for_torchvision(sample))):
+        batch = Collate()(nra_writer.open(sets["coco"].address, decode=True, transform=transform)[:2])
+        assert batch["objects"][0]["boxes"].tolist() == [[40, 40, 80, 80]]
+        assert_fits(batch["image"][0], batch["objects"][0])
+
+
+def test_image_batches_crops_and_flips_objects(sets):
+    sample = nra_writer.open(sets["coco"].address)[0]
+    crops = ImageBatches(64, crop="random", scale=(0.3, 0.6), flip=True)
+    lefts = set()
+    for epoch in range(12):
+        crops.set_epoch(epoch)
+        batch = crops([sample])
+        boxes = batch["objects"][0]["boxes"]
+        if len(boxes) and (boxes[0, 2:] - boxes[0, :2]).min() > 2:
+            assert_fits(batch["image"][0], batch["objects"][0])
+            lefts.add(int(boxes[0, 0]))
+    assert len(lefts) > 4
+
+
+def test_mask_and_keypoint_detectors_take_the_batch(tmp_path):
+    from torchvision.models.detection import KeypointRCNN, MaskRCNN
+    from torchvision.models.detection.rpn import AnchorGenerator
+
+    boxes = [BOX, (5, 5, 5, 9)]
+    objects = {"boxes": boxes, "labels": [1, 1], "masks": [mask_of()] * 2, "keypoints": [[[250, 90, 2]]] * 2}
+    nra_writer.write([{"image": photo(), "objects": objects}], tmp_path / "a.nra")
+    batch = Collate()(nra_writer.open(tmp_path / "a.nra", decode=True)[:])
+    backbone = torch.nn.Conv2d(3, 4, 16, 16)
+    backbone.out_channels = 4
+    small = {"min_size": 64, "rpn_anchor_generator": AnchorGenerator(), "box_batch_size_per_image": 4}
+    for model, loss in ((MaskRCNN, "loss_mask"), (KeypointRCNN, "loss_keypoint")):
+        options = {"num_keypoints": 1} if model is KeypointRCNN else {}
+        assert 0 < model(backbone, 2, **small, **options)(batch["image"], batch["objects"])[loss] < 99
+
+
+def test_collate_keeps_a_depth_and_scales_a_flow():
+    sample = {"image": Image.new("RGB", (40, 20)), "depth": Image.fromarray(np.full((20, 40), 1234, "u2"))}
+    batch = Collate(size=10)([sample | {"flow": np.full((2, 20, 40), 6, "f4")}])
+    assert (batch["depth"].shape, batch["depth"].unique().tolist()) == ((1, 10, 10), [1234])
+    assert (batch["flow"].shape, batch["flow"].unique().tolist()) == ((1, 2, 10, 10), [3])
+
+
+def test_a_union_renumbers_every_class_number(sets, tmp_path):
+    other_coco = decoded(dataset(tmp_path / "coco", "coco", "truck"))[0]
+    other_yolo = decoded(dataset(tmp_path / "yolo", "yolo", "cat"))[0]
+    names = [*FORMATS, "truck", "cat"]
+    with pytest.raises(UsageError, match="label names"):
+        mix([sets["voc"], sets["yolo"]])
+    mixed = mix([mix(sets.values(), labels="union"), other_coco, other_yolo], labels="union")
+    assert mixed.features["objects"]["names"] == ["__background__", *names]
+    marked = {names_in(mixed, sample)[0]: sample for sample in mixed if len(sample["objects"]["labels"])}
+    assert sorted(marked) == sorted(names)
+    for name in ("coco", "truck"):
+        assert mixed.features["annotations"]["names"][marked[name]["annotations"][0]["category_id"]] == name
+    for name in ("yolo", "cat"):
+        assert mixed.features["labels"]["names"][int(marked[name]["labels"].split()[0])] == name
+
+
+@pytest.mark.parametrize("decode", [False, True])
+def test_a_union_renumbers_masks_and_refuses_what_it_cannot(tmp_path, decode):
+    sources = []
+    for name in ("road", "sky"):
+        sample = {"mask": Image.fromarray(np.array([[0, 1, 255]], "u1")), "notes": {"kind": 0}}
+        names = {"mask": ["void", name], "notes": [name]}
+        nra_writer.write([sample], tmp_path / f"{name}.nra", class_names=names)
+        sources.append(tmp_path / f"{name}.nra")
+    mixed = mix([nra_writer.open(path, decode=decode, fields="mask") for path in sources], labels="union")
+    masks = [sample["mask"] if decode else Image.open(io.BytesIO(sample["mask"])) for sample in mixed]
+    assert [np.asarray(mask).tolist() for mask in masks] == [[[0, 1, 255]], [[0, 2, 255]]]
+    with pytest.raises(UsageError, match=r"'notes' of .* cannot be renumbered"):
+        mix(map(nra_writer.open, sources), labels="union")[0]
+
+
+def test_exports_and_copies_keep_the_names(sets, tmp_path):
+    import datasets
+
+    data = nra_writer.open(sets["coco"].address)
+    names = ["__background__", "coco"]
+    extract_files(data, tmp_path / "files")
+    extract_webdataset(data, tmp_path / "tars")
+    for folder in ("files", "tars"):
+        assert json.loads((tmp_path / folder / "features.json").read_text())["objects"]["names"] == names
+    data.to_parquet(tmp_path / "parquet")
+    loaded = datasets.load_dataset(str(tmp_path / "parquet"), cache_dir=str(tmp_path / "cache"))["train"]
+    assert loaded.features["objects"]["labels"].feature.names == names
+    assert loaded[0]["objects"]["boxes"] == [list(BOX)]
+    nra_writer.pack(tmp_path / "parquet", tmp_path / "packed.nra")
+    nra_writer.write(sets["coco"], tmp_path / "written.nra")
+    nra_writer.write(loaded, tmp_path / "loaded.nra")
+    for name in ("packed.nra", "written.nra", "loaded.nra"):
+        copy = nra_writer.open(tmp_path / name, decode=True)
+        assert (copy.features["objects"]["names"], names_in(copy, copy[0])) == (names, ["coco"])
+        assert np.array_equal(copy[0]["objects"]["masks"], [mask_of()])
+        assert copy[1]["objects"]["boxes"].shape == (0, 4)
+
+
+def colourful_pixels(preview):
+    pixels = np.asarray(Image.open(io.BytesIO(preview.parts[0].image))).astype(int)
+    return np.ptp(pixels, axis=2) > 40
+
+
+def test_the_report_draws_counts_and_lists(tmp_path):
+    source = dataset(tmp_path / "set", "coco", "<b>kite", box=(240, 80, 420, 160), masks=True)
+    report = make_report(nra_writer.open(decoded(source)[0].address))
+    assert report.findings.objects == {"<b>kite": {"": 1}}
+    assert [(stray.key, stray.box) for stray in report.findings.boxes_outside] == [("images/a", [240, 80, 420, 160])]
+    marked, empty = report.gallery
+    assert box_in(colourful_pixels(marked)).expected == pytest.approx([134, 45, 224, 90], abs=2)
+    assert not colourful_pixels(empty).any()
+    page = render_html(report)
+    assert ("&lt;b&gt;kite" in page, "<b>kite" in page, "reach outside" in page) == (True, False, True)
+
+
+def test_the_report_draws_a_mask_on_its_turned_photo(tmp_path):
+    source = write(tmp_path / "set", {"images/a.jpg": photo(6), "masks/a.png": encoded(Image.fromarray(mask_of()))})
+    (preview,) = make_report(nra_writer.open(decoded(source)[0].address)).gallery
+    assert box_in(colourful_pixels(preview)).expected == pytest.approx([22, 134, 67, 179], abs=2)
