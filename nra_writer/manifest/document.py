@@ -2,6 +2,7 @@
 
 import difflib
 import re
+from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -15,6 +16,8 @@ from nra_reader.text import decode_text
 from nra_reader.units import format_size
 
 T = TypeVar("T")
+# Inspecting a manifest's types takes milliseconds, and a build converts many documents.
+_type_info = cache(inspect.type_info)
 _TRUTH = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
 
@@ -62,7 +65,7 @@ def parse_document(content: bytes, where: str) -> dict[str, Any]:
 def convert(document: dict[str, Any], kind: type[T], where: str) -> T:
     """Return a parsed document as the Struct `kind`, or raise a UsageError that names the file `where` and the key."""
     try:
-        return msgspec.convert(_fit(document, inspect.type_info(kind), ""), kind)
+        return msgspec.convert(_fit(document, _type_info(kind), ""), kind)
     except msgspec.ValidationError as error:
         cause, _, key = str(error).partition(" - at `$.")
         cause = cause.replace("Object missing required field", "missing key").removesuffix(".")

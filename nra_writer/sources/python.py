@@ -16,6 +16,7 @@ from msgspec import Struct
 
 from nra_reader.batching import batched_by_size
 from nra_reader.errors import UsageError
+from nra_reader.field_types import objects
 from nra_reader.files import write_whole
 from nra_reader.format.values import decode_json_cell
 from nra_reader.limits import MiB
@@ -305,12 +306,21 @@ def _undecoded(samples: Any, listing: Listing, is_transformed: bool) -> tuple[An
             description["names"] = list(class_names)
             if listing.features.setdefault(name, description)["names"] != description["names"]:
                 raise UsageError(f'The splits have different classes in "{name}". Give them all the same list.')
+        elif is_hub and name == objects.FIELD and _class_names_of_objects(feature):
+            listing.features.setdefault(name, {"type": "objects", "names": _class_names_of_objects(feature)})
         # A dataset's own transform, which makes its format "custom", expects decoded media.
         elif is_hub and getattr(feature, "decode", False) and getattr(samples, "format", {}).get("type") != "custom":
             samples = samples.cast_column(name, type(feature)(decode=False))
             if is_transformed and type(feature).__name__ == "Image":
                 images.append(name)
     return samples, images
+
+
+def _class_names_of_objects(feature: Any) -> list[str]:
+    """Return the class names in a `datasets` feature of boxes and labels, or an empty list for another feature."""
+    if not objects.are_objects(objects.FIELD, feature):
+        return []
+    return list(getattr(getattr(feature["labels"], "feature", None), "names", ()))
 
 
 def _decoded(row: Any, images: list[str]) -> Any:

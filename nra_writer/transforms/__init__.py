@@ -13,7 +13,7 @@ from nra_writer.manifest.normalize import NormalizeSettings
 from nra_writer.pictures import picture_of
 from nra_writer.sample import Blob, Notice, Record, Reject, Sample, Skip
 from nra_writer.transforms.base import SampleRules, blaming
-from nra_writer.transforms.checks import Checker
+from nra_writer.transforms.checks import SampleChecker
 from nra_writer.transforms.text import TextNormalizer
 from nra_writer.transforms.user import Transform, transformed
 
@@ -38,7 +38,7 @@ def normalized(
     a Reject. With `fingerprints`, each decoded image gets one.
     """
     fingerprint = _fingerprint if fingerprints else None
-    checker = Checker(CheckOptions(settings.check, fingerprint), rules)
+    checker = SampleChecker(CheckOptions(settings.check, fingerprint), rules)
     if transform:
         # The maps are fitted to their pictures only once, after the transform.
         only_checks = _Normalizer(NormalizeSettings(settings.check), checker, rules._replace(drawn_on="upright"))
@@ -67,7 +67,7 @@ def pinned(settings: NormalizeSettings) -> NormalizeSettings:
 class _Normalizer:
     """Checks and changes samples as far as the settings ask. A modality's libraries are imported when it is met."""
 
-    def __init__(self, settings: NormalizeSettings, checker: Checker, rules: SampleRules) -> None:
+    def __init__(self, settings: NormalizeSettings, checker: SampleChecker, rules: SampleRules) -> None:
         self._settings = settings
         self._checker = checker
         self._rules = rules

@@ -20,7 +20,7 @@ _KIND_BY_NAME = {
 _WEB_PAGE = re.compile(r"\s*(<!doctype html|<html)", re.IGNORECASE)
 
 
-class Checker:
+class SampleChecker:
     """Checks the samples of one shard, each value by its field's type."""
 
     def __init__(self, options: CheckOptions, rules: SampleRules) -> None:

@@ -57,6 +57,19 @@ def test_v2_transforms_move_a_batchs_objects_and_a_samples(sets):
         assert_fits(batch["image"][0], batch["objects"][0])
 
 
+def test_a_transform_that_resizes_the_photo_alone_is_refused(sets):
+    def first(transform):
+        return nra_writer.open(sets["coco"].address, decode=True, transform=transform)[0]
+
+    for change in (v2.Resize(100), v2.Compose([v2.ToImage(), v2.Resize(100)]), lambda image: np.asarray(image)[::2]):
+        with pytest.raises(UsageError, match="left the boxes as they were"):
+            first(lambda sample, change=change: sample | {"image": change(sample["image"])})
+    for change in (v2.ToImage(), np.asarray, lambda image: image.convert("L")):
+        first(lambda sample, change=change: sample | {"image": change(sample["image"])})
+    padded = first(lambda sample: {"image": sample["image"].crop((0, 0, 416, 224)), "objects": dict(sample["objects"])})
+    assert padded["objects"]["boxes"].tolist() == [list(BOX)]
+
+
 def test_image_batches_crops_and_flips_objects(sets):
     sample = nra_writer.open(sets["coco"].address)[0]
     crops = ImageBatches(64, crop="random", scale=(0.3, 0.6), flip=True)
@@ -159,7 +172,8 @@ def test_the_report_draws_counts_and_lists(tmp_path):
     assert report.findings.objects == {"<b>kite": {"": 1}}
     assert [(stray.key, stray.box) for stray in report.findings.boxes_outside] == [("images/a", [240, 80, 420, 160])]
     marked, empty = report.gallery
-    assert box_in(colourful_pixels(marked)).expected == pytest.approx([134, 45, 224, 90], abs=2)
+    # The outline is 2 pixels wide, and JPEG spreads its colour by 2 more.
+    assert box_in(colourful_pixels(marked)).expected == pytest.approx([134, 45, 224, 90], abs=4)
     assert not colourful_pixels(empty).any()
     page = render_html(report)
     assert ("&lt;b&gt;kite" in page, "<b>kite" in page, "reach outside" in page) == (True, False, True)

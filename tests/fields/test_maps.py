@@ -57,7 +57,8 @@ def test_a_map_keeps_its_bits_whatever_the_photos_become(tmp_path, case, orienta
     expected = (values if orientation == 1 else np.rot90(values, -1))[2::5, 2::5]
     found = np.asarray(data[0][field])
     assert (found.dtype, found.shape[1::-1]) == (values.dtype, data[0]["image"].size)
-    assert np.array_equal(found, expected)
+    # A TIFF of doubles, which Pillow cannot hold, decodes with an axis for its one channel.
+    assert np.array_equal(np.atleast_3d(found), np.atleast_3d(expected))
 
 
 @pytest.mark.parametrize("images", [None, {"upright": True}, {"max_side": 100}])
@@ -96,7 +97,7 @@ def test_an_array_that_is_no_map_is_left_alone(tmp_path):
 
 @pytest.mark.parametrize("form", ["npy", "channels first", "flo", "kitti"])
 def test_flow_is_scaled_and_turned(tmp_path, form):
-    """A step of 8 right and 4 down is, after a quarter turn clockwise and at a quarter of the size, 1 left and 2 down."""
+    """After a quarter turn clockwise, at a quarter of the size, a step of 8 right and 4 down is 1 left and 2 down."""
     flow = np.full((200, 400, 2), [8, 4], "f4")
     kitti = np.dstack([flow * 64 + 32_768, np.ones((200, 400))]).astype("u2")
     extension, content = {

@@ -13,7 +13,7 @@ import nra_writer
 from nra_reader.errors import SourceError, UsageError
 from nra_reader.media.picture_shape import Size
 from nra_reader.media.run_lengths import decode_mask, encode_mask
-from nra_writer.sources.annotations.coco import object_of
+from nra_writer.sources.folder.annotations.coco import object_of
 from tests.support.drawings import (
     BOX,
     FORMATS,

@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import cache
 from importlib import metadata
 from typing import Any
 
@@ -30,11 +31,15 @@ _SECTIONS = ("source", "normalize", "archive", "quality")
 _SETTINGS = "record of the settings"
 _READING = "record of the reading"
 _LIBRARIES = (
-    "nra-pipeline", "blake3", "cryptography", "datasets", "msgspec", "numpy", "pillow", "pyarrow", "pyfastcdc",
+    "nra-pipeline", "av", "blake3", "cryptography", "datasets", "msgspec", "numpy", "pillow", "pyarrow", "pyfastcdc",
     "soundfile", "soxr", "tokenizers", "zstandard",
 )  # fmt: skip
 # A new version of one of these may give other bytes for that section of `normalize`.
-_CONVERTING_LIBRARIES = (("images", "pillow"), ("tensors", "pillow"), ("audio", "soundfile"), ("audio", "soxr"))
+_CONVERTING_LIBRARIES = (
+    ("images", "pillow"), ("tensors", "pillow"), ("audio", "av"), ("audio", "soundfile"), ("audio", "soxr"),
+)  # fmt: skip
+# Inspecting a type takes milliseconds, and a build asks about the same few many times.
+_type_info = cache(inspect.type_info)
 
 
 def provenance(plan: Plan) -> Build:
@@ -215,6 +220,7 @@ def key_of(plan: Plan) -> Key | None:
     return plan.context.crypto().key
 
 
+@cache
 def library_versions() -> dict[str, str]:
     """Return the version of each installed library that can affect an archive's bytes, by name."""
     versions = {}
@@ -293,7 +299,7 @@ def _users_text(value: Any, field: msgspec.structs.FieldInfo) -> Iterator[str]:
         for inner in msgspec.structs.fields(value):
             yield from _users_text(getattr(value, inner.name), inner)
     elif value != field.default:
-        choices = set(_choices(inspect.type_info(field.type)))
+        choices = set(_choices(_type_info(field.type)))
         yield from (text for text in _strings(msgspec.to_builtins(value)) if text not in choices)
 
 

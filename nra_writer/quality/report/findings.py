@@ -112,7 +112,7 @@ class PreviewField(Struct):
     audio: bytes = b""
 
 
-class Preview(Struct):
+class SamplePreview(Struct):
     """One sample as the page shows it."""
 
     key: str
@@ -125,7 +125,7 @@ class ShownGroup(Struct):
     """A group of duplicates as the page shows it: its full size, and previews of a few members."""
 
     size: int
-    previews: list[Preview]
+    previews: list[SamplePreview]
     # The kind of match of each preview but the first.
     kinds: list[str] = []
 
@@ -134,6 +134,6 @@ class Report(Struct):
     """The findings on an archive, with the previews that its HTML page shows."""
 
     findings: Findings
-    gallery: list[Preview]
+    gallery: list[SamplePreview]
     # Some groups of each kind, by the kind's name in `findings`. The groups under `against` are pairs.
     groups: dict[str, list[ShownGroup]]

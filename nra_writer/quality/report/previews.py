@@ -17,7 +17,7 @@ from nra_reader.format.described import Described, DescribedFile
 from nra_reader.reading.columns import Features
 from nra_reader.units import format_size
 from nra_writer.quality.duplicates.thorough.words import WORD
-from nra_writer.quality.report.findings import Preview, PreviewField
+from nra_writer.quality.report.findings import PreviewField, SamplePreview
 
 if TYPE_CHECKING:
     from nra_reader.reading.archive import Archive
@@ -34,7 +34,7 @@ _MOST_SOUGHT = 1000
 
 def make_previews(
     archive: "Archive", samples: dict[int, Described], label_name: Callable[[int | str], str]
-) -> dict[int, Preview]:
+) -> dict[int, SamplePreview]:
     """Read these samples from the archive, and return a preview of each by its position.
 
     A sample that is too large to read, or does not parse, gets only a caption for each of its files.
@@ -44,7 +44,7 @@ def make_previews(
     for position, sample in samples.items():
         label = None if sample.label is None else label_name(sample.label)
         captions = [PreviewField(file.field, _caption(file)) for file in sample.files]
-        previews[position] = Preview(sample.key, sample.split, label, captions)
+        previews[position] = SamplePreview(sample.key, sample.split, label, captions)
         if sum(file.size for file in sample.files) <= _LARGEST_SHOWN:
             small_positions.append(position)
     label_field = archive.info.label_field
@@ -58,7 +58,7 @@ def make_previews(
     return previews
 
 
-def at_passage(document: Preview, values: dict[str, Any], quoted: dict[str, Any]) -> Preview:
+def at_passage(document: SamplePreview, values: dict[str, Any], quoted: dict[str, Any]) -> SamplePreview:
     """Return a document's preview with each text starting where it quotes another sample.
 
     `values` are the document's fields, and `quoted` the other sample's.

@@ -183,6 +183,7 @@ def yolo_documents(yaml_files: list[SourceFile]) -> Iterator[tuple[SourceFile, d
 def _yolo_splits(document: dict[str, Any], folder_names: set[str]) -> dict[str, str]:
     """Return the split of each folder that YOLO's data.yaml names, or none if the folders' own names say as much."""
     splits: dict[str, str] = {}
+    named_after_their_splits = set()
     for yaml_key, split in (("train", "train"), ("val", "validation"), ("test", "test")):
         paths = document.get(yaml_key)
         if not isinstance(paths, list):
@@ -190,11 +191,15 @@ def _yolo_splits(document: dict[str, Any], folder_names: set[str]) -> dict[str, 
         for path in paths:
             names = re.split(r"[/\\]", str(path))
             folders = [name for name in names if name in folder_names and name not in ("images", "")]
-            if folders:
+            if not folders:
+                continue
+            # A folder that serves as two splits belongs to the one that it is named after, or else to the first.
+            if folders[-1].lower().startswith(yaml_key):
+                named_after_their_splits.add(folders[-1])
+                splits[folders[-1]] = split
+            else:
                 splits.setdefault(folders[-1], split)
-    if all(re.match("train|val|test", folder, re.IGNORECASE) for folder in splits):
-        return {}
-    return splits
+    return {} if named_after_their_splits == splits.keys() else splits
 
 
 def _pascal_voc(source: _Source) -> Convention | None:

@@ -16,11 +16,11 @@ from nra_reader.field_types.objects import FIELD
 from nra_reader.text import decode_text
 from nra_writer.formats import field_of, split_extension
 from nra_writer.manifest.source import JoinSettings, ObjectSettings, SourceSettings
-from nra_writer.sources.annotations import parse_file
 from nra_writer.sources.detection.conventions import yolo_class_names, yolo_documents
 from nra_writer.sources.detection.survey import evenly_spaced
 from nra_writer.sources.discovery.path_patterns import FilePatterns
 from nra_writer.sources.files import SourceFile
+from nra_writer.sources.folder.annotations import parse_file
 from nra_writer.sources.folder.join import named_by, rows_of
 
 _FORMAT_OF_EXTENSION = {"xml": "voc", "txt": "yolo", "json": "labelme"}

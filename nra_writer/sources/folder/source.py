@@ -77,7 +77,7 @@ def _samples_with_objects(
     """Return what `samples_of_folder` does, and the encoded `ObjectScheme` if the samples are to get `objects`."""
     if not settings.objects:
         return *samples_of_folder(found, settings, listing), None
-    from nra_writer.sources.annotations.classes import ClassFinder
+    from nra_writer.sources.folder.annotations.classes import ClassFinder
 
     field = settings.objects.field
     finder = ClassFinder(settings, found.files)
@@ -287,7 +287,7 @@ def read(shard: Shard, settings: SourceSettings, local: Mapping[str, Path]) -> I
     records = _loaded_samples(shard, settings, local)
     if "objects" not in shard.spec:
         return records
-    from nra_writer.sources.annotations.samples import with_objects
+    from nra_writer.sources.folder.annotations.samples import with_objects
 
     return with_objects(records, shard.spec["objects"], settings)
 

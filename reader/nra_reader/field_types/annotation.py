@@ -20,7 +20,11 @@ class AnnotationType(FieldType):
         return None
 
     def renumbered(self, value: Any, new_numbers: Sequence[int]) -> Any:
-        """Renumber YOLO's lines or COCO's rows."""
+        """Renumber YOLO's lines or COCO's rows. VOC's XML and LabelMe's shapes name their classes, so they stay."""
+        is_voc = isinstance(value, str) and value.lstrip().startswith("<")
+        is_labelme = isinstance(value, dict) and "shapes" in value
+        if is_voc or is_labelme:
+            return value
         return text.TYPE.renumbered(value, new_numbers)
 
 

@@ -109,12 +109,13 @@ class ObjectsType(FieldType):
     def class_names_by_member(self, feature: Feature) -> dict[str, list[str]]:
         return {"labels": feature["names"]} if "names" in feature else {}
 
-    def for_torchvision(self, value: Any, picture_size: Size) -> Objects:
+    def for_torchvision(self, value: Any, picture_size: Size) -> dict[str, Any]:
         """Return the members as tensors, with the boxes and the masks in the classes that v2 transforms move."""
         import torch
         from torchvision import tv_tensors
 
-        objects = self.decode(value, DecodeOptions())
+        # A v2 transform looks inside a plain dict, but not inside a subclass of one.
+        objects = dict(self.decode(value, DecodeOptions()))
         for member, array in objects.items():
             if is_array(array) and array.dtype.kind in "biuf":
                 objects[member] = torch.from_numpy(array.copy())

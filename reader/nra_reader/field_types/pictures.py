@@ -1,9 +1,9 @@
 """What is done to a whole sample for the sake of its picture: fitting its maps, and drawing on its preview."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
-from nra_reader.errors import BadValue
+from nra_reader.errors import BadValue, UsageError
 from nra_reader.field_types import FieldType, flow, image, objects
 from nra_reader.field_types.base import DecodeOptions, Feature
 from nra_reader.field_types.maps import map_type_of, picture_field_among, size_of_map
@@ -103,3 +103,33 @@ def for_torchvision(sample: Mapping[str, Any]) -> dict[str, Any]:
             kind = map_type_of(field, value, size) or kind
         converted[field] = kind.for_torchvision(value, size) if kind else value
     return converted
+
+
+def transformed_with_objects(sample: dict[str, Any], transform: Callable[[Any], Any]) -> Any:
+    """Return what a reader's transform makes of a sample. Raise if it resizes the picture and leaves the objects."""
+    given = sample[objects.FIELD]
+    picture_field = picture_field_among([field for field, value in sample.items() if hasattr(value, "getbands")])
+    if picture_field is None or not isinstance(given, objects.Objects) or not len(given["boxes"]):
+        return transform(sample)
+    old_size = Size(*sample[picture_field].size)
+    old_boxes = given["boxes"].tolist()
+    result = transform(sample)
+    if not isinstance(result, Mapping) or result.get(objects.FIELD) is not given:
+        return result
+    new_boxes = given.get("boxes")
+    are_unmoved = hasattr(new_boxes, "tolist") and new_boxes.tolist() == old_boxes
+    if are_unmoved and _has_another_size(result.get(picture_field), old_size):
+        raise UsageError(
+            f'The transform changed the size of "{picture_field}", and left the boxes as they were. Give `open` a v2 '
+            "transform itself, or call one on `for_torchvision(sample)`. If the boxes are still right, as after "
+            'padding, return them as `dict(sample["objects"])`.'
+        )
+    return result
+
+
+def _has_another_size(picture: Any, size: Size) -> bool:
+    """Return whether an image, or an array or a tensor with its channels first or last, is not of this size."""
+    if hasattr(picture, "getbands"):
+        return bool(picture.size != size)
+    shape = tuple(getattr(picture, "shape", ()))
+    return len(shape) >= 2 and (size.height, size.width) not in (shape[:2], shape[-2:])

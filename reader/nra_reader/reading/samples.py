@@ -136,7 +136,11 @@ def transformed(sample: dict[str, Any], transform: Transform) -> Any:
         if type(transform).__module__.startswith("torchvision.transforms.v2"):
             from nra_reader.field_types.pictures import for_torchvision
 
-            sample = for_torchvision(sample)
+            return transform(for_torchvision(sample))
+        if isinstance(sample, dict) and "objects" in sample:
+            from nra_reader.field_types.pictures import transformed_with_objects
+
+            return transformed_with_objects(sample, transform)
         return transform(sample)
     except Exception as error:
         error.add_note(f"The transform raised this at the sample {sample_key!r}.")

@@ -19,7 +19,7 @@ from nra_reader.storage import Storage
 FIELD = "data"
 _KINDS = {
     **dict.fromkeys(("jpg", "jpeg", "png", "webp", "gif", "bmp", "tif", "tiff", "avif"), "image"),
-    **dict.fromkeys(("wav", "flac", "mp3", "ogg", "opus", "aiff"), "audio"),
+    **dict.fromkeys(("wav", "flac", "mp3", "ogg", "opus", "aiff", "m4a", "aac"), "audio"),
     "safetensors": "weights",
 }
 _SPLITS = {"train": "train", "test": "test", **dict.fromkeys(("validation", "valid", "val", "dev"), "validation")}

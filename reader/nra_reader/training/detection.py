@@ -55,5 +55,5 @@ def target_of(value: Any, move: Move | None, picture_size: Size | None) -> dict[
         target = objects.TYPE.moved(target, move, {})
     target = objects.TYPE.decode(objects.without_empty_boxes(target), DecodeOptions())
     if HAS_TORCHVISION and picture_size:
-        return dict(objects.TYPE.for_torchvision(target, picture_size))
+        return objects.TYPE.for_torchvision(target, picture_size)
     return {member: tensor_of_array(item) if is_array(item) else item for member, item in target.items()}

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import partial
 
 from nra_reader.media.picture_shape import Size
-from nra_writer.sources.annotations.shapes import Annotation, DrawnObject, box_around, numbers_of
+from nra_writer.sources.folder.annotations.shapes import Annotation, DrawnObject, box_around, numbers_of
 
 # A share may pass 0 or 1 a little, where an object reaches over the picture's edge. A count of pixels passes it far.
 _LARGEST_SHARE = 2
@@ -51,6 +51,6 @@ def _object_of(numbers: list[float], keypoint_shape: Sequence[int] | None) -> Dr
 
 
 def _mask(shares: list[float], size: Size) -> list[int]:
-    from nra_writer.sources.annotations.polygons import fill
+    from nra_writer.sources.folder.annotations.polygons import fill
 
     return fill([[share * size[position % 2] for position, share in enumerate(shares)]], size)

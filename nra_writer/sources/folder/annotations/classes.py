@@ -11,10 +11,10 @@ from nra_reader.errors import UsageError
 from nra_reader.field_types.objects import BACKGROUND, FIELD
 from nra_reader.threads import map_ahead
 from nra_writer.manifest.source import JoinSettings, ObjectSettings, SourceSettings
-from nra_writer.sources.annotations import coco, parse_file
-from nra_writer.sources.annotations.shapes import DrawnObject
 from nra_writer.sources.base import Listing
 from nra_writer.sources.files import SourceFile
+from nra_writer.sources.folder.annotations import coco, parse_file
+from nra_writer.sources.folder.annotations.shapes import DrawnObject
 from nra_writer.sources.folder.join import named_by, rows_of
 from nra_writer.sources.table.rows import split_value
 

@@ -2,7 +2,7 @@
 
 from xml.etree import ElementTree
 
-from nra_writer.sources.annotations.shapes import Annotation, DrawnObject, box_around, numbers_of, stated_size
+from nra_writer.sources.folder.annotations.shapes import Annotation, DrawnObject, box_around, numbers_of, stated_size
 
 _CORNERS = ("xmin", "ymin", "xmax", "ymax")
 

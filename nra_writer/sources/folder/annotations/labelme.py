@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from nra_reader.media.picture_shape import Size
-from nra_writer.sources.annotations.shapes import Annotation, DrawnObject, box_around, numbers_of, stated_size
+from nra_writer.sources.folder.annotations.shapes import Annotation, DrawnObject, box_around, numbers_of, stated_size
 
 _BACKGROUND = "_background_"
 # LabelMe gives a line this width when it makes a mask of it.

@@ -6,7 +6,7 @@ from typing import Any
 
 from nra_reader.errors import SourceError
 from nra_reader.media.picture_shape import Size
-from nra_writer.sources.annotations.shapes import Annotation, DrawnObject, box_around, numbers_of, stated_size
+from nra_writer.sources.folder.annotations.shapes import Annotation, DrawnObject, box_around, numbers_of, stated_size
 from nra_writer.sources.table.rows import split_value
 
 # COCO has the keypoints of people in files of their own, whose rows have the same ids as those of the instances.
@@ -87,7 +87,7 @@ def _polygons(segmentation: list[Any]) -> list[list[float]]:
 def _mask(segmentation: Any, size: Size) -> list[int]:
     """Return the run lengths of a segmentation, which is a list of polygons or COCO's own run lengths."""
     from nra_reader.media.run_lengths import checked_counts
-    from nra_writer.sources.annotations.polygons import fill
+    from nra_writer.sources.folder.annotations.polygons import fill
 
     if isinstance(segmentation, list):
         return fill(_polygons(segmentation), size)

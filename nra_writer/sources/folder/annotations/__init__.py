@@ -10,8 +10,8 @@ from typing import Any
 from nra_reader.format.values import decode_json
 from nra_reader.text import decode_text
 from nra_writer.manifest.source import ObjectSettings
-from nra_writer.sources.annotations import coco, labelme, voc, yolo
-from nra_writer.sources.annotations.shapes import Annotation
+from nra_writer.sources.folder.annotations import coco, labelme, voc, yolo
+from nra_writer.sources.folder.annotations.shapes import Annotation
 
 
 def parse_file(content: bytes, settings: ObjectSettings, encoding: str | None = None) -> Annotation:

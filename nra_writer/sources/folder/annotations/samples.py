@@ -15,10 +15,10 @@ from nra_reader.media.picture_shape import PictureShape, Size
 from nra_writer.manifest.source import SourceSettings
 from nra_writer.pictures import picture_of, undecided_turn
 from nra_writer.sample import Blob, Notice, Record, Reject, Sample
-from nra_writer.sources.annotations import parse_file, parse_value
-from nra_writer.sources.annotations.classes import ObjectScheme
-from nra_writer.sources.annotations.polygons import fill
-from nra_writer.sources.annotations.shapes import Annotation, DrawnObject
+from nra_writer.sources.folder.annotations import parse_file, parse_value
+from nra_writer.sources.folder.annotations.classes import ObjectScheme
+from nra_writer.sources.folder.annotations.polygons import fill
+from nra_writer.sources.folder.annotations.shapes import Annotation, DrawnObject
 
 _FLAGS_OF_FORMAT = {"coco": ("crowd",), "voc": ("difficult",)}
 # In Pascal VOC's SegmentationObject, the pixels of the XML file's first object are 1, and so on.
