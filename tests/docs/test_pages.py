@@ -1,4 +1,4 @@
-"""The snippets of the README and of four reference pages, and every page's links.
+"""The snippets of the README and of five reference pages, and every page's links.
 
 The other reference pages are run beside the tests of their code.
 """
@@ -17,6 +17,7 @@ from nra_writer.manifest import load_manifest
 from nra_writer.pipeline.run import pack_manifest
 from tests.conftest import TEST_KEY
 from tests.promises.frozen import ARCHIVES, FIXTURES
+from tests.support import drawings
 from tests.support.docs import PROJECT, snippets
 
 PAGES = [*sorted(PROJECT.glob("*.md")), *sorted(PROJECT.glob("docs/*.md"))]
@@ -82,6 +83,15 @@ def test_the_page_on_writing(as_a_new_user, tmp_path):
     (tmp_path / "squares.yaml").write_text(snippets("writing.md", "yaml")[0])
     pack_manifest(load_manifest(tmp_path / "squares.yaml"), tmp_path / "squares.nra")
     assert [sample["square"] for sample in nra_writer.open(tmp_path / "squares.nra")] == [n * n for n in range(250)]
+
+
+def test_the_page_on_typed_fields(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    drawings.dataset(tmp_path / "coco", "coco")
+    exec("\n".join(snippets("fields.md", "python")), page := {})
+    assert "kite [240.0, 80.0, 320.0, 160.0]" in capsys.readouterr().out
+    assert page["batch"]["objects"][0]["boxes"].tolist() in ([[384, 128, 512, 256]], [[128, 128, 256, 256]])
+    assert nra_writer.open("kites.nra")[0]["objects"]["labels"].tolist() == [1]
 
 
 def test_packing_in_volumes(as_a_new_user, tmp_path):

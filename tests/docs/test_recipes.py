@@ -6,7 +6,9 @@ that is named after the heading, writes the data into the current folder, calls 
 
 import json
 import math
+import os
 import re
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +17,9 @@ import soundfile
 from PIL import Image
 
 import nra_writer
+from tests.support import drawings
 from tests.support.docs import PROJECT, blocks
+from tests.support.servers import serve_folder
 
 torch = pytest.importorskip("torch")
 
@@ -99,39 +103,24 @@ def test_classification(run_recipe):
     assert result["correct"] == 12
 
 
-def test_detection(run_recipe):
-    person = {"category_id": 1, "bbox": [8, 4, 16, 8], "iscrowd": 0}
-    dog = {"category_id": 18, "bbox": [32, 16, 32, 16], "iscrowd": 0}
-    objects_by_image = [[], [person], [person, dog], [dog, person | {"iscrowd": 1}]]
-    Path("coco/annotations").mkdir(parents=True)
-    for split in ("train2017", "val2017"):
-        document = {
-            "images": [],
-            "annotations": [],
-            "categories": [{"id": 1, "name": "person"}, {"id": 18, "name": "dog"}],
-        }
-        for number, objects in enumerate(objects_by_image):
-            name = f"{split}-{number}.jpg"
-            save_picture(f"coco/{split}/{name}", (64, 32), 0)
-            document["images"].append({"id": number, "file_name": name, "width": 64, "height": 32})
-            for entry in objects:
-                document["annotations"].append(entry | {"id": len(document["annotations"]), "image_id": number})
-        Path(f"coco/annotations/instances_{split}.json").write_text(json.dumps(document))
-
-    result = run_recipe("Detection")
+@pytest.mark.slow
+@pytest.mark.parametrize("format", ["coco", "voc", "yolo"])
+def test_detection(run_recipe, tmp_path, monkeypatch, format):
+    drawings.dataset(tmp_path / "objects/train", format)
+    (tmp_path / "published").mkdir()
+    monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}:{os.environ['PATH']}")
+    with serve_folder(tmp_path / "published") as server:
+        monkeypatch.setattr("sys.argv", ["detection.py", f"{server.url}/objects.enc.nra"])
+        result = run_recipe("Detection")
 
     batch = result["batch"]
-    assert batch["image"].shape == (4, 3, 128, 128)
-    boxes_by_names = {}
-    for boxes, classes in zip(batch["boxes"], batch["classes"], strict=True):
-        names = tuple(result["class_names"][number] for number in classes)
-        boxes_by_names[names] = boxes.tolist()
-    assert boxes_by_names == {
-        (): [],
-        ("person",): [[16, 16, 48, 48]],
-        ("person", "dog"): [[16, 16, 48, 48], [64, 64, 128, 128]],
-        ("dog",): [[64, 64, 128, 128]],
-    }
+    assert result["train"].address.startswith("http://")
+    assert [image.shape for image in batch["image"]] == [(3, 160, 320)] * 2
+    assert sorted(len(target["boxes"]) for target in batch["objects"]) == [0, 1]
+    for image, target in zip(batch["image"], batch["objects"], strict=True):
+        for box, label in zip(target["boxes"].tolist(), target["labels"], strict=True):
+            assert box == drawings.box_in((image[0] > 0.5).cpu().numpy())
+            assert result["class_names"][label] == "kite"
 
 
 def test_speech(run_recipe):

@@ -303,3 +303,18 @@ def test_write_takes_objects_and_checks_them(tmp_path):
     reasons = " ".join(line["reason"] for line in remarks_of(tmp_path / "a.nra"))
     for words in ("ends before it starts", "none of the 2 classes", "1 boxes and 2 labels", "only 0 and 1"):
         assert words in reasons
+
+
+@pytest.mark.parametrize(
+    ("stated", "split"),
+    [("val: test/images", "validation"), ("val: test/images\ntest: test/images", "test"), ("", "test")],
+)
+def test_data_yaml_says_what_a_folder_named_test_is_for(tmp_path, stated, split):
+    files = {"data.yaml": f"train: train/images\n{stated}\nnames: [kite]"}
+    for folder in ("train", "test"):
+        files |= {f"{folder}/images/{folder}.jpg": photo(), f"{folder}/labels/{folder}.txt": "0 0.7 0.6 0.2 0.4"}
+    data, _ = decoded(write(tmp_path / "set", files))
+    assert dict(zip(data.column("__key__"), data.column("__split__"), strict=True)) == {
+        "train/images/train": "train",
+        "test/images/test": split,
+    }

@@ -7,11 +7,13 @@ import numpy as np
 import pytest
 from PIL import Image
 
+import nra_writer
 from nra_reader.errors import SourceError, UsageError
 from nra_writer.transforms import pinned
+from tests.support import drawings
 from tests.support.hub import HubStandIn
 from tests.support.hub_datasets import GPT2, fill_hub
-from tests.support.sources import manifest_for, picture, read, require_real_hub, write
+from tests.support.sources import build, manifest_for, picture, read, require_real_hub, write
 
 CLIP = {"mean": [0.48145466, 0.4578275, 0.40821073], "std": [0.26862954, 0.26130258, 0.27577711]}
 
@@ -82,3 +84,20 @@ def test_what_is_missing_is_named(hub, tmp_path):
     ):
         with pytest.raises(error, match=message):
             read(tmp_path, {"tensors": tensors})
+
+
+@pytest.mark.parametrize("fit", ["stretch", "crop"])
+def test_objects_and_masks_follow_the_pixels(hub, tmp_path, fit):
+    box = (180, 80, 260, 160)
+    sample = {
+        "image": drawings.photo(box=box),
+        "text": "a kite",
+        "objects": {"boxes": [box], "labels": [1]},
+        "mask": Image.fromarray(drawings.mask_of(box)),
+    }
+    nra_writer.write([sample], tmp_path / "kite.nra")
+    tensors = {"tokenizer": "me/tokenizer", "size": 50, "fit": fit}
+    build(tmp_path / "tensors.nra", tmp_path / "kite.nra", {"normalize": {"tensors": tensors}})
+    (found,) = nra_writer.open(tmp_path / "tensors.nra", decode=True)
+    assert found["objects"]["boxes"][0].tolist() == drawings.box_in(found["pixel_values"][0] > 0)
+    assert found["objects"]["boxes"][0].tolist() == drawings.box_in(np.asarray(found["mask"]))
