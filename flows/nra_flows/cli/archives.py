@@ -195,6 +195,12 @@ def _describe(data: "Archive", facts: "Info") -> str:
             "and their own volume's stock manifest omits them"
         )
 
+    layers = ""
+    if facts.layers:
+        reasons = "; ".join(facts.reasons_to_compact)
+        advice = f"Compacting would pay: {reasons}." if reasons else "Compacting would save little."
+        layers = f"{facts.layers:,}. {advice} The stock client sees the edits only after `compact`."
+
     encryption = "none"
     if facts.encrypted:
         key = f"key {facts.key_fingerprint}" if facts.key_fingerprint else "no authenticated index"
@@ -208,6 +214,7 @@ def _describe(data: "Archive", facts: "Info") -> str:
         "fields": ", ".join(map(describe_field, data.features)),
         "files": f"{facts.files:,}, of which {facts.duplicates:,} are duplicates that are stored once",
         "volumes": volumes,
+        "layers": layers,
         "encryption": encryption,
         "content": f"{format_size(facts.file_bytes)}, or {format_size(facts.unique_bytes)} without duplicates",
         "size": f"{format_size(facts.archive_bytes)}: blocks {format_size(facts.block_bytes)}, "

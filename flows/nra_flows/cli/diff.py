@@ -45,10 +45,15 @@ def _lines(changes: "Difference") -> Iterator[str]:
     shared = f" ({counted(changes.shared_volumes, 'volume')} in common)" if changes.shared_volumes else ""
     yield f"{len(changes.added):,} added, {len(changes.removed):,} removed, {len(changes.changed):,} changed{shared}"
     labels = changes.labels
+    fields_by_key: dict[str, list[str]] = {key: [] for key in changes.changed}
+    for field, keys in changes.fields.items():
+        for key in keys:
+            fields_by_key[key].append(field)
     for lines in (
         [f"+ {key}" for key in changes.added],
         [f"- {key}" for key in changes.removed],
-        [f"~ {key}" for key in changes.changed],
+        [f"~ {key} ({', '.join(fields)})" for key, fields in fields_by_key.items()],
+        [f"Changed {field}: {counted(len(keys), 'sample')}" for field, keys in changes.fields.items()],
         [f"Label {name}: added as {number}" for name, number in labels.added.items()],
         [f"Label {name}: removed, and was {number}" for name, number in labels.removed.items()],
         [f"Label {name}: was {old}, and is {new}" for name, (old, new) in labels.renumbered.items()],

@@ -2,7 +2,7 @@
 
 from typing import Any, Literal
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 DIGEST_BYTES = 16
 
@@ -74,3 +74,8 @@ class Info(Struct, kw_only=True):
     warnings: list[str]
     # With grouped rows, `files` counts the groups.
     rows: Literal["files", "grouped"] = "files"
+    # An archive that has no edits, or that was compacted since, has no layers.
+    layers: int = 0
+    # The stored content that edits have dropped or replaced, and that several layers repeat.
+    superseded_bytes: int = 0
+    reasons_to_compact: list[str] = field(default_factory=list)

@@ -15,8 +15,9 @@ from nra_reader.limits import MAX_STOCK_MANIFEST_BYTES, MAX_VOLUMES, MiB
 from nra_reader.units import format_size
 
 # The newest version that this code reads. A file that uses none of its features is written as FIRST_VERSION.
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 FIRST_VERSION = 1
+LAYERED_VERSION = 3
 SEGMENT_BYTES = 8 * MiB
 
 _STOCK = struct.Struct("<4sHHQQQ")
@@ -29,6 +30,7 @@ _SEALS = struct.Struct("<32s16sI")
 _ENCRYPTED = 1
 _OPAQUE_NAMES = 2
 _GROUPED = 4
+_LAYERED = 8
 HEAD_BYTES = _STOCK.size + _OURS.size + _SEALS.size
 # A root file lists its volumes in clear, as a digest and a size each, so that they can be checked without the key.
 VOLUME_LINK = struct.Struct("<32sQ")
@@ -61,6 +63,7 @@ class Head(Struct, frozen=True):
     tag: bytes = b""
     format_version: int = FIRST_VERSION
     grouped: bool = False
+    layered: bool = False
 
     def sealed(self, segment_hashes: Iterable[bytes], crypto: Crypto) -> "Head":
         """Return a copy with the digest and the tag filled in, given the hash of each of `segments`."""
@@ -111,6 +114,8 @@ class Head(Struct, frozen=True):
             flags |= _OPAQUE_NAMES
         if self.grouped:
             flags |= _GROUPED
+        if self.layered:
+            flags |= _LAYERED
         offsets = self.index_offset, self.descriptor_offset, self.manifest_offset, self.size
         fingerprint = bytes.fromhex(self.key_fingerprint or "")
         stock = _STOCK.pack(_STOCK_MAGIC, 2, _OUR_STOCK_FLAGS, self.manifest_offset, manifest_size, HEAD_BYTES)
@@ -165,13 +170,16 @@ def parse_head(start: bytes, size: int, address: str) -> Head | StockHead:
     return stock
 
 
-def identity_of(start: bytes, size: int) -> str:
-    """Return the identity in hex of the file of `size` bytes that starts so, or "" if it is not one of our archives."""
+def identity_of(start: bytes, size: int) -> tuple[str, str]:
+    """Return the identity in hex of the file of `size` bytes that starts so, and the name that it has as a volume.
+
+    Both are "" if it is not one of our archives.
+    """
     try:
         head = parse_head(start, size, "")
     except ArchiveError:
-        return ""
-    return head.identity.hex() if isinstance(head, Head) else ""
+        return "", ""
+    return (head.identity.hex(), volume_name(head.digest)) if isinstance(head, Head) else ("", "")
 
 
 def _parse_ours(start: bytes, size: int, address: str) -> Head:
@@ -206,6 +214,7 @@ def _parse_ours(start: bytes, size: int, address: str) -> Head:
         tag=tag,
         format_version=version,
         grouped=version > FIRST_VERSION and bool(flags & _GROUPED),
+        layered=version >= LAYERED_VERSION and bool(flags & _LAYERED),
     )
 
 

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any
 
-from msgspec import Meta, Struct, field
+from msgspec import UNSET, Meta, Struct, UnsetType, field
 
 from nra_reader.limits import MAX_BLOCK_BYTES, MiB
 
@@ -10,6 +10,8 @@ ENTRIES_PER_PAGE = 64
 # The field name of the file that holds a sample's plain values.
 VALUES = ""
 KEY_FIELD = "__key__"
+# The kind that a reader gives a layer's file of plain values which holds just one field. No index stores this kind.
+ONE_VALUE = "value"
 
 # The upper bounds keep every sum of such numbers within what a file system or a length can take.
 Count = Annotated[int, Meta(ge=0, le=1 << 56)]
@@ -19,6 +21,8 @@ VolumeNumber = Annotated[int, Meta(ge=0, lt=1 << 32)]
 Identity = Annotated[bytes, Meta(min_length=16, max_length=16)]
 Label = int | str | None
 Facts = dict[str, Any] | None
+# Consecutive slots of an edited archive: the first, and how many.
+Span = tuple[Count, Count]
 
 
 class Extent(Struct, array_like=True, gc=False, frozen=True):
@@ -167,6 +171,25 @@ class Descriptor(Struct):
     # In a root, the sums over its volumes.
     volume_bytes: Count = 0
     volume_manifest_bytes: Count = 0
+    # Only the root of an edited archive has these three, and it has no tables.
+    layers: "list[Layer] | UnsetType" = UNSET
+    dropped: list[Span] | UnsetType = UNSET
+    # The digest and size of each of the last few roots, which stay among the volumes for those who are reading them.
+    earlier_roots: list[tuple[bytes, Count]] | UnsetType = UNSET
+
+
+class Layer(Struct, omit_defaults=True):
+    """A root's record of one layer: an archive that lies among its volumes, and that holds samples or values."""
+
+    # The head, the size and the descriptor of the layer's own root file, or of its only volume.
+    head: bytes
+    size: Count
+    descriptor: Descriptor
+    # In a layer of values, the slots that its rows belong to, in order. A layer of samples has none.
+    slots: list[Span] = field(default_factory=list)
+    # For each of those spans, the fields whose files its rows replace, as a number into `field_sets`.
+    replaced: list[Count] = field(default_factory=list)
+    field_sets: list[list[str]] = field(default_factory=list)
 
 
 class Volume(Struct, array_like=True):

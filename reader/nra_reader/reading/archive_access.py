@@ -13,7 +13,7 @@ from nra_reader.errors import ArchiveError, DamagedArchiveError, UsageError
 from nra_reader.field_types import type_named
 from nra_reader.field_types.base import DecodeOptions
 from nra_reader.format import values
-from nra_reader.format.records import KEY_FIELD, VALUES, Entry, Facts, File
+from nra_reader.format.records import KEY_FIELD, ONE_VALUE, VALUES, Entry, Facts, File
 from nra_reader.limits import MiB
 from nra_reader.reading import columns
 from nra_reader.reading.access import Adjust, SampleAccess
@@ -68,6 +68,7 @@ class ArchiveAccess(SampleAccess):
                 if name not in self.features:
                     raise UsageError(f"{storage.address} has no field {name!r}. It has: {', '.join(self.features)}.")
             self.features = {name: self.features[name] for name in self.fields}
+        self._index_of_fields = index if self.fields is None else index.for_fields(self.fields)
         # The fields whose values are more than their JSON, although they have no files of their own.
         types = {name: type_named(feature["type"]) for name, feature in self.features.items()}
         self._loaded_types = {name: kind for name, kind in types.items() if kind.is_loaded}
@@ -132,7 +133,7 @@ class ArchiveAccess(SampleAccess):
         """Return the entry at every position, in order, with only the files that the chosen fields need."""
         if self.selection is not None:
             return chain.from_iterable(map(self._entries_at, self.place_batches()))
-        entries = chain.from_iterable(self.index.scan(span.start, span.stop) for span in self.spans)
+        entries = chain.from_iterable(self._index_of_fields.scan(span.start, span.stop) for span in self.spans)
         if self.fields is None:
             return entries
         return (self._narrowed(entry, self.features) for entry in entries)
@@ -158,11 +159,12 @@ class ArchiveAccess(SampleAccess):
         facts = {name: name.rpartition(".") for name in names if name not in fields and name not in self.origin_columns}
         wants_split = columns.SPLIT in names and columns.SPLIT not in fields
         stored_positions = self._stored_positions(places)
-        entries = self.index.entries(stored_positions)
+        index = self.index.for_fields([*fields, *(field for field, _, _ in facts.values())])
+        entries = index.entries(stored_positions)
         # A file's size is in its entry. Any other fact is in a table of its own.
         all_facts: Iterable[list[Facts]] = repeat([])
         if any(fact != columns.BYTES for _, _, fact in facts.values()):
-            all_facts = self.index.facts_at(stored_positions)
+            all_facts = index.facts_at(stored_positions)
         batches = in_batches(self._narrowed(entry, fields, media) for entry in entries)
         fetched = chain.from_iterable(map(self.fetch_entries, batches))
         for stored_position, entry, file_facts, (narrowed_entry, contents) in zip(
@@ -212,7 +214,7 @@ class ArchiveAccess(SampleAccess):
 
     def _entries_at(self, places: Sequence[int]) -> list[Entry]:
         """Return the entry at each place, with only the files that the chosen fields need."""
-        entries = self.index.entries(self._stored_positions(places))
+        entries = self._index_of_fields.entries(self._stored_positions(places))
         if self.fields is None:
             return entries
         return [self._narrowed(entry, self.features) for entry in entries]
@@ -243,7 +245,7 @@ class ArchiveAccess(SampleAccess):
             sample[self.index.label_field] = entry.label
         for file, content in zip(entry.files, contents, strict=True):
             try:
-                if file.field == VALUES:
+                if file.field == VALUES or file.kind == ONE_VALUE:
                     sample.update(values.decode_values(content))
                     if self._loaded_types:
                         self._load_values(sample)

@@ -1,5 +1,7 @@
 """What changed between two archives, from their indexes."""
 
+import struct
+from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
@@ -7,11 +9,19 @@ from blake3 import blake3
 from msgspec import Struct, field
 
 from nra_reader.format.described import Described
-from nra_reader.format.records import Label
+from nra_reader.format.records import ONE_VALUE, VALUES, Entry, Label
+from nra_reader.format.values import as_text_file, decode_values, encode_array, encode_values, is_array
+from nra_reader.limits import MiB
 from nra_reader.reading.archive import Archive, in_batches
+from nra_reader.reading.columns import SPLIT, is_media
 from nra_reader.reading.paged_index import PagedIndex
 
 _KEYS_A_READ = 4096
+_HASH_BYTES = 12
+_FILE_OUTLINE = struct.Struct(f"<I{_HASH_BYTES}s")
+# Plain values are read up to this size whatever the limit, since only they tell which of their fields has changed.
+_VALUES_ALWAYS_READ = 16 * MiB
+_UNREAD_VALUES = "(plain values)"
 
 
 class LabelChanges(Struct):
@@ -30,6 +40,8 @@ class Difference(Struct):
     added: list[str] = field(default_factory=list)
     removed: list[str] = field(default_factory=list)
     changed: list[str] = field(default_factory=list)
+    # The changed samples by each field that differs.
+    fields: dict[str, list[str]] = field(default_factory=dict)
     # Samples whose sizes, labels and facts are equal, and whose bytes were not compared.
     uncompared: int = 0
     labels: LabelChanges = field(default_factory=LabelChanges)
@@ -59,33 +71,80 @@ def difference(old: Archive, new: Archive, read_limit: int) -> Difference:
     by_digest = (old.info.layout, old.info.key_fingerprint) == (new.info.layout, new.info.key_fingerprint)
     # Whether an archive has fingerprints among its facts depends on how much its build checked.
     by_fingerprint = not by_digest and _has_fingerprints(old) and _has_fingerprints(new)
+    outliner = _Outliner(by_digest, by_fingerprint)
     old_samples = {
-        sample.key: (_sample_hash(sample, by_digest, by_fingerprint), sample.label)
+        sample.key: (outliner.outline_of(sample), sample.label, sample.split)
         for sample in _samples(old, shared_volumes)
     }
-    keys_to_read = []
-    bytes_to_read = 0
+    changes: defaultdict[str, set[str]] = defaultdict(set)
+    # The samples whose plain values are stored otherwise, and those that only look alike, each with its bytes to read.
+    other_values: dict[str, int] = {}
+    lookalikes: dict[str, int] = {}
     for sample in _samples(new, shared_volumes):
         if sample.key not in old_samples:
             result.added.append(sample.key)
             continue
-        old_hash, old_label = old_samples.pop(sample.key)
-        same_label = old_label == sample.label or _named(old_label, old_names) == _named(sample.label, new_names)
-        if not same_label or old_hash != _sample_hash(sample, by_digest, by_fingerprint):
-            result.changed.append(sample.key)
-        elif not by_digest:
-            result.uncompared += 1
-            # The sample would be read from both archives.
-            bytes_to_read += 2 * sum(file.size for file in sample.files)
-            if bytes_to_read <= read_limit:
-                keys_to_read.append(sample.key)
+        old_outline, old_label, old_split = old_samples.pop(sample.key)
+        if old_label != sample.label and _named(old_label, old_names) != _named(sample.label, new_names):
+            changes[sample.key].add(new.index.label_field or old.index.label_field or "label")
+        if old_split != sample.split:
+            changes[sample.key].add(SPLIT)
+        for name, holds_plain_values in outliner.differences(old_outline, outliner.outline_of(sample)):
+            if holds_plain_values:
+                other_values[sample.key] = sum(file.size for file in sample.files if not is_media(file.kind))
+            else:
+                changes[sample.key].add(name)
+        if not by_digest and sample.key not in changes:
+            lookalikes[sample.key] = sum(file.size for file in sample.files)
     result.removed = list(old_samples)
-    if bytes_to_read <= read_limit:
-        result.changed += _keys_whose_bytes_differ(old, new, keys_to_read)
-        result.uncompared = 0
-    for keys in (result.added, result.removed, result.changed):
-        keys.sort()
+
+    # A sample is read from both archives.
+    if 2 * sum(lookalikes.values()) <= read_limit:
+        _compare_values(old, new, list(lookalikes), changes, media=True)
+    else:
+        result.uncompared = len(lookalikes.keys() - other_values.keys())
+    if 2 * sum(other_values.values()) <= max(read_limit, _VALUES_ALWAYS_READ):
+        _compare_values(old, new, list(other_values), changes, media=False)
+    else:
+        for key in other_values:
+            changes[key].add(_UNREAD_VALUES)
+    result.changed = sorted(changes)
+    for key in result.changed:
+        for name in sorted(changes[key]):
+            result.fields.setdefault(name, []).append(key)
+    result.added.sort()
+    result.removed.sort()
     return result
+
+
+class _Outliner:
+    """Sums up each sample's files in a few bytes, by which those of another archive's sample can be compared."""
+
+    def __init__(self, by_digest: bool, by_fingerprint: bool) -> None:
+        """The flags say whether the two archives' digests and fingerprints are comparable."""
+        self._by_digest = by_digest
+        self._by_fingerprint = by_fingerprint
+        # A number for each field, and for whether its file holds plain values.
+        self._numbers: dict[tuple[str, bool], int] = {}
+
+    def outline_of(self, sample: Described) -> bytes:
+        """Return, for each file, the number of its field and a hash of its kind, size, and digest or fingerprint."""
+        outlines = []
+        for file in sample.files:
+            number = self._numbers.setdefault((file.field, not is_media(file.kind)), len(self._numbers))
+            digest = file.digest if self._by_digest else b""
+            fingerprint = (file.facts or {}).get("fingerprint") if self._by_fingerprint else None
+            file_hash = blake3(ascii((file.kind, file.size, digest, fingerprint)).encode()).digest(_HASH_BYTES)
+            outlines.append(_FILE_OUTLINE.pack(number, file_hash))
+        return b"".join(sorted(outlines))
+
+    def differences(self, old: bytes, new: bytes) -> list[tuple[str, bool]]:
+        """Return the field of each file that differs between two outlines, and whether it holds plain values."""
+        if old == new:
+            return []
+        fields = list(self._numbers)
+        differing = set(_FILE_OUTLINE.iter_unpack(old)) ^ set(_FILE_OUTLINE.iter_unpack(new))
+        return [fields[number] for number, _ in differing]
 
 
 def _volume_digests(archive: Archive) -> set[bytes]:
@@ -114,34 +173,51 @@ def _has_fingerprints(archive: Archive) -> bool:
     return any("fingerprint" in facts for facts in file_facts if facts)
 
 
-def _sample_hash(sample: Described, by_digest: bool, by_fingerprint: bool) -> bytes:
-    """Return a short hash of the sample's split, and of each file's field, kind and size.
+def _compare_values(
+    old: Archive, new: Archive, keys: Sequence[str], changes: defaultdict[str, set[str]], media: bool
+) -> None:
+    """Read these samples from both archives, and add to `changes` the fields whose values differ.
 
-    The flags add each file's digest or fingerprint, where the two archives' are comparable.
+    One value may be stored in several ways, as it is before and after compacting, so the values are compared.
     """
-    files = []
-    for file in sample.files:
-        digest = file.digest if by_digest else b""
-        fingerprint = ascii((file.facts or {}).get("fingerprint")) if by_fingerprint else ""
-        files.append((file.field, file.kind, file.size, digest, fingerprint))
-    return blake3(ascii((sample.split, sorted(files))).encode()).digest(16)
-
-
-def _keys_whose_bytes_differ(old: Archive, new: Archive, keys: Sequence[str]) -> Iterator[str]:
-    """Read these samples from both archives, and yield the keys of those whose files differ."""
     for start in range(0, len(keys), _KEYS_A_READ):
         batch = keys[start : start + _KEYS_A_READ]
-        for key, before, after in zip(batch, _content_hashes(old, batch), _content_hashes(new, batch), strict=True):
-            if before != after:
-                yield key
+        pairs = zip(_value_hashes(old, batch, media), _value_hashes(new, batch, media), strict=True)
+        for key, (before, after) in zip(batch, pairs, strict=True):
+            for name in before.keys() | after.keys():
+                if before.get(name) != after.get(name):
+                    changes[key].add(name)
 
 
-def _content_hashes(archive: Archive, keys: Sequence[str]) -> Iterator[dict[str, bytes]]:
-    """Read these samples, and yield for each the unkeyed hash of each of its files, by field."""
+def _value_hashes(archive: Archive, keys: Sequence[str], media: bool) -> Iterator[dict[str, bytes]]:
+    """Read these samples, and yield for each the unkeyed hash of each value. A label in the index is left out."""
+    label_field = archive.index.label_field
     positions = [position for position in archive.index.find_keys(keys) if position is not None]
-    for batch in in_batches(iter(archive.index.entries(positions))):
+    entries = (
+        Entry(entry.key, entry.label, [file for file in entry.files if media or not is_media(file.kind)])
+        for entry in archive.index.entries(positions)
+    )
+    for batch in in_batches(entries):
         for entry, contents in archive.fetch_entries(batch):
-            yield {file.field: blake3(content).digest() for file, content in zip(entry.files, contents, strict=True)}
+            encoded: dict[str, bytes] = {}
+            for file, content in zip(entry.files, contents, strict=True):
+                if file.field == VALUES or file.kind == ONE_VALUE:
+                    values = decode_values(content)
+                    encoded |= {name: _as_file(value) for name, value in values.items() if value is not None}
+                else:
+                    encoded[file.field] = content
+            if label_field and entry.label is not None:
+                encoded.pop(label_field, None)
+            yield {name: blake3(content).digest() for name, content in encoded.items()}
+
+
+def _as_file(value: Any) -> bytes:
+    """Return the bytes that a plain value would have in a file of its own."""
+    if is_array(value):
+        return encode_array(value)
+    if isinstance(value, bytes):
+        return value
+    return as_text_file("text", value) or encode_values({"": value})
 
 
 def _label_names(archive: Archive) -> list[str]:

@@ -18,7 +18,7 @@ from nra_reader.format.crypto import Crypto
 from nra_reader.format.described import DIGEST_BYTES, Described, DescribedFile
 from nra_reader.format.groups import GROUP_EXTENSION, GROUPS, RowMap, Series, SeriesLayout
 from nra_reader.format.head import Head, damaged
-from nra_reader.format.records import VALUES, Entry, File
+from nra_reader.format.records import VALUES, Descriptor, Entry, File
 from nra_reader.limits import MiB
 from nra_reader.reading.content import DamagedBlockError, HeldExtent
 from nra_reader.reading.page_reader import PageCache
@@ -61,8 +61,10 @@ class Group(NamedTuple):
 class GroupedIndex(PagedIndex):
     """An `Index` whose samples are the rows in groups. Making a row's entry takes reading its group's block."""
 
-    def __init__(self, storage: Storage, head: Head, crypto: Crypto, file: str = ROOT) -> None:
-        super().__init__(storage, head, crypto, file)
+    def __init__(
+        self, storage: Storage, head: Head, crypto: Crypto, file: str = ROOT, descriptor: Descriptor | None = None
+    ) -> None:
+        super().__init__(storage, head, crypto, file, descriptor)
         # For each volume that has been looked at, the first position of each of its series, and those series.
         self._series: dict[VolumeIndex, tuple[list[int], list[PlacedSeries]]] = {}
         self._by_stem: dict[str | None, list[PlacedSeries]] | None = None

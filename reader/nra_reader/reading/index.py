@@ -1,6 +1,6 @@
 """What a reader asks of an archive's index, whoever wrote it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any, Protocol
 
 from nra_reader.format.described import Described, Info
@@ -19,6 +19,9 @@ class Index(Protocol):
     @property
     def content(self) -> Content:
         """The reader of the blocks that the entries point to."""
+
+    def for_fields(self, fields: Collection[str]) -> "Index":
+        """Return an index whose entries are right for these fields, and may cost fewer requests than this one's."""
 
     def entries(self, positions: Sequence[int]) -> list[Entry]:
         """Return the entry at each position."""

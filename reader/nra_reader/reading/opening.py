@@ -11,6 +11,7 @@ from nra_reader.format.head import HEAD_BYTES, VOLUME_LINK, Head, StockHead, dam
 from nra_reader.format.keys import KeyLike, reading_key
 from nra_reader.format.stock_manifest import OUR_VERSION, Chunked, read_manifest
 from nra_reader.reading.grouped_index import GroupedIndex
+from nra_reader.reading.layered_index import LayeredIndex
 from nra_reader.reading.paged_index import PagedIndex
 from nra_reader.reading.stock_index import StockIndex
 from nra_reader.storage import ROOT, Storage
@@ -44,13 +45,14 @@ def volume_names(storage: Storage, root: Head) -> list[str]:
 
 def open_index(
     storage: Storage, key: KeyLike | None, allow_unauthenticated: bool, require_encrypted: bool = False
-) -> PagedIndex | StockIndex:
+) -> PagedIndex | LayeredIndex | StockIndex:
     """Open the index of any archive, ours or stock, ready to read. Raise if the caller's rules refuse the archive."""
     head, size = read_head(storage)
     if isinstance(head, Head):
         if not head.key_fingerprint:
             _check_plain_wanted(storage, key, require_encrypted)
-        return our_index(storage, head, crypto_for(head, key, storage.address))
+        own_index = our_index(storage, head, crypto_for(head, key, storage.address))
+        return LayeredIndex(own_index) if head.layered else own_index
     index = open_stock(storage, head, size)
     if is_encrypted(index):
         unlock_stock(index, key, allow_unauthenticated)

@@ -2,9 +2,9 @@
 
 from array import array
 from bisect import bisect_right
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from itertools import accumulate, chain, islice, repeat
-from typing import Literal, NamedTuple, TypeVar
+from typing import Literal, NamedTuple, Self, TypeVar
 
 from msgspec import Raw, structs
 from msgspec.msgpack import Decoder
@@ -64,8 +64,13 @@ class VolumeList(NamedTuple):
 class PagedIndex:
     """An `Index` over a root and its volumes, or over one volume."""
 
-    def __init__(self, storage: Storage, head: Head, crypto: Crypto, file: str = ROOT) -> None:
-        """Authenticate the header and read the descriptor. With `file`, this is the index of that one volume."""
+    def __init__(
+        self, storage: Storage, head: Head, crypto: Crypto, file: str = ROOT, descriptor: Descriptor | None = None
+    ) -> None:
+        """Authenticate the header, and read the descriptor unless the caller has it.
+
+        With `file`, this is the index of that one volume or layer.
+        """
         self.storage = storage
         self.head = head
         self.crypto = crypto
@@ -73,7 +78,9 @@ class PagedIndex:
             raise damaged(storage.address, "its header fails authentication")
         self.pages = PageReader(storage, crypto)
         byte_range = file, head.descriptor_offset, head.manifest_offset - head.descriptor_offset
-        self.descriptor = self.pages.read_at(byte_range, head.identity, pages.DESCRIPTOR, _parser(Decoder(Descriptor)))
+        self.descriptor = descriptor or self.pages.read_at(
+            byte_range, head.identity, pages.DESCRIPTOR, _parser(Decoder(Descriptor))
+        )
         self.contents = self.descriptor.contents
         self.label_field = self.descriptor.naming.label_field
         self.features = self.descriptor.features
@@ -96,6 +103,9 @@ class PagedIndex:
     @property
     def content(self) -> Content:
         return (self._volume_list or self.volume_list()).content
+
+    def for_fields(self, fields: Collection[str]) -> Self:
+        return self
 
     def volume_list(self) -> VolumeList:
         """Return the archive's volumes. A root's table of them is read on the first call."""
@@ -277,6 +287,13 @@ class PagedIndex:
 
     def info(self) -> Info:
         """Return the archive's counts, sizes and settings, from its header, descriptor and list of volumes."""
+        info = self.info_without_volumes()
+        if self.head.volumes:
+            info.volumes = [VolumeInfo(member.file, member.volume.size) for member in self.members]
+        return info
+
+    def info_without_volumes(self) -> Info:
+        """Return what the header and the descriptor alone say of the archive."""
         head = self.head
         rows: Literal["grouped", "files"] = "grouped" if head.grouped else "files"
         totals = structs.asdict(self.contents.totals)
@@ -293,7 +310,7 @@ class PagedIndex:
             key_fingerprint=head.key_fingerprint,
             opaque_names=head.opaque_names,
             authenticated=bool(head.key_fingerprint),
-            volumes=[VolumeInfo(member.file, member.volume.size) for member in self.members if head.volumes],
+            volumes=[],
             missing=self.contents.missing,
             index_bytes=size - manifest_bytes - totals["block_bytes"],
             manifest_bytes=manifest_bytes,

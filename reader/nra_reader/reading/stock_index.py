@@ -1,6 +1,6 @@
 """A stock-written archive, seen through its manifest. Each file is a sample with the one field `data`."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 from blake3 import blake3
@@ -51,6 +51,9 @@ class StockIndex:
             raise damaged(storage.address, f"the stock manifest {failure}") from None
         self.contents.totals.block_bytes = sum(block.stored_size for block in self.blocks.values())
         self.identity = blake3(msgpack.encode(manifest)).hexdigest(16)
+
+    def for_fields(self, fields: Collection[str]) -> "StockIndex":
+        return self
 
     def entries(self, positions: Sequence[int]) -> list[Entry]:
         return [self._entries[position] for position in positions]

@@ -9,6 +9,7 @@ from nra_reader.storage.addresses import is_hub, is_remote, is_s3, parse_hub_add
 from nra_reader.storage.base import ROOT, Range, Storage, volume_folder
 from nra_reader.storage.kept import Identify, PinnedStorage
 from nra_reader.storage.local import LocalStorage
+from nra_reader.storage.members import MemberStorage, split_member_address
 from nra_reader.units import parse_size
 
 __all__ = ["ROOT", "Range", "Storage", "open_storage", "volume_folder"]
@@ -30,6 +31,10 @@ def open_storage(
     newer one is published. A caller that checks what lies at the address leaves `pin_by` out.
     """
     text = os.fspath(address)
+    member = split_member_address(text)
+    if member and cache_dir is None:
+        root, name = member
+        return MemberStorage(open_storage(root, token=token), name)
     if not is_remote(text.strip()):
         # This matches an unknown scheme, and the single slash that pathlib leaves of a URL's two.
         looks_like_url = re.match(r"[a-z][a-z0-9+.-]+://|(https?|hf|s3):/", text, re.IGNORECASE)

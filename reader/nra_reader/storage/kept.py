@@ -8,10 +8,12 @@ from urllib.parse import urlsplit
 from nra_reader.errors import ArchiveError, StorageError
 from nra_reader.storage.addresses import is_remote, is_s3
 from nra_reader.storage.base import PREVIOUS, Range, Storage, kept_name, root_name
+from nra_reader.storage.members import member_address
 
 T = TypeVar("T")
-# A function that returns an archive's identity, or "" if it has none, from its root file's start and length.
-Identify = Callable[[bytes, int], str]
+# A function that takes a root file's start and length, and returns the archive's identity and the file's name as a
+# volume. Both are "" if it has none.
+Identify = Callable[[bytes, int], tuple[str, str]]
 
 
 def kept_address(address: str, identity: str) -> str:
@@ -43,6 +45,7 @@ class PinnedStorage:
         self._identify = identify
         self._start = b""
         self._identity = ""
+        self._name_as_volume = ""
         # The cache key of this version of the archive. It is empty until `head` has been read.
         self.version = ""
 
@@ -51,7 +54,7 @@ class PinnedStorage:
         start, length = self._with_fallback(lambda storage: storage.head(size))
         if not self._start:
             self._start = start
-            self._identity = self._identify(start, length)
+            self._identity, self._name_as_volume = self._identify(start, length)
             self.version = getattr(self._storage, "version", "")
         elif start != self._start and self._move_to_kept_copy(self._storage):
             # A copy of this object in another process has found the newer version.
@@ -75,7 +78,7 @@ class PinnedStorage:
 
     def address_of(self, identity: str) -> str | None:
         """Return the address of another version of this archive, or None if its target does not keep that version."""
-        kept = self._open_kept(identity)
+        kept = self._open_version(kept_address(self._location, identity), identity)
         if kept is None:
             return None
         kept.close()
@@ -98,20 +101,26 @@ class PinnedStorage:
         """
         if self._storage is not failed:
             return True
-        kept = self._open_kept(self._identity) if self._identity else None
-        if kept is None or kept.address == failed.address or kept.head(len(self._start))[0] != self._start:
+        if not self._identity:
             return False
-        self._storage = kept
-        return True
+        in_previous = kept_address(self._location, self._identity)
+        # An edit keeps the root file that it replaces among the volumes, which a later version may move to PREVIOUS.
+        among_volumes = [member_address(root, self._name_as_volume) for root in (self._location, in_previous)]
+        for address in (in_previous, *among_volumes):
+            kept = self._open_version(address, self._identity)
+            if kept and kept.address != failed.address and kept.head(len(self._start))[0] == self._start:
+                self._storage = kept
+                return True
+        return False
 
-    def _open_kept(self, identity: str) -> Storage | None:
-        """Open the kept version with this identity, or return None if it is missing or has another identity.
+    def _open_version(self, address: str, identity: str) -> Storage | None:
+        """Open a kept version, or return None if it is missing or has another identity than this one.
 
         A purge writes a kept version again under the same name, so the name alone proves nothing.
         """
-        kept = self._opener(kept_address(self._location, identity))
+        kept = self._opener(address)
         try:
-            kept_identity = self._identify(*kept.head(len(self._start)))
+            kept_identity, _ = self._identify(*kept.head(len(self._start)))
         except (StorageError, ArchiveError):
             return None
         return kept if kept_identity == identity else None

@@ -27,6 +27,7 @@ from nra_reader.format.stock_manifest import Chunked, read_manifest
 from nra_reader.progress import OnProgress, Progress, ignore_progress
 from nra_reader.reading.content import Content
 from nra_reader.reading.grouped_index import GroupedIndex
+from nra_reader.reading.layered_index import LayeredIndex
 from nra_reader.reading.opening import crypto_for, is_encrypted, open_stock, our_index, read_head, unlock_stock
 from nra_reader.reading.paged_index import PagedIndex
 from nra_reader.storage import ROOT, Storage, open_storage
@@ -145,8 +146,12 @@ class _Verifier:
             self._volume_count = len(links)
             self._total_bytes = head.size + sum(size for _, size in links)
         root = self._check_file(ROOT, head)
+        if root and head.layered and follow_volumes:
+            with self._recording_damage(ROOT):
+                self._check_layers(LayeredIndex(root), links)
+            return
         volumes: list[Volume] = []
-        if root and head.volumes:
+        if root and head.volumes and not head.layered:
             with self._recording_damage(ROOT):
                 volumes = [member.volume for member in root.members]
                 self._root = root
@@ -162,8 +167,31 @@ class _Verifier:
         if head.grouped and self._damaged_samples:
             self._result.warnings.append("Each damaged sample named here is a group, and all of its rows are lost.")
 
-    def _check_volume(self, digest: bytes, size: int, record: Volume | None) -> None:
-        """Check the volume that the root lists with this digest and size.
+    def _check_layers(self, index: LayeredIndex, links: list[tuple[bytes, int]]) -> None:
+        """Check each layer as the archive that it is, and at the level `full` that its rows meet their own samples."""
+        for layer in index.layers:
+            itself = layer.index.itself.volume
+            stored = self._check_volume(itself.digest, itself.size, itself)
+            if stored and stored.descriptor != layer.index.descriptor:
+                self._record_problem(layer.name, "its index is not what the root says")
+            if stored and stored.head.volumes:
+                with self._recording_damage(layer.name):
+                    volumes = [member.volume for member in stored.members]
+                    self._root = stored
+                    _require_every_sample_named(stored, volumes)
+                    for volume in volumes:
+                        self._check_volume(volume.digest, volume.size, volume)
+        for digest, size in index.root.descriptor.earlier_roots or ():
+            self._check_volume(digest, size, None)
+        if self._result.problems:
+            return
+        if links != index.files():
+            raise FailedCheck("its two lists of volumes differ")
+        if self._level == "full" and index.value_layers:
+            deque(index.scan(0, index.contents.totals.samples), maxlen=0)
+
+    def _check_volume(self, digest: bytes, size: int, record: Volume | None) -> PagedIndex | None:
+        """Check the volume that the root lists with this digest and size, and return its index if that opens.
 
         `record` is what the root's index says of the volume, or None if that index could not be read.
         """
@@ -176,6 +204,8 @@ class _Verifier:
             index = self._check_file(name, head)
             if index and record and index.itself.volume != record:
                 raise FailedCheck("its index is not what the root says")
+            return index
+        return None
 
     def _check_file(self, file: str, head: Head) -> PagedIndex | None:
         """Check one volume or root: its index, its stock manifest and its blocks. Return the index if it opens.
