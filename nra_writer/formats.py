@@ -52,6 +52,7 @@ _MAGIC_NUMBERS: tuple[tuple[bytes, int, bytes, str], ...] = (
     (b"OggS\0", 28, b"OpusHead", "opus"),
     (b"OggS\0", 28, b"\x01vorbis", "ogg"),
     (b"OggS\0", 28, b"\x7fFLAC", "oga"),
+    (b"OggS\0", 28, b"Speex   ", "spx"),
     (b"\0\0\0", 4, b"ftypM4A ", "m4a"),
     (b"\0\0\0", 4, b"ftypM4B ", "m4a"),
     (b"ID3", 4, b"\0", "mp3"),

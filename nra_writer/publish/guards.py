@@ -129,4 +129,4 @@ def _describe_source(build: Build | None) -> str:
     """Return how a refusal names an archive's source. An archive with no record of a build came from `pack`."""
     if build is None:
         return "a packed file"
-    return build.source or "one that is not named"
+    return build.source or "a source that the catalogue does not name"

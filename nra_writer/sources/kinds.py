@@ -19,7 +19,8 @@ _USED_BY = {
         ("types", "delimiter", "header_line", "columns", "quoted", "records", "split_column"), ("folder", "table")
     ),
     **dict.fromkeys(("include", "exclude", "zip_encoding"), KINDS_OF_FILES),
-    **dict.fromkeys(("join", "class_names", "objects", "rest_split"), ("folder",)),
+    **dict.fromkeys(("join", "objects", "rest_split"), ("folder",)),
+    "class_names": ("folder", "webdataset"),
     "key": ("table", "arrays", "webdataset"),
     "encoding": ("folder", "table", "text", "webdataset"),
     "unit": ("folder", "text"),

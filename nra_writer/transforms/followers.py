@@ -16,6 +16,7 @@ from nra_writer.sample import Blob, Sample
 from nra_writer.transforms import image_changes
 from nra_writer.transforms.base import SampleRules, blaming, replace_content
 from nra_writer.transforms.coordinates import holds_coordinates
+from nra_writer.transforms.pfm import decode_pfm, encode_pfm
 from nra_writer.usercode.values import value_of
 
 # The fields in which a table states the size of each row's picture.
@@ -75,7 +76,8 @@ class Followers:
         for name, kind in self.others.items():
             feature = self._rules.features.get(name, {})
             # The source's own annotation may be of the stored pixels, which a turn makes untrue.
-            own_move = from_stored if feature.get("role") == "annotation" else move
+            may_be_of_stored = feature.get("role") == "annotation" and feature.get("drawn_on") != "upright"
+            own_move = from_stored if may_be_of_stored else move
             if own_move.changes_nothing:
                 continue
             fields[name] = kind.moved(fields[name], own_move, feature)
@@ -90,9 +92,14 @@ class Followers:
         for name, value in self._sample.fields.items():
             if name in self.maps or name in self.others or name in unmoved:
                 continue
-            is_undecoded_map = type(value) is Blob and value.kind == "binary" and map_type_named(name) is not None
+            if type(value) is Blob and value.kind == "binary" and map_type_named(name) is not None:
+                raise UsageError(
+                    f'The field "{name}" of {self._sample.key} seems to be a map of its image, and {value.id} is in a '
+                    "format that is not decoded, so it cannot be resized. Make an array of it in a transform, leave it "
+                    "out with source.fields, or list it in normalize.images.unmoved if it is no such map."
+                )
             is_document = type(value) is not Blob or value.kind in ("text", "json")
-            if is_undecoded_map or (is_document and holds_coordinates(name, value_of(value))):
+            if is_document and holds_coordinates(name, value_of(value)):
                 raise UsageError(
                     f'The field "{name}" of {self._sample.key} seems to be in pixels of its image, in a form that '
                     "cannot be resized with it. Make `objects` of it with source.objects or a transform, leave it out "
@@ -137,6 +144,8 @@ def shrink_lone_map(sample: Sample, name: str, settings: ImageSettings) -> list[
 def _map_in(name: str, value: Any, picture_size: Size) -> _Map | None:
     """Decode a field's value and return it as a map, or return None if it is no map of the picture."""
     turns_itself = False
+    if type(value) is Blob and value.id.lower().endswith(".pfm"):
+        value = decode_pfm(value.read())
     if type(value) is Blob and value.kind == "binary":
         size = flow.flo_size(value.read()) if value.id.lower().endswith(".flo") else None
         return _Map(flow.TYPE, value.read(), size, False) if size else None
@@ -160,6 +169,8 @@ def _replace_map(sample: Sample, name: str, pixel_map: _Map, move: Move) -> list
     stored = sample.fields[name]
     if type(stored) is not Blob:
         sample.fields[name] = moved
+    elif stored.id.lower().endswith(".pfm"):
+        stored.content = encode_pfm(moved, stored.read())
     elif stored.kind == "image":
         replace_content(stored, sample, *image_changes.encoded_losslessly(moved))
     else:

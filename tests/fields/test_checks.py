@@ -85,7 +85,7 @@ def to_splits(sample):
 
 @pytest.mark.parametrize("volume_size", ["1GB", 2000])
 def test_a_transform_may_set_the_split(photos, stock, volume_size):
-    data, summary = packed(photos, to_splits, volume_size=volume_size)
+    data, summary = packed(photos, to_splits, volume_size=volume_size, opaque_names=False)
     assert summary.splits == {"train": 4, "test": 4, "validation": 4}
     assert "__split__" not in data.features
     for split, rest in (("train", 0), ("test", 1), ("validation", 2)):

@@ -183,3 +183,56 @@ def test_the_report_draws_a_mask_on_its_turned_photo(tmp_path):
     source = write(tmp_path / "set", {"images/a.jpg": photo(6), "masks/a.png": encoded(Image.fromarray(mask_of()))})
     (preview,) = make_report(nra_writer.open(decoded(source)[0].address)).gallery
     assert box_in(colourful_pixels(preview)).expected == pytest.approx([22, 134, 67, 179], abs=2)
+
+
+@pytest.fixture
+def two_objects(tmp_path):
+    """A function that collates one sample after some steps. It has a crowd at its edge, and a person in its middle."""
+    objects = {
+        "boxes": [[0, 0, 10, 10], [45, 10, 55, 30]],
+        "labels": [1, 2],
+        "crowd": [True, False],
+        "keypoints": [[[5, 5, 2], [0, 0, 0]], [[47, 20, 2], [90, 20, 1]]],
+    }
+    sample = {"image": Image.new("RGB", (100, 40)), "mask": Image.new("L", (100, 40), 3), "objects": objects}
+    nra_writer.write([sample | {"flow": np.ones((40, 100, 2), "f4")}], tmp_path / "a.nra")
+
+    def batch_after(*steps, fields=("image", "mask", "objects")):
+        return Collate()(
+            nra_writer.open(tmp_path / "a.nra", decode=True, fields=fields, transform=v2.Compose(steps))[:]
+        )
+
+    return batch_after
+
+
+@pytest.mark.parametrize("labels_getter", ["default", lambda sample: sample["objects"]["labels"]])
+def test_sanitizing_removes_an_object_from_every_member(two_objects, labels_getter):
+    batch = two_objects(v2.CenterCrop(40), v2.SanitizeBoundingBoxes(labels_getter=labels_getter))
+    assert {member: values.tolist() for member, values in batch["objects"][0].items()} == {
+        "boxes": [[15, 10, 25, 30]],
+        "labels": [2],
+        "crowd": [False],
+        "keypoints": [[[17, 20, 2], [0, 0, 0]]],
+    }
+    assert batch["mask"][0].dtype == torch.int64
+
+
+def test_what_a_v2_transform_cannot_keep_true_does_not_pass(two_objects):
+    with pytest.warns(UserWarning, match="left and right"):
+        assert set(two_objects(v2.RandomHorizontalFlip(1))["objects"][0]) == {"boxes", "labels", "crowd"}
+    with pytest.raises(UsageError, match='Resize would move "flow"'):
+        two_objects(v2.Resize(20), fields=None)
+    sanitize = v2.SanitizeBoundingBoxes(labels_getter=lambda sample: sample["objects"]["labels"])
+    with pytest.raises(UsageError, match="1 boxes and 2 keypoints"):
+        two_objects(v2.CenterCrop(40), v2.RandomApply([sanitize], p=1))
+
+
+@pytest.mark.parametrize("export", [lambda data, folder: data.to_parquet(folder), extract_webdataset])
+def test_objects_with_and_without_masks_come_back_from_an_export(sets, tmp_path, export):
+    nra_writer.write(mix([sets["yolo"], sets["coco"]], labels="union"), tmp_path / "mixed.nra")
+    export(nra_writer.open(tmp_path / "mixed.nra"), tmp_path / "export")
+    nra_writer.pack(tmp_path / "export", tmp_path / "packed.nra")
+    copy = nra_writer.open(tmp_path / "packed.nra", decode=True)
+    marked = {names_in(copy, sample)[0]: sample["objects"] for sample in copy if len(sample["objects"]["boxes"])}
+    assert (set(marked["yolo"]), marked["yolo"]["boxes"].tolist()) == ({"boxes", "labels"}, [list(BOX)])
+    assert np.array_equal(marked["coco"]["masks"], [mask_of()])

@@ -126,7 +126,7 @@ def test_disparity_is_scaled_and_stays_known(tmp_path):
 
 def test_a_map_that_cannot_be_decoded_is_not_left_behind(tmp_path):
     settings = pair(tmp_path / "set", "depth", "exr", b"v/1\x01" + bytes(99))
-    with pytest.raises(UsageError, match='"depth" of images/a seems to be in pixels'):
+    with pytest.raises(UsageError, match='"depth" of images/a seems to be a map of its image, and other/a.exr'):
         decoded(tmp_path / "set", {"max_side": 100}, **settings)
 
 
@@ -148,3 +148,12 @@ def test_write_fits_a_mask_too(tmp_path):
     nra_writer.write(samples, tmp_path / "a.nra", drawn_on="stored")
     sample = nra_writer.open(tmp_path / "a.nra", decode=True)[0]
     assert box_in(sample["mask"]).expected == box_in(sample["image"])
+
+
+@pytest.mark.parametrize(("scale", "dtype"), [(b"-1.0", "<f4"), (b"0.5", ">f4")])
+def test_disparity_in_a_pfm_file_is_scaled(tmp_path, scale, dtype):
+    disparity = np.arange(200, dtype=dtype)[:, None].repeat(400, axis=1)
+    content = b"Pf\n400 200\n%b\n" % scale + disparity[::-1].tobytes()
+    data, _ = decoded(tmp_path / "set", {"max_side": 80}, **pair(tmp_path / "set", "disparity", "pfm", content))
+    expected = (disparity[2::5, 2::5] * 0.2).astype(dtype)
+    assert data[0]["disparity"] == b"Pf\n80 40\n%b\n" % scale + expected[::-1].tobytes()

@@ -318,3 +318,17 @@ def test_data_yaml_says_what_a_folder_named_test_is_for(tmp_path, stated, split)
         "train/images/train": "train",
         "test/images/test": split,
     }
+
+
+@pytest.mark.parametrize(("drawn_on", "stays"), [("upright", True), ("stored", False)])
+def test_yolos_own_labels_outlast_a_turn_if_they_are_of_the_upright_photo(tmp_path, drawn_on, stays):
+    data, _ = decoded(dataset(tmp_path / "set", "yolo", orientation=6), {"max_side": 100}, drawn_on=drawn_on)
+    assert (data[0]["labels"] is not None) == stays
+
+
+@pytest.mark.parametrize("settings", [{}, {"join": "annotations.json"}])
+def test_a_detectors_results_beside_coco_are_left_out(tmp_path, settings):
+    results = [{"bbox": [1, 2, 3, 4], "category_id": 1, "image_id": 1, "score": 0.9}]
+    source = write(dataset(tmp_path / "set", "coco"), {"test_det_AP_40.json": json.dumps(results)})
+    data, _ = decoded(source, **settings)
+    assert [sample["objects"]["boxes"].tolist() for sample in data] == [[list(BOX)], []]

@@ -9,8 +9,8 @@ import pytest
 
 import nra_writer
 from nra_reader.errors import UsageError
+from nra_reader.field_types.base import with_new_numbers
 from nra_reader.training import Loader, mix
-from nra_reader.training.labels import renumbered
 
 
 def keys(samples):
@@ -109,7 +109,7 @@ def test_label_lists_that_differ_are_refused_or_merged_by_name(paths, small):
         mix([small, nra_writer.open(paths / "unnamed.nra")], labels="union")
     with pytest.raises(UsageError, match="2 archives of this mixture have 'k1'"):
         merged["k1"]
-    assert renumbered(np.array([1, -1, 0], np.int8), [300, 2]).tolist() == [2, -1, 300]
+    assert with_new_numbers(np.array([1, -1, 0], np.int8), [300, 2]).tolist() == [2, -1, 300]
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ import io
 import pickle
 import random
 import sys
+import wave
 
 import numpy as np
 import pytest
@@ -190,3 +191,24 @@ def test_open_resamples_as_it_decodes(archive):
 def test_a_sampling_rate_that_cannot_be_followed_is_refused(archive, decode, rate):
     with pytest.raises(UsageError, match="sampling_rate"):
         nra_reader.open(archive, decode=decode, sampling_rate=rate)
+
+
+def test_a_wav_whose_header_states_only_its_first_block_is_read_to_its_end():
+    sound = (np.sin(np.arange(48_000) / 9) * 9000).astype("<i2")
+    with wave.open(file := io.BytesIO(), "wb") as writer:
+        writer.setparams((1, 2, 16_000, 0, "NONE", ""))
+        for block in np.split(sound, 48):
+            writer.writeframesraw(block.tobytes())
+        unfinished = file.getvalue()
+    assert np.array_equal(np.asarray(decode_audio(unfinished)) * 32_768, sound)
+    for after in (b"stray", bytes(9000), b"ID3\3" + b"\1" * 9000, b"note\x28\x23\0\0" + b"\1" * 9000):
+        assert check_clip(file.getvalue() + after, decode=True)["duration"] == 3
+
+
+def test_m4a_files_in_a_row_are_refused():
+    assert "several M4A files" in reason(compressed("m4a") * 2)
+
+
+def test_an_audiobook_is_audio(tmp_path):
+    result = read(write(tmp_path, {"a.m4b": compressed("m4a"), "b.m4b": compressed("m4a")[:9000]}), {"check": "decode"})
+    assert (list(result.values["a"]), list(result.rejected)) == (["audio"], ["b"])

@@ -13,11 +13,13 @@ from nra_reader.text import decode_text
 from nra_writer.manifest.source import WHITESPACE, JoinSettings
 from nra_writer.sources.detection.survey import Survey, evenly_spaced, files_of
 from nra_writer.sources.files import SourceFile
-from nra_writer.sources.folder.join import rows_of
+from nra_writer.sources.folder.join import named_by, rows_of
 from nra_writer.sources.table.json_rows import outline
 from nra_writer.sources.text.lines import TextFile, head_of
 
 _MOST_CLASSES = 1_000_000
+# A detector's results in COCO's form are a bare list of rows, each with an image's id and a score.
+_COCO_RESULTS = re.compile(r'\s*\[\s*\{(?=[^{}]*"image_id")(?=[^{}]*"score")')
 _MOST_LOOKED_AT = 100
 # A line of YOLO's labels is a class's number and at least four coordinates.
 _YOLO_LINE = re.compile(r"\s*\d+( +[\d.e-]+){4,}\s*$", re.MULTILINE)
@@ -78,11 +80,26 @@ def convention_of(survey: Survey) -> Convention:
     return merged
 
 
-def _coco(source: _Source) -> Convention | None:
+def coco_among_stated(survey: Survey, joins: list[JoinSettings]) -> Convention | None:
+    """Return COCO's joins if the user's joins do nothing but name COCO files, and otherwise None."""
+    if not joins or not all(join.table and join == JoinSettings(join.table) for join in joins):
+        return None
+    source = _Source(survey)
+    tables = [file for join in joins for file in named_by(join, survey.found.files)]
+    if not tables or not all(file.name.lower().endswith(".json") and _coco_sections(source, file) for file in tables):
+        return None
+    convention = _coco(source, tables)
+    if convention:
+        others = (file for file in source.find(r".*\.json", "json")[:_MOST_LOOKED_AT] if file not in tables)
+        convention.unneeded += (file for file in others if _coco_sections(source, file))
+    return convention
+
+
+def _coco(source: _Source, tables: list[SourceFile] | None = None) -> Convention | None:
     """Return the joins of a source's COCO files, or None if it has none.
 
     Each kind of file, such as `instances` or `captions`, has one join for its `images`, and one for its `annotations`,
-    which find their images by id.
+    which find their images by id. `tables` are the only files to join, if the user has named any.
     """
     files = source.find(r".*\.json", "json")
     if len(files) > _MOST_LOOKED_AT:
@@ -90,22 +107,25 @@ def _coco(source: _Source) -> Convention | None:
     sections = {file.name: _coco_sections(source, file) for file in files[:_MOST_LOOKED_AT]}
     files_by_kind: dict[str, list[SourceFile]] = {}
     for file in files:
-        if sections.get(file.name):
+        if sections.get(file.name) and (tables is None or file in tables):
             prefix = re.match(r"instances|captions|person_keypoints|panoptic|stuff", posixpath.basename(file.name))
             kind = prefix[0] if prefix else ""
             files_by_kind.setdefault(kind, []).append(file)
     joins = []
-    for kind, tables in files_by_kind.items():
-        joins.append(JoinSettings([file.name for file in tables], column="file_name", records="images"))
-        annotated = [file.name for file in tables if "annotations" in sections[file.name]]
+    for kind, own_files in files_by_kind.items():
+        joins.append(JoinSettings([file.name for file in own_files], column="file_name", records="images"))
+        annotated = [file.name for file in own_files if "annotations" in sections[file.name]]
         if annotated:
-            classes = _coco_categories(source, [file for file in tables if "categories" in sections[file.name]])
-            names = _names_by_number(classes, tables[0])
+            classes = _coco_categories(source, [file for file in own_files if "categories" in sections[file.name]])
+            names = _names_by_number(classes, own_files[0])
             field = "annotations" if kind in ("", "instances") or len(files_by_kind) == 1 else kind
             joins.append(
                 JoinSettings(annotated, column="image_id", to="id", field=field, records="annotations", names=names)
             )
-    return Convention("COCO", joins) if joins else None
+    if not joins:
+        return None
+    results = [file for file in files[:_MOST_LOOKED_AT] if _COCO_RESULTS.match(source.head(file))]
+    return Convention("COCO", joins, unneeded=results)
 
 
 def _coco_sections(source: _Source, file: SourceFile) -> set[str]:

@@ -8,7 +8,7 @@ from nra_writer.formats import inner_extension, split_extension
 from nra_writer.manifest.source import JoinSettings
 from nra_writer.sources.detection import words
 from nra_writer.sources.detection.candidate import UNCLAIMED, Candidate
-from nra_writer.sources.detection.conventions import Convention, convention_of
+from nra_writer.sources.detection.conventions import Convention, coco_among_stated, convention_of
 from nra_writer.sources.detection.file_patterns import PatternWriter
 from nra_writer.sources.detection.file_sets import FileSet, count_in_sets, file_sets_of, files_in_sets
 from nra_writer.sources.detection.join_columns import METADATA
@@ -60,6 +60,10 @@ class _LooseFileProposer:
             self._convention = convention_of(survey)
 
         joins = stated_joins(survey.found.files, survey.settings)
+        stated_coco = coco_among_stated(survey, joins)
+        if stated_coco:
+            self._convention = stated_coco
+            joins = []
         self._known_table_joins = [join for join in joins if join.table] + self._convention.joins
         # Each of the user's joins of a tree of files, with the names of the files in that tree.
         self._tree_joins: list[tuple[JoinSettings, set[str]]] = []

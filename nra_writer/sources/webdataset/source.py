@@ -13,6 +13,8 @@ from urllib.parse import unquote
 import msgspec
 
 from nra_reader.errors import SourceError, UsageError
+from nra_reader.field_types import objects
+from nra_reader.format.values import decode_values
 from nra_reader.text import decode_text
 from nra_writer.formats import BY_EXTENSION, inner_extension, kind_by_content
 from nra_writer.manifest.source import SourceSettings
@@ -40,11 +42,17 @@ def list_shards(found: SourceFiles, settings: SourceSettings) -> Listing:
     stems = Counter(map(_stem, names))
     # The globs that ask for private members decide a shard's records, so they belong to its version.
     asked_for = Privacy(settings.include).globs
+    for name, classes in (settings.class_names or {}).items():
+        listing.features[name] = {"names": classes}
+    has_objects = settings.key is not None and objects.FIELD in listing.features
     for split, file in files_by_split(found, files, settings):
         # Two tars with one stem keep their extensions, so that their keys differ.
         prefix = _stem(file.name) if stems[_stem(file.name)] == 1 else file.name
         version = version_of(split, prefix, file.size, file.stamp, *asked_for)
         spec = {"file": msgspec.to_builtins(file), "prefix": prefix}
+        if has_objects:
+            spec["has_objects"] = True
+            version = version_of(version, listing.features)
         listing.shards.append(Shard(file.name, "webdataset", split, file.size, version, spec, file.downloads))
     if settings.key not in (None, "__key__"):
         raise UsageError("For WebDataset shards, source.key can only be `__key__`.", settings=["key"])
@@ -108,6 +116,8 @@ def read(shard: Shard, settings: SourceSettings, local: Mapping[str, Path]) -> I
                         blob.content = as_utf8(blob.content, settings.encoding)
                 if settings.label or settings.label_names:
                     _add_label(fields, settings)
+                if "has_objects" in shard.spec:
+                    _unpack_values(fields)
             except ValueError as error:
                 yield Reject(key, str(error))
                 continue
@@ -163,6 +173,15 @@ def _add_label(fields: dict[str, Any], settings: SourceSettings) -> None:
         fields["label"] = int(text)
     else:
         fields["label"] = text or None
+
+
+def _unpack_values(fields: dict[str, Any]) -> None:
+    """Replace the member in which our own export holds a sample's objects, among its plain values, by those values."""
+    member_name = "fields.json" if "fields.json" in fields else "json"
+    values = decode_values(fields[member_name].read()) if member_name in fields else {}
+    if objects.FIELD in values:
+        del fields[member_name]
+        fields.update(values | fields)
 
 
 class _MemberReader:

@@ -9,7 +9,7 @@ from nra_reader.field_types.base import CheckedFile, CheckOptions, DecodeOptions
 class AudioType(FieldType):
     extensions = (
         "wav", "wave", "flac", "mp3", "ogg", "oga", "opus", "m4a", "aac", "aif", "aiff", "aifc", "au", "caf", "w64",
-        "rf64",
+        "rf64", "spx", "m4b", "mp2", "mpga",
     )  # fmt: skip
     is_media = True
     fact_names = ("format", "encoding", "rate", "channels", "duration")

@@ -67,6 +67,8 @@ class FieldType:
     fact_names: tuple[str, ...] = ()
     # Whether the values are drawn on the sample's picture, and so must be moved whenever the picture is.
     follows_picture = False
+    # Whether a member that a dict value lacks is the same as one that is None, so that all values fit one Arrow struct.
+    has_optional_members = False
     # The name of the `datasets` feature for files of this type. Other types' Arrow types are found from their values.
     datasets_file_feature: str | None = None
 

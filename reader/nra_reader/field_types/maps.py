@@ -63,7 +63,7 @@ class PixelMap(FieldType):
         from torchvision import tv_tensors
 
         values = np.array(value)
-        if values.dtype.kind == "u" and values.itemsize > 1:
+        if values.dtype.kind in "bu":
             values = values.astype(np.int64)
         axes = pixel_axes(values.shape, picture_size) or (0, 1)
         return tv_tensors.Mask(np.ascontiguousarray(np.moveaxis(values, axes, (-2, -1))))

@@ -28,6 +28,8 @@ if TYPE_CHECKING:
 FIELD = "objects"
 # torchvision's detectors take class 0 for the background, so no object has it.
 BACKGROUND = "__background__"
+# torchvision's KeyPoints have only an x and a y, so while v2 transforms move them their visibility is this member.
+VISIBILITY = "keypoint_visibility"
 
 
 class Objects(dict[str, Any]):
@@ -44,13 +46,15 @@ def are_objects(field: object, value: Any) -> bool:
 class ObjectsType(FieldType):
     is_loaded = True
     follows_picture = True
+    has_optional_members = True
 
     def check(self, value: Any, feature: Feature) -> Objects:
         """Return the objects with each member as an array of its type, and the masks as run lengths."""
         if not are_objects(FIELD, value):
             raise BadValue("its objects are no dict of `boxes` and `labels`")
         try:
-            objects = Objects(value)
+            # A table has None for a member that only other rows' objects have.
+            objects = Objects({member: values for member, values in value.items() if values is not None})
             objects["boxes"] = _checked_boxes(value["boxes"])
             objects["labels"] = _checked_labels(value["labels"], feature.get("names"))
             count = len(objects["boxes"])
@@ -110,7 +114,19 @@ class ObjectsType(FieldType):
         return {"labels": feature["names"]} if "names" in feature else {}
 
     def for_torchvision(self, value: Any, picture_size: Size) -> dict[str, Any]:
-        """Return the members as tensors, with the boxes and the masks in the classes that v2 transforms move."""
+        """Return the members as tensors, with the boxes, masks and keypoints in the classes that v2 transforms move."""
+        from torchvision import tv_tensors
+
+        objects = self.as_target(value, picture_size)
+        keypoints = objects.get("keypoints")
+        if keypoints is not None:
+            canvas_size = (picture_size.height, picture_size.width)
+            objects["keypoints"] = tv_tensors.KeyPoints(keypoints[..., :2], canvas_size=canvas_size)
+            objects[VISIBILITY] = keypoints[..., 2]
+        return objects
+
+    def as_target(self, value: Any, picture_size: Size) -> dict[str, Any]:
+        """Return the members as a detector takes them: as tensors, with boxes and masks in torchvision's classes."""
         import torch
         from torchvision import tv_tensors
 
@@ -148,6 +164,21 @@ def class_names_of(objects: Mapping[str, Any], feature: Feature) -> list[str]:
     """Return the name of each object's class, or its number as text if the classes have no names."""
     names = feature.get("names", ())
     return [str(names[label] if 0 <= label < len(names) else label) for label in objects["labels"].tolist()]
+
+
+def with_keypoints_joined(target: Mapping[str, Any]) -> dict[str, Any]:
+    """Return objects that v2 transforms have moved, with keypoints of (N, K, 3). One off the picture is all zeros."""
+    joined = dict(target)
+    if VISIBILITY not in joined:
+        return joined
+    import torch
+
+    height, width = joined["keypoints"].canvas_size
+    places = joined["keypoints"].as_subclass(torch.Tensor)
+    visibility = joined.pop(VISIBILITY)
+    is_marked = (visibility > 0) & ((places >= 0) & (places <= torch.tensor([width, height]))).all(dim=-1)
+    joined["keypoints"] = torch.cat([places, visibility[..., None]], dim=-1) * is_marked[..., None]
+    return joined
 
 
 def without_empty_boxes(objects: Objects) -> Objects:

@@ -47,21 +47,33 @@ _DTYPE_NAMES = {"halffloat": "float16", "float": "float32", "double": "float64",
 class ColumnType:
     """The narrowest Arrow type that holds all the values that have been added."""
 
-    def __init__(self) -> None:
+    def __init__(self, feature: Feature) -> None:
         self._type_so_far = pa.null()
+        self._has_optional_members = type_of(feature).has_optional_members
+        self._members: dict[str, None] = {}
 
     def add(self, values: Sequence[Any]) -> None:
         """Widen the type, if need be, so that it holds these values too."""
+        if self._has_optional_members:
+            values = self._with_every_member(values)
         self._type_so_far = _merged(self._type_so_far, _type_of_all(values))
 
     @property
     def type(self) -> pa.DataType:
         return _settled(self._type_so_far)
 
+    def _with_every_member(self, values: Sequence[Any]) -> list[Any]:
+        """Return dict values with None for each member that only others have, and add such members to the type."""
+        self._members |= dict.fromkeys(name for value in values if isinstance(value, dict) for name in value)
+        if pa.types.is_struct(self._type_so_far):
+            known = {member.name: member.type for member in self._type_so_far}
+            self._type_so_far = pa.struct([(name, known.get(name, pa.null())) for name in self._members])
+        return [self._members | value if isinstance(value, dict) else value for value in values]
+
 
 def table_of(rows: Iterator[dict[str, Any]], fields: list[str], facts: list[str], features: Features) -> pa.Table:
     """Return the rows as a table, with a column for each of `fields`, and for each of `facts` that some row has."""
-    column_types = {name: ColumnType() for name in fields + facts}
+    column_types = {name: ColumnType(features.get(name, {})) for name in fields + facts}
     chunks: dict[str, list[pa.Array]] = {name: [] for name in column_types}
     while batch := list(islice(rows, _ROWS_A_BATCH)):
         for name, column_type in column_types.items():

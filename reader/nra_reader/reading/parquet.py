@@ -127,7 +127,7 @@ def _schema(scan: Scan, features: Features) -> pa.Schema:
         else:
             types[name] = pa.binary()
             if kind not in ("binary", "weights"):
-                column_types[name] = arrow.ColumnType()
+                column_types[name] = arrow.ColumnType(feature)
     fields_with_bytes: set[str] = set()
     if column_types:
         for _, rows, _ in _row_groups(scan([SPLIT, *column_types])):

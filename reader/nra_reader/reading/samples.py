@@ -134,9 +134,9 @@ def transformed(sample: dict[str, Any], transform: Transform) -> Any:
     sample_key = sample.get(KEY_FIELD) if isinstance(sample, dict) else None
     try:
         if type(transform).__module__.startswith("torchvision.transforms.v2"):
-            from nra_reader.field_types.pictures import for_torchvision
+            from nra_reader.reading.v2_transforms import transformed_by_v2
 
-            return transform(for_torchvision(sample))
+            return transformed_by_v2(sample, transform)
         if isinstance(sample, dict) and "objects" in sample:
             from nra_reader.field_types.pictures import transformed_with_objects
 

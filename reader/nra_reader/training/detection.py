@@ -44,7 +44,9 @@ def target_of(value: Any, move: Move | None, picture_size: Size | None) -> dict[
     """
     if value is None:
         return None
+    value = objects.with_keypoints_joined(value)
     arrays = {member: item.numpy() if isinstance(item, torch.Tensor) else item for member, item in value.items()}
+    _require_members_in_step(arrays)
     if not (is_array(arrays["boxes"]) and is_array(arrays["labels"])):
         try:
             arrays = objects.TYPE.check(arrays, {})
@@ -55,5 +57,17 @@ def target_of(value: Any, move: Move | None, picture_size: Size | None) -> dict[
         target = objects.TYPE.moved(target, move, {})
     target = objects.TYPE.decode(objects.without_empty_boxes(target), DecodeOptions())
     if HAS_TORCHVISION and picture_size:
-        return objects.TYPE.for_torchvision(target, picture_size)
+        return objects.TYPE.as_target(target, picture_size)
     return {member: tensor_of_array(item) if is_array(item) else item for member, item in target.items()}
+
+
+def _require_members_in_step(arrays: Mapping[str, Any]) -> None:
+    """Raise if a transform has removed some boxes, and has left those objects in another member."""
+    count = len(arrays["boxes"])
+    for member in ("labels", "masks", "keypoints", "crowd", "difficult"):
+        values = arrays.get(member)
+        if values is not None and is_array(values) and len(values) != count:
+            raise UsageError(
+                f"A sample's objects have {count} boxes and {len(values)} {member}. A transform that removes an object "
+                "must remove it from every member."
+            )

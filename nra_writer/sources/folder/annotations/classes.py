@@ -93,6 +93,9 @@ class ClassFinder:
         listing.features[FIELD] = feature
         for field in self._annotation_fields():
             role = {"role": "annotation", "format": self._settings.format}
+            # The other formats state sizes, which decide for each sample.
+            if self._settings.format == "yolo" and self._source.drawn_on:
+                role["drawn_on"] = self._source.drawn_on
             listing.features[field] = listing.features.get(field, {}) | role
         return ObjectScheme(self._settings, dict(sorted(numbers.items())), self._has_masks, keypoints)
 

@@ -115,11 +115,18 @@ def _chain_of(format: str, data: Bytes, span: range) -> Chain:
 
 
 def _flaw_of_boxes(data: Bytes, span: range) -> str | None:
-    """Return a flaw if an MP4 file ends within a box that holds sound or its index, or right after a fragment's."""
+    """Return a flaw if an MP4 file ends within a box that holds sound or its index, or right after a fragment's.
+
+    A second index is a flaw too, since FFmpeg reads only the first.
+    """
     position = span.start
     name = b""
+    has_index = False
     while len(header := data[position : position + 16]) >= 8:
         name = header[4:8]
+        if name == b"moov" and has_index:
+            return "the clip is several M4A files in a row, of which only the first can be decoded"
+        has_index |= name == b"moov"
         size = int.from_bytes(header[:4])
         if size == 1:
             size = int.from_bytes(header[8:])

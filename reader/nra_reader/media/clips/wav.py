@@ -6,7 +6,7 @@ from itertools import islice
 from typing import Literal, NamedTuple
 
 from nra_reader.errors import BadValue
-from nra_reader.media.clips.file_bytes import Bytes
+from nra_reader.media.clips.file_bytes import Bytes, positions_of
 
 # A program that writes to a pipe cannot go back to fill in the length, and leaves 0, or about this or more.
 UNKNOWN_SIZE = 0x7FFF0000
@@ -14,6 +14,9 @@ _BYTE_ORDERS: dict[bytes, Literal["little", "big"]] = {b"RIFF": "little", b"RF64
 _MPEG_FORMAT_TAGS = (b"\x50\0", b"\x55\0")
 _CHUNK_NAME = re.compile(rb"[A-Za-z_][\w ]{3}")
 _MOST_CHUNKS = 1000
+_MOST_STRAY_BYTES = 4096
+_TAG = re.compile(rb"\0?(ID3|id3 |TAG|APETAGEX|LIST|LYRICS|RIFF)")
+_NOT_ZERO = re.compile(rb"[^\0]")
 
 
 class _Chunk(NamedTuple):
@@ -42,7 +45,7 @@ def mp3_span(data: Bytes) -> range | None:
 
 
 def with_finished_header(data: Bytes) -> list[range | bytes]:
-    """Return a file as pieces to splice. If it is a WAV that states a size of 0 for its sound, that is filled in."""
+    """Return a file as pieces to splice. If it is a WAV whose header was never finished, its size is filled in."""
     whole: list[range | bytes] = [range(len(data))]
     size_at, size_bytes = None, 4
     for chunk in _chunks(data):
@@ -51,12 +54,30 @@ def with_finished_header(data: Bytes) -> list[range | bytes]:
             size_at, size_bytes = chunk.start + 8, 8
         elif chunk.name == b"data":
             size_at = size_at or chunk.start - 4
-            if any(data[size_at : size_at + size_bytes]) or _is_chunk(data, chunk.start):
+            byte_order = _BYTE_ORDERS[data[:4]]
+            stated_size = int.from_bytes(data[size_at : size_at + size_bytes], byte_order)
+            if not _has_more_sound(data, chunk.start, stated_size):
                 return whole
             size = min(len(data) - chunk.start, (1 << 8 * size_bytes) - 1)
-            size_field = size.to_bytes(size_bytes, _BYTE_ORDERS[data[:4]])
+            size_field = size.to_bytes(size_bytes, byte_order)
             return [range(size_at), size_field, range(size_at + size_bytes, len(data))]
     return whole
+
+
+def _has_more_sound(data: Bytes, start: int, stated_size: int) -> bool:
+    """Return whether sound goes on past the size that a WAV states for it.
+
+    A writer that was stopped leaves a size of 0, or that of its first block. Chunks, tags, zeros and a few stray bytes
+    after the sound are no sign of that.
+    """
+    end = start + stated_size
+    if _is_chunk(data, end) or _is_chunk(data, end + stated_size % 2):
+        return False
+    if not stated_size:
+        return True
+    if len(data) - end <= min(stated_size, _MOST_STRAY_BYTES) or _TAG.match(data[end : end + 9]):
+        return False
+    return next(positions_of(_NOT_ZERO, data, end, len(data)), None) is not None
 
 
 def _chunks(data: Bytes) -> Iterator[_Chunk]:
