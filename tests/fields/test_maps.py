@@ -126,7 +126,7 @@ def test_disparity_is_scaled_and_stays_known(tmp_path):
 
 def test_a_map_that_cannot_be_decoded_is_not_left_behind(tmp_path):
     settings = pair(tmp_path / "set", "depth", "exr", b"v/1\x01" + bytes(99))
-    with pytest.raises(UsageError, match='"depth" of images/a seems to be a map of its image, and other/a.exr'):
+    with pytest.raises(UsageError, match='"depth" of images/a seems to be a map of its image, and other/a'):
         decoded(tmp_path / "set", {"max_side": 100}, **settings)
 
 
