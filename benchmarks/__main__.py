@@ -28,8 +28,10 @@ _SCRATCH_BYTES = 13e9
 
 
 def parse(arguments: list[str]) -> argparse.Namespace:
+    """Return the options of the command line, or exit if one is wrong or an input is missing."""
+
     def path(text: str) -> Path:
-        # Not resolved, since an environment's Python is a link.
+        # The path is not resolved, because a virtual environment's Python is a symbolic link.
         return Path(text).expanduser().absolute()
 
     cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "nra-pipeline-benchmarks")
@@ -55,7 +57,8 @@ def parse(arguments: list[str]) -> argparse.Namespace:
         options.repetitions = 1 if options.tiny else 3
     if options.repetitions < 1:
         parser.error("--repetitions is at least 1.")
-    for file in (options.peers, options.nra_cli, options.gpt2, options.docs and options.docs / "benchmarks.md"):
+    page = options.docs / "benchmarks.md" if options.docs else None
+    for file in (options.peers, options.nra_cli, options.gpt2, page):
         if file and not file.is_file():
             parser.error(f"{file} is not a file.")
     if options.sections:
@@ -69,37 +72,53 @@ def parse(arguments: list[str]) -> argparse.Namespace:
 
 
 def shown_command(options: argparse.Namespace) -> str:
-    """What bears on the figures, without this machine's paths."""
-    words = ["--tiny"] * options.tiny + ["--unhurried"] * options.unhurried
-    words += ["--nra-cli", "nra-cli"] * bool(options.nra_cli)
-    words += ["--repetitions", str(options.repetitions)] * (options.repetitions != (1 if options.tiny else 3))
-    words += ["--only", *options.only] if options.only else []
-    program = "make bench" if options.peers else "python -m benchmarks"
+    """Return the command to show beside the figures, with the options that affect them and no local paths."""
+    words = []
+    if options.tiny:
+        words.append("--tiny")
+    if options.unhurried:
+        words.append("--unhurried")
+    if options.nra_cli:
+        words += ["--nra-cli", "nra-cli"]
+    default_repetitions = 1 if options.tiny else 3
+    if options.repetitions != default_repetitions:
+        words += ["--repetitions", str(options.repetitions)]
+    if options.only:
+        words += ["--only", *options.only]
+
+    if not options.peers:
+        return " ".join(["python -m benchmarks", *words])
     if not words:
-        return program
-    return f"{program} ARGS={shlex.quote(' '.join(words))}" if options.peers else f"{program} {' '.join(words)}"
+        return "make bench"
+    return f"make bench ARGS={shlex.quote(' '.join(words))}"
 
 
 def load(file: Path) -> dict[str, Section]:
+    """Return the sections that an earlier run saved in `file`, or an empty mapping if the file is missing."""
     try:
-        return msgspec.json.decode(file.read_bytes(), type=dict[str, Section]) if file.exists() else {}
+        if not file.exists():
+            return {}
+        return msgspec.json.decode(file.read_bytes(), type=dict[str, Section])
     except msgspec.DecodeError as error:
         sys.exit(f"{file} cannot be added to ({error}). Delete it, or run without --only.")
 
 
 def measure(options: argparse.Namespace, sections: dict[str, Section], file: Path) -> None:
+    """Run the chosen sections, add each to `sections`, and save them all to `file` after each one."""
     if not options.gpt2 and not options.tiny and _NEED_WEIGHTS.intersection(options.sections):
         try:
             options.gpt2 = download_gpt2()
         except Exception as error:
             sys.exit(f"GPT-2 could not be downloaded ({error}). Give its model.safetensors with --gpt2.")
-    versions, hardware = circumstances.versions(options.peers, options.nra_cli), circumstances.hardware()
+    versions = circumstances.versions(options.peers, options.nra_cli)
+    hardware = circumstances.hardware()
     logs = options.output / "logs"
     logs.mkdir(parents=True, exist_ok=True)
+    sizes = TINY if options.tiny else FULL
     with tempfile.TemporaryDirectory(prefix="nra-bench-", dir=options.scratch) as scratch:
         isolate(Path(scratch), keep_python_path=options.tiny)
         bench = Bench(
-            sizes=TINY if options.tiny else FULL,
+            sizes=sizes,
             repetitions=options.repetitions,
             unhurried=options.unhurried,
             data=options.data,
@@ -113,7 +132,8 @@ def measure(options: argparse.Namespace, sections: dict[str, Section], file: Pat
         with closing(bench):
             for name in options.sections:
                 section = Section(shown_command(options), str(date.today()), versions, hardware, options.repetitions)
-                bench.tables, started = section.tables, time.monotonic()
+                bench.tables = section.tables
+                started = time.monotonic()
                 try:
                     SECTIONS[name](bench)
                 except Exception as error:
@@ -126,6 +146,7 @@ def measure(options: argparse.Namespace, sections: dict[str, Section], file: Pat
 
 
 def report(sections: dict[str, Section], output: Path, docs: Path | None) -> None:
+    """Write the plots and results.md to `output`, and print the targets. With `docs`, update that page too."""
     pictures = plots.draw(sections, output)
     blocks = tables.blocks(sections, pictures)
     (output / "results.md").write_text("\n\n".join(blocks.values()) + "\n", encoding="utf-8")
@@ -140,13 +161,19 @@ def report(sections: dict[str, Section], output: Path, docs: Path | None) -> Non
 
 
 def is_broken(section: Section) -> bool:
-    """A peer's failure is a result. Any other is a fault here."""
-    rows = [(name, row) for table in section.tables.values() for name, row in table.rows.items()]
-    own = [row for name, row in rows if name not in (*PEERS, IMAGE_FOLDER) and not name.startswith("Stock")]
-    return bool(section.failed) or any(cell.failed for row in own for cell in row.cells.values())
+    """Return whether the section or one of our own measurements failed. A peer's failure is only a result."""
+    if section.failed:
+        return True
+    for table in section.tables.values():
+        for name, row in table.rows.items():
+            is_peer = name in (*PEERS, IMAGE_FOLDER) or name.startswith("Stock")
+            if not is_peer and any(cell.failed for cell in row.cells.values()):
+                return True
+    return False
 
 
 def main(arguments: list[str]) -> int:
+    """Measure and report. Return the exit status, which is 1 if a section of this run is broken."""
     options = parse(arguments)
     file = options.output / "results.json"
     sections = {} if options.only is None else load(file)

@@ -20,18 +20,20 @@ from examples.train_classifier import small_network
 from nra_reader.training import ImageBatches, Loader
 
 ORDERS: dict[str, dict[str, Any]] = {"exact": {}, "run_length=16": {"run_length": 16}, "unshuffled": {"shuffle": False}}
-_SIDE, _BATCH = 32, 32
+_SIDE = 32
+_BATCH = 32
 
 
 def decoded(folder: Path, archive: Path) -> dict[str, Any]:
-    """Once, so that the time goes into training."""
+    """Pack `folder` unless `archive` exists, and return its photos as one batch, so that they are decoded only once."""
     if not archive.exists():
         nra_writer.pack([folder], archive, encrypt=False, check="none")
     data = nra_writer.open(archive)
     return ImageBatches(_SIDE)(data[:])
 
 
-def accuracy(archive: Path, train: dict[str, Any], held: dict[str, Any], epochs: int, **order: Any) -> float:
+def accuracy(archive: Path, train: dict[str, Any], held_out: dict[str, Any], epochs: int, **order: Any) -> float:
+    """Train a new network in the order that a Loader gives with `order`, and return its accuracy on `held_out`."""
     rows = {key: row for row, key in enumerate(train["__key__"])}
     loader = Loader(nra_writer.open(archive, transform=itemgetter("__key__")), _BATCH, drop_last=True, **order)
     torch.manual_seed(order["seed"])
@@ -42,11 +44,14 @@ def accuracy(archive: Path, train: dict[str, Any], held: dict[str, Any], epochs:
         for keys in loader:
             batch = [rows[key] for key in keys]
             optimizer.zero_grad()
-            torch.nn.functional.cross_entropy(model(train["image"][batch]), train["label"][batch]).backward()
+            loss = torch.nn.functional.cross_entropy(model(train["image"][batch]), train["label"][batch])
+            loss.backward()
             optimizer.step()
             schedule.step()
     with torch.no_grad():
-        return (model.eval()(held["image"]).argmax(1) == held["label"]).float().mean().item()
+        model.eval()
+        predicted = model(held_out["image"]).argmax(1)
+        return (predicted == held_out["label"]).float().mean().item()
 
 
 def main() -> None:
@@ -59,11 +64,14 @@ def main() -> None:
     options = parser.parse_args()
     torch.set_num_threads(1)
     archive = options.work / f"train-{options.photos}.nra"
-    train = decoded(photo_corpus(options.real / "train", options.photos, options.work / "train"), archive)
-    held = decoded(options.real / "validation", options.work / "validation.nra")
+    corpus = photo_corpus(options.real / "train", options.photos, options.work / "train")
+    train = decoded(corpus, archive)
+    held_out = decoded(options.real / "validation", options.work / "validation.nra")
     for name, order in ORDERS.items():
-        found = [accuracy(archive, train, held, options.epochs, seed=seed, **order) for seed in range(options.seeds)]
-        print(f"{name}: {statistics.mean(found):.1%} ({min(found):.1%} to {max(found):.1%})", flush=True)
+        scores = [
+            accuracy(archive, train, held_out, options.epochs, seed=seed, **order) for seed in range(options.seeds)
+        ]
+        print(f"{name}: {statistics.mean(scores):.1%} ({min(scores):.1%} to {max(scores):.1%})", flush=True)
 
 
 if __name__ == "__main__":

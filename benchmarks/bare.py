@@ -1,4 +1,4 @@
-"""The limits: only the libraries' work, shared evenly between one process a core.
+"""Bare loops do only the libraries' work, shared evenly between one process a core, and so show the limits.
 
     python -m benchmarks.bare decode PHOTOS
     python -m benchmarks.bare seal PHOTOS|FILE BLOCKS
@@ -19,15 +19,17 @@ from benchmarks.contenders.writing import labelled_photos
 
 CORES = len(os.sched_getaffinity(0))
 _KEY = bytes(range(32))
-_CHUNK = 1 << 20
-# The zstd levels that our writer takes for each.
-_PHOTO_LEVEL, _WEIGHTS_LEVEL = -1, 1
-# Where the content lies in the source, the stored size, the hash.
-_HEAD = struct.Struct("<QI32s")
-_NONCE = 12
+_CHUNK_BYTES = 1 << 20
+# Our writer uses these zstd levels for photos and for weights.
+_PHOTO_LEVEL = -1
+_WEIGHTS_LEVEL = 1
+# A block's header holds the content's offset in the source, the stored size and the hash.
+_HEADER = struct.Struct("<QI32s")
+_NONCE_BYTES = 12
 
 
 def decode(source: str) -> None:
+    """Decode and fingerprint every photo under `source`."""
     from PIL import Image
 
     from nra_writer.quality.duplicates.fingerprint import DRAFT_SIZE, fingerprint
@@ -44,35 +46,40 @@ def decode(source: str) -> None:
 
 
 def seal(source: str, blocks: str) -> None:
+    """Hash, compress and encrypt a folder's photos, or one file's chunks, into the new folder `blocks`."""
     from blake3 import blake3
     from cryptography.hazmat.primitives.ciphers.aead import AESGCM
     from zstandard import ZstdCompressor
 
     photos = labelled_photos(source)
-    compress, cipher = ZstdCompressor(_PHOTO_LEVEL if photos else _WEIGHTS_LEVEL).compress, AESGCM(_KEY)
+    level = _PHOTO_LEVEL if photos else _WEIGHTS_LEVEL
+    compress = ZstdCompressor(level).compress
+    cipher = AESGCM(_KEY)
     os.mkdir(blocks)
 
     def contents(core: int) -> Iterator[tuple[int, bytes]]:
         if photos:
             return ((0, read(path)) for path, _ in photos[core::CORES])
         file = os.open(source, os.O_RDONLY)
-        return ((at, os.pread(file, _CHUNK, at)) for at in range(0, os.path.getsize(source), _CHUNK)[core::CORES])
+        offsets = range(0, os.path.getsize(source), _CHUNK_BYTES)[core::CORES]
+        return ((offset, os.pread(file, _CHUNK_BYTES, offset)) for offset in offsets)
 
     def work(core: int) -> None:
         with open(f"{blocks}/{core}", "wb") as file:
-            for at, content in contents(core):
+            for offset, content in contents(core):
                 digest = blake3(content, key=_KEY).digest()
-                stored = cipher.encrypt(digest[:_NONCE], compress(content), None)
-                file.write(_HEAD.pack(at, len(stored), digest))
+                stored = cipher.encrypt(digest[:_NONCE_BYTES], compress(content), None)
+                file.write(_HEADER.pack(offset, len(stored), digest))
                 file.write(stored)
 
     _on_every_core(work)
 
 
 def check(blocks: str) -> None:
+    """Unseal every block and compare its hash with the stored one."""
     from blake3 import blake3
 
-    def compare(at: int, digest: bytes, content: bytes) -> None:
+    def compare(offset: int, digest: bytes, content: bytes) -> None:
         if blake3(content, key=_KEY).digest() != digest:
             raise ValueError(f"{blocks} holds a wrong block")
 
@@ -80,34 +87,39 @@ def check(blocks: str) -> None:
 
 
 def extract(blocks: str, output: str) -> None:
-    """It does not hash, since our `extract` relies on the cipher's tag too."""
+    """Unseal the blocks into the file `output`. Like our `extract`, it relies on the cipher's tag and does not hash."""
     file = os.open(output, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
-    _unseal(blocks, lambda at, digest, content: os.pwrite(file, content, at))
+    _unseal(blocks, lambda offset, digest, content: os.pwrite(file, content, offset))
 
 
 def _unseal(blocks: str, use: Callable[[int, bytes, bytes], object]) -> None:
+    """Decrypt and decompress every block, and call `use` with its offset, its hash and its content."""
     from cryptography.hazmat.primitives.ciphers.aead import AESGCM
     from zstandard import ZstdDecompressor
 
-    decompress, cipher = ZstdDecompressor().decompress, AESGCM(_KEY)
+    decompress = ZstdDecompressor().decompress
+    cipher = AESGCM(_KEY)
 
     def work(core: int) -> None:
         with open(f"{blocks}/{core}", "rb") as file:
-            while head := file.read(_HEAD.size):
-                at, size, digest = _HEAD.unpack(head)
-                use(at, digest, decompress(cipher.decrypt(digest[:_NONCE], file.read(size), None)))
+            while header := file.read(_HEADER.size):
+                offset, size, digest = _HEADER.unpack(header)
+                use(offset, digest, decompress(cipher.decrypt(digest[:_NONCE_BYTES], file.read(size), None)))
 
     _on_every_core(work)
 
 
 def _on_every_core(work: Callable[[int], None]) -> None:
+    """Call `work` with each core's number in a forked process, and exit with status 1 if any of them fails."""
     for core in range(CORES):
         if not os.fork():
             work(core)
             os._exit(0)
-    if any([os.wait()[1] for _ in range(CORES)]):  # noqa: C419 (every process is waited for)
+    statuses = [os.wait()[1] for _ in range(CORES)]
+    if any(statuses):
         sys.exit(1)
 
 
 if __name__ == "__main__":
-    {"decode": decode, "seal": seal, "check": check, "extract": extract}[sys.argv[1]](*sys.argv[2:])
+    commands = {"decode": decode, "seal": seal, "check": check, "extract": extract}
+    commands[sys.argv[1]](*sys.argv[2:])

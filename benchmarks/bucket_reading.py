@@ -29,25 +29,29 @@ def main() -> None:
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         store, endpoint = start_store(Path(folder, "hosts"), PUBLIC_BUCKET)
         os.environ |= aws_environment(endpoint) | {"NRA_ENCRYPTION_KEY": os.urandom(32).hex(), "XDG_CACHE_HOME": folder}
-        (source := Path(folder, "noise.tar")).write_bytes(shard(1, options.samples, options.sample_size))
-        nra_writer.pack(source, signed := f"s3://{PUBLIC_BUCKET}/noise.nra")
+        source = Path(folder, "noise.tar")
+        source.write_bytes(shard(1, options.samples, options.sample_size))
+        signed = f"s3://{PUBLIC_BUCKET}/noise.nra"
+        nra_writer.pack(source, signed)
         store.limit(options.mbit)
         archives = {"s3": nra_writer.open(signed), "http": nra_writer.open(f"{endpoint}/{PUBLIC_BUCKET}/noise.nra")}
-        taken: dict[str, list[tuple[float, float]]] = {name: [] for name in archives}
+        timings: dict[str, list[tuple[float, float]]] = {name: [] for name in archives}
         for run in range(options.runs):
             order = random.Random(run).sample(range(options.samples), options.samples)
             for name in sorted(archives, reverse=run % 2 == 1):
-                started, cpu = time.perf_counter(), time.process_time()
+                started = time.perf_counter()
+                cpu_started = time.process_time()
                 for start in range(0, len(order), 64):
                     archives[name].get_batch(order[start : start + 64])
-                taken[name].append((time.perf_counter() - started, time.process_time() - cpu))
-    results = {
-        name: {
-            "samples_a_second": round(options.samples / statistics.median(wall for wall, _ in runs)),
-            "cpu_microseconds_a_sample": round(1e6 * statistics.median(cpu for _, cpu in runs) / options.samples),
+                timings[name].append((time.perf_counter() - started, time.process_time() - cpu_started))
+    results = {}
+    for name, runs in timings.items():
+        seconds = statistics.median(wall for wall, _ in runs)
+        cpu_seconds = statistics.median(cpu for _, cpu in runs)
+        results[name] = {
+            "samples_a_second": round(options.samples / seconds),
+            "cpu_microseconds_a_sample": round(1e6 * cpu_seconds / options.samples),
         }
-        for name, runs in taken.items()
-    }
     print(json.dumps(results, indent=2))
 
 

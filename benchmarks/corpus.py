@@ -11,13 +11,14 @@ from pathlib import Path
 
 from PIL import Image
 
-# Gives about 40 KB a photo from Food-101's.
+# This JPEG quality gives about 40 KB a photo from Food-101's.
 QUALITY = 79
+# Each side of a copy loses fewer than this many pixels.
 _MARGINS = 8
 
 
 def photo_corpus(real: Path, count: int, cache: Path) -> Path:
-    """A folder under `cache` with `count` photos in class folders. Photos already made for any count are reused."""
+    """Return a folder under `cache` with `count` photos in class folders. It reuses other corpora's photos."""
     folder = cache / f"photos-{count}"
     if folder.is_dir():
         return folder
@@ -29,17 +30,21 @@ def photo_corpus(real: Path, count: int, cache: Path) -> Path:
     shutil.rmtree(partial, ignore_errors=True)
 
     def multiply(number: int) -> None:
+        """Write every copy of the original with this number."""
         original = originals[number]
         (partial / original.parent.name).mkdir(parents=True, exist_ok=True)
         image = None
         for copy, position in enumerate(range(number, count, len(originals))):
             name = Path(original.parent.name, f"{position:08d}.jpg")
-            if made := next((other / name for other in finished if (other / name).exists()), None):
+            made = next((other / name for other in finished if (other / name).exists()), None)
+            if made:
                 os.link(made, partial / name)
                 continue
             image = image or Image.open(original).convert("RGB")
+            # The four margins are the digits of the copy's number, so no two copies have the same crop.
             left, top, right, bottom = (copy // _MARGINS**side % _MARGINS for side in range(4))
-            image.crop((left, top, image.width - right, image.height - bottom)).save(partial / name, quality=QUALITY)
+            cropped = image.crop((left, top, image.width - right, image.height - bottom))
+            cropped.save(partial / name, quality=QUALITY)
 
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         list(pool.map(multiply, range(min(count, len(originals)))))

@@ -1,4 +1,4 @@
-"""Machines that share nothing, on one machine: each has a network namespace, a link and a folder of its own.
+"""This module simulates machines that share nothing. Each has a network namespace, a link and a folder of its own.
 
 It needs root, `ip`, `tc` and `unshare`. Nothing here has a route to any other network.
 """
@@ -14,10 +14,14 @@ _NETWORK = "10.77.0"
 
 
 def enter_own_network(module: str) -> None:
-    """Runs this program again in new namespaces, which end with it and take all of its processes along."""
+    """Run this program again in new namespaces, and set up the bridge that joins the hosts.
+
+    The namespaces end with the program, and all of its processes end with them.
+    """
     if _INSIDE not in os.environ:
-        apart = ["unshare", "--net", "--mount", "--pid", "--fork", "--kill-child", "--mount-proc"]
-        os.execvpe("unshare", [*apart, sys.executable, "-m", module, *sys.argv[1:]], os.environ | {_INSIDE: "1"})
+        unshare_command = ["unshare", "--net", "--mount", "--pid", "--fork", "--kill-child", "--mount-proc"]
+        this_program = [sys.executable, "-m", module, *sys.argv[1:]]
+        os.execvpe("unshare", [*unshare_command, *this_program], os.environ | {_INSIDE: "1"})
     Path("/run/netns").mkdir(exist_ok=True)
     for line in (
         "mount -t tmpfs none /run/netns",
@@ -30,10 +34,13 @@ def enter_own_network(module: str) -> None:
 
 
 class Host:
-    """It sees its own folder at `top`, and so none of the others'."""
+    """A Host is one simulated machine. It sees its own folder at `top`, which hides the other hosts' folders."""
 
     def __init__(self, name: str, number: int, top: Path) -> None:
-        self.name, self.address, self.home, self.folder = name, f"{_NETWORK}.{number}", top, top / name
+        self.name = name
+        self.address = f"{_NETWORK}.{number}"
+        self.home = top
+        self.folder = top / name
         self.log = top.with_name(f"{name}.log")
         self.folder.mkdir(parents=True)
         for line in (
@@ -47,11 +54,14 @@ class Host:
             _run(line)
 
     def limit(self, mbit: float) -> None:
-        """Its link, in each direction. 0 leaves it as it is."""
-        for link in (f"qdisc add dev {self.name}", f"-n {self.name} qdisc add dev eth0") if mbit else ():
+        """Limit the host's link to `mbit` Mbit/s in each direction. A limit of 0 leaves the link as it is."""
+        if not mbit:
+            return
+        for link in (f"qdisc add dev {self.name}", f"-n {self.name} qdisc add dev eth0"):
             _run(f"tc {link} root tbf rate {mbit}mbit burst 128kb latency 300ms")
 
     def start(self, *command: object, env: dict[str, str], stdout: int | None = None) -> subprocess.Popen[bytes]:
+        """Start a command on this host, in a process group of its own. Its output goes to the log by default."""
         private = ["sh", "-c", 'mount --bind "$0" "$HOME" && cd "$HOME" && exec "$@"', self.folder]
         places = {"HOME": str(self.home), "TMPDIR": str(self.home), "XDG_CACHE_HOME": str(self.home / "cache")}
         with self.log.open("ab") as log:
@@ -59,7 +69,7 @@ class Host:
             return subprocess.Popen(words, env=env | places, stdout=stdout or log, stderr=log, start_new_session=True)
 
     def traffic(self) -> int:
-        """Bytes over its link so far, both ways."""
+        """Return the bytes that have crossed the host's link so far, in both directions."""
         (link,) = json.loads(_run(f"ip -json -statistics link show {self.name}"))
         return int(link["stats64"]["rx"]["bytes"] + link["stats64"]["tx"]["bytes"])
 

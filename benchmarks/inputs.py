@@ -1,4 +1,4 @@
-"""The text and the weights that are measured. benchmarks.corpus makes the photos."""
+"""This module makes the text and the weights that are measured. benchmarks.corpus makes the photos."""
 
 import random
 import re
@@ -13,36 +13,49 @@ _TITLE = re.compile(r"^(?= = [^=\n].* = \n *$)", re.MULTILINE)
 
 
 def wikitext(data: Path) -> list[str]:
+    """Return the text of each WikiText file."""
     return [path.read_text(encoding="utf-8") for path in sorted((data / "wikitext").glob("*.raw"))]
 
 
 def lines_of(data: Path) -> list[str]:
-    return [line + "\n" for text in wikitext(data) for line in text.split("\n") if line.strip()]
+    """Return WikiText's lines that are not blank, each with its newline."""
+    lines = []
+    for text in wikitext(data):
+        lines += [line + "\n" for line in text.split("\n") if line.strip()]
+    return lines
 
 
 def articles_of(data: Path) -> list[str]:
-    return [article for text in wikitext(data) for article in _TITLE.split(text) if article.strip()]
+    """Return WikiText's articles, split at their titles."""
+    articles = []
+    for text in wikitext(data):
+        articles += [article for article in _TITLE.split(text) if article.strip()]
+    return articles
 
 
 def write_numbered_lines(data: Path, count: int, path: Path) -> Path:
-    """The numbers make every line distinct, so that none is deduplicated."""
+    """Write `count` lines of WikiText to `path`. Each starts with its number, so that none is deduplicated."""
     with path.open("w", encoding="utf-8") as file:
-        file.writelines(f"{number}{line}" for number, line in enumerate(islice(cycle(lines_of(data)), count)))
+        lines = islice(cycle(lines_of(data)), count)
+        file.writelines(f"{number}{line}" for number, line in enumerate(lines))
     return path
 
 
 def write_short_rows(data: Path, count: int, path: Path) -> Path:
-    """Parquet, with an id, 5 to 24 words drawn from WikiText, and one of ten labels."""
+    """Write a Parquet file whose rows have an id, 5 to 24 words drawn from WikiText, and one of ten labels."""
     import pyarrow as pa
     import pyarrow.parquet as pq
 
-    words, draw = " ".join(wikitext(data)).split(), random.Random(0)
+    words = " ".join(wikitext(data)).split()
+    draw = random.Random(0)
     texts = [" ".join(draw.choices(words, k=draw.randint(5, 24))) for _ in range(count)]
-    pq.write_table(pa.table({"id": range(count), "text": texts, "label": draw.choices(range(10), k=count)}), path)
+    labels = draw.choices(range(10), k=count)
+    pq.write_table(pa.table({"id": range(count), "text": texts, "label": labels}), path)
     return path
 
 
 def write_files(texts: list[str], folder: Path) -> Path:
+    """Write each text to a numbered file in the new `folder`."""
     folder.mkdir()
     for number, text in enumerate(texts):
         (folder / f"{number:05d}.txt").write_text(text, encoding="utf-8")
@@ -50,15 +63,18 @@ def write_files(texts: list[str], folder: Path) -> Path:
 
 
 def download_gpt2() -> Path:
+    """Return the path of GPT-2's weights, which are downloaded from the Hub unless they are in its cache."""
     from huggingface_hub import hf_hub_download, try_to_load_from_cache
 
     file = "openai-community/gpt2", "model.safetensors"
     cached = try_to_load_from_cache(*file)
-    return Path(cached if isinstance(cached, str) else hf_hub_download(*file))
+    if isinstance(cached, str):
+        return Path(cached)
+    return Path(hf_hub_download(*file))
 
 
 def write_weights(original: Path | None, folder: Path) -> Path:
-    """A folder with a copy of `original`, or with a small random model whose layers are named as GPT-2's are."""
+    """Make `folder` with a copy of `original`, or with a small random model whose layers are named as GPT-2's are."""
     folder.mkdir()
     if original:
         shutil.copyfile(original, folder / "model.safetensors")
@@ -70,9 +86,10 @@ def write_weights(original: Path | None, folder: Path) -> Path:
 
 
 def write_checkpoints(weights: Path, count: int, folder: Path) -> Path:
-    """Each is `weights` with noise added to the parameters of one layer, a different one each time."""
+    """Write `count` checkpoints to `folder`. Each is `weights` with noise added to a different layer."""
     folder.mkdir()
-    tensors, draw = load_file(weights), np.random.default_rng(0).standard_normal
+    tensors = load_file(weights)
+    draw = np.random.default_rng(0).standard_normal
     for layer in range(count):
         # GPT-2's `attn.bias` is the causal mask, which training leaves alone.
         names = [name for name in tensors if name.startswith(f"h.{layer}.") and not name.endswith(".attn.bias")]

@@ -1,4 +1,4 @@
-"""A loopback file server behind a simulated link, in a process of its own.
+"""A Link is a loopback file server behind a simulated network link, in a process of its own.
 
     with Link(folder, megabits=100, round_trip=0.030) as link:
         urlopen(f"{link.url}/photos.nra")
@@ -26,8 +26,10 @@ _RANGE = re.compile(rb"\r\nrange: *bytes=(\d*)-(\d*) *(?:\r|$)", re.IGNORECASE)
 
 
 class Counts(NamedTuple):
+    """Counts hold what a link has served. `bytes` counts only the bodies of the answers."""
+
     requests: int
-    bytes: int  # of bodies
+    bytes: int
     connections: int
 
     def __sub__(self, earlier: "Counts") -> "Counts":
@@ -35,13 +37,16 @@ class Counts(NamedTuple):
 
 
 class Link:
+    """A Link serves `folder` at `url` while its `with` block lasts. `round_trip` is in seconds."""
+
     def __init__(self, folder: Path, *, megabits: float = 100, round_trip: float = 0.030) -> None:
         self.bytes_per_second = megabits * 1e6 / 8
         self._command = [sys.executable, "-P", __file__, str(folder), str(self.bytes_per_second), str(round_trip)]
 
     def __enter__(self) -> Self:
         self._process = subprocess.Popen(self._command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0)
-        self.url = f"http://127.0.0.1:{int(self._process.stdout.readline())}"
+        port = int(self._process.stdout.readline())
+        self.url = f"http://127.0.0.1:{port}"
         return self
 
     def __exit__(self, *failure: object) -> None:
@@ -49,23 +54,27 @@ class Link:
             self._process.terminate()
 
     def counts(self) -> Counts:
-        """Totals so far. Subtract an earlier reading to get a stretch."""
+        """Return the totals so far. Subtract an earlier reading to get the counts since then."""
         self._process.stdin.write(b"?")
         return Counts(*json.loads(self._process.stdout.readline()))
 
 
 class _Wire:
-    """What the connections share: the files, the queue and the totals."""
+    """A wire holds what the connections share: the files, the queue and the totals."""
 
     def __init__(self, folder: Path, rate: float, round_trip: float) -> None:
-        self.folder, self.rate, self.round_trip = folder, rate, round_trip
+        self.folder = folder
+        self.rate = rate
+        self.round_trip = round_trip
         self.loop = asyncio.get_running_loop()
         self.free_at = 0.0
-        self.requests = self.bytes = self.connections = 0
+        self.requests = 0
+        self.bytes = 0
+        self.connections = 0
         self._files: dict[bytes, tuple[int, int, str]] = {}
 
     def file(self, target: bytes) -> tuple[int, int, str] | None:
-        """A descriptor, a size and headers. Files must not change while they are served."""
+        """Return a file's descriptor, size and headers, or None. These are cached, so a served file must not change."""
         if target not in self._files:
             path = self.folder / unquote(target.decode()).lstrip("/")
             if ".." in unquote(target.decode()).split("/") or not path.is_file():
@@ -80,6 +89,8 @@ class _Wire:
 
 
 class _Connection(asyncio.Protocol):
+    """A connection answers one client's HTTP requests at the pace of the shared wire."""
+
     def __init__(self, wire: _Wire) -> None:
         self._wire = wire
         self._received = b""
@@ -103,33 +114,43 @@ class _Connection(asyncio.Protocol):
             return
         wire = self._wire
         wire.requests += 1
-        self._last = b"\r\nconnection: close" in request.lower()
+        self._close_after_answer = b"\r\nconnection: close" in request.lower()
         answer = self._answer(request)
-        if (now := wire.loop.time()) < self._established_at:
+        now = wire.loop.time()
+        if now < self._established_at:
             wire.loop.call_at(self._established_at, self._queue, self._established_at, *answer)
         else:
             self._queue(now, *answer)
 
     def _answer(self, request: bytes) -> tuple[bytes, int, int, int]:
-        """The head, a descriptor, and where the body starts and ends."""
+        """Return the head of the answer, the file's descriptor, and the offsets where the body starts and ends."""
         method, target, _ = request.split(b" ", 2)
         file = self._wire.file(target.partition(b"?")[0])
-        if file is None or method not in (b"GET", b"HEAD"):
-            self._last |= method not in (b"GET", b"HEAD")
-            return _head(404 if file is None else 405, "", 0), -1, 0, 0
+        is_read = method in (b"GET", b"HEAD")
+        if file is None or not is_read:
+            self._close_after_answer |= not is_read
+            status = 404 if file is None else 405
+            return _head(status, "", 0), -1, 0, 0
         descriptor, size, headers = file
-        status, start, end = 200, 0, size
-        if (asked := _RANGE.search(request)) and any(asked.groups()):
+        status = 200
+        start, end = 0, size
+        asked = _RANGE.search(request)
+        if asked and any(asked.groups()):
             first, last = asked.groups()
             start = int(first) if first else max(0, size - int(last))
             end = min(size, int(last) + 1) if first and last else size
             if start >= end:
                 return _head(416, f"Content-Range: bytes */{size}\r\n", 0), -1, 0, 0
-            status, headers = 206, f"{headers}Content-Range: bytes {start}-{end - 1}/{size}\r\n"
-        return _head(status, headers, end - start), descriptor, start, end if method == b"GET" else start
+            status = 206
+            headers = f"{headers}Content-Range: bytes {start}-{end - 1}/{size}\r\n"
+        body_end = end if method == b"GET" else start
+        return _head(status, headers, end - start), descriptor, start, body_end
 
     def _queue(self, ready: float, head: bytes, descriptor: int, start: int, end: int) -> None:
-        """Times are worked out from `ready`, not read from the clock, so that a late timer costs no bandwidth."""
+        """Put the next piece of an answer on the wire, and schedule its delivery and the piece after it.
+
+        Times are worked out from `ready` and not read from the clock, so that a late timer costs no bandwidth.
+        """
         wire = self._wire
         if self._transport.is_closing():
             return
@@ -143,10 +164,14 @@ class _Connection(asyncio.Protocol):
             wire.loop.call_at(wire.free_at, self._queue, wire.free_at, b"", descriptor, start + size, end)
 
     def _deliver(self, head: bytes, descriptor: int, start: int, size: int, end: int) -> None:
+        """Send one piece of an answer to the client."""
         if not self._transport.is_closing():
             self._wire.bytes += size
-            self._transport.write(head + os.pread(descriptor, size, start) if size else head)
-            if self._last and start + size == end:
+            if size:
+                self._transport.write(head + os.pread(descriptor, size, start))
+            else:
+                self._transport.write(head)
+            if self._close_after_answer and start + size == end:
                 self._transport.close()
 
 
@@ -155,6 +180,7 @@ def _head(status: int, headers: str, length: int) -> bytes:
 
 
 async def _serve(folder: Path, rate: float, round_trip: float) -> None:
+    """Serve `folder`. Print the port first, and then the totals for each byte that arrives on standard input."""
     wire = _Wire(folder, rate, round_trip)
     server = await wire.loop.create_server(lambda: _Connection(wire), "127.0.0.1", 0, backlog=1024)
     print(server.sockets[0].getsockname()[1], flush=True)

@@ -9,9 +9,11 @@ EPOCHS = 5
 
 
 def padding(address: str, field: str, batch_size: int, bucket_by: str | None) -> float:
+    """Return the share of the batches' length in `field` that is padding, over several epochs."""
     data = nra_reader.open(address, fields=[field], decode=True)
     loader = Loader(data, batch_size, bucket_by=bucket_by, collate_fn=Collate(pad=field))
-    real = padded = 0
+    real = 0
+    padded = 0
     for _ in range(EPOCHS):
         for batch in loader:
             lengths = batch[f"{field}_lengths"]
@@ -26,7 +28,8 @@ def main() -> None:
     parser.add_argument("--field", default="audio", help="a field of clips or tokens")
     options = parser.parse_args()
     for size in (8, 32):
-        plain, bucketed = (padding(options.archive, options.field, size, by) for by in (None, options.field))
+        plain = padding(options.archive, options.field, size, bucket_by=None)
+        bucketed = padding(options.archive, options.field, size, bucket_by=options.field)
         print(f"batches of {size}: {plain:.1%} padding when shuffled, {bucketed:.1%} with bucket_by")
 
 

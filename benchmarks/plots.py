@@ -1,4 +1,4 @@
-"""The main tables as bar charts: medians, with a line from the least run to the most."""
+"""This module draws the main tables as bar charts of medians, with a line from the lowest run to the highest."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -16,16 +16,23 @@ _PLOTTED = {
     "local": ("samples_per_second", "epoch"),
     "loader": ("local", "remote", "remote_classes"),
 }
-_OURS, _OTHERS, _LIMITS = "#1f6fb2", "#e0a04a", "#9a9a9a"
+_OUR_COLOUR = "#1f6fb2"
+_PEER_COLOUR = "#e0a04a"
+_LIMIT_COLOUR = "#9a9a9a"
 
 
 def draw(sections: Mapping[str, Section], folder: Path) -> dict[str, str]:
-    """The name of each table's picture in `folder`."""
-    tables = {key: table for section in sections.values() for key, table in section.tables.items() if key in _PLOTTED}
+    """Draw the plotted tables into `folder`, and return the file name of each one's picture."""
+    tables = {}
+    for section in sections.values():
+        tables |= {key: table for key, table in section.tables.items() if key in _PLOTTED}
     names = {key: f"benchmark-{key}.png" for key in tables}
     for key, table in tables.items():
         columns = _PLOTTED[key]
-        rows = [name for name in table.rows if any(table.median(name, column) for column in columns)]
+        rows = []
+        for name in table.rows:
+            if any(table.median(name, column) for column in columns):
+                rows.append(name)
         figure = Figure(figsize=(9, 1.2 + 0.28 * len(rows)), layout="constrained")
         figure.suptitle(table.title, fontsize=11, fontweight="bold")
         for axes, column in zip(figure.subplots(1, len(columns), sharey=True), columns, strict=True):
@@ -35,16 +42,25 @@ def draw(sections: Mapping[str, Section], folder: Path) -> dict[str, str]:
 
 
 def _bars(axes: Axes, table: Table, rows: list[str], key: str) -> None:
-    column, longest = table.columns[key], 0.0
+    """Draw the column `key` of a table, with a labelled bar for each of `rows`."""
+    column = table.columns[key]
+    longest = 0.0
     for place, name in enumerate(rows):
         cell = table.rows[name].cells.get(key)
         if cell and cell.median is not None:
             median, least, most = (value * column.scale for value in (cell.median, min(cell.runs), max(cell.runs)))
             axes.barh(place, median, height=0.7, color=_colour(name))
             axes.plot([least, most], [place, place], color="black", linewidth=1)
-            label, longest = number(median), max(longest, most)
+            label = number(median)
+            longest = max(longest, most)
         else:
-            label, most = "" if not cell else "failed" if cell.failed else "cannot", 0
+            most = 0
+            if not cell:
+                label = ""
+            elif cell.failed:
+                label = "failed"
+            else:
+                label = "cannot"
         axes.annotate(label, (most, place), (4, 0), textcoords="offset points", va="center", fontsize=9)
     axes.set_title(f"{column.title}\n({column.better} is better)", fontsize=9, loc="left")
     axes.set_yticks(range(len(rows)), rows, fontsize=9)
@@ -55,5 +71,7 @@ def _bars(axes: Axes, table: Table, rows: list[str], key: str) -> None:
 
 def _colour(name: str) -> str:
     if name.startswith("nra-pipeline"):
-        return _OURS
-    return _OTHERS if name in (*PEERS, IMAGE_FOLDER) or name.startswith("Stock") else _LIMITS
+        return _OUR_COLOUR
+    if name in (*PEERS, IMAGE_FOLDER) or name.startswith("Stock"):
+        return _PEER_COLOUR
+    return _LIMIT_COLOUR

@@ -1,4 +1,4 @@
-"""Starting what is measured: whole commands, and jobs in a contender's own environment."""
+"""This module starts what is measured: whole commands, and jobs in a contender's own environment."""
 
 import json
 import os
@@ -14,29 +14,31 @@ from benchmarks.results import Figures
 from nra_writer.net import telemetry
 
 ROOT = Path(__file__).parents[1]
-_FOREIGN = ("NRA_", "PREFECT_", "AWS_", "HF_", "LITDATA_", "LIGHTNING_", "LANCE_", "WDS_", "MOSAICML_", "S3_")
+_USER_PREFIXES = ("NRA_", "PREFECT_", "AWS_", "HF_", "LITDATA_", "LIGHTNING_", "LANCE_", "WDS_", "MOSAICML_", "S3_")
 
 
 class Failed(Exception):
-    """One measurement gave no figure. The run goes on."""
+    """A measurement raises this when it gives no figure. The run goes on."""
 
 
 def isolate(scratch: Path, *, keep_python_path: bool) -> None:
-    """From here on, no process sees the user's keys, logins, servers or proxies, or asks for news of itself.
+    """Hide the user's keys, logins, servers and proxies from every later process, and turn off update checks.
 
-    `keep_python_path` is for a tiny run, whose figures mean nothing. The tests use that path for a quicker start.
+    `keep_python_path` keeps PYTHONPATH, which the tests use for a quicker start. Only a tiny run may keep it, since its
+    figures mean nothing.
     """
     python_path = [str(folder) for folder in (ROOT, ROOT / "reader", ROOT / "flows")]
     if keep_python_path and os.environ.get("PYTHONPATH"):
         python_path.append(os.environ["PYTHONPATH"])
-    for name in [name for name in os.environ if name.startswith(_FOREIGN) or name.lower().endswith("_proxy")]:
-        del os.environ[name]
+    for name in list(os.environ):
+        if name.startswith(_USER_PREFIXES) or name.lower().endswith("_proxy"):
+            del os.environ[name]
     telemetry.turn_off()
     os.environ.update(
         NRA_ENCRYPTION_KEY=bytes(range(32)).hex(),
         NRA_KEY_DIR=str(scratch / "keys"),
         PREFECT_HOME=str(scratch / "prefect"),
-        # These two only shorten the start of Prefect's server, which is not timed.
+        # These two settings only shorten the start of Prefect's server, which is not timed.
         PREFECT_SERVER_REGISTER_BLOCKS_ON_START="false",
         PREFECT_SERVER_UI_ENABLED="false",
         HF_HOME=str(scratch / "hf"),
@@ -53,7 +55,7 @@ def isolate(scratch: Path, *, keep_python_path: bool) -> None:
 
 
 def timed(command: list[Any], folder: Path) -> tuple[Figures, str]:
-    """The figures of the whole process, and what it printed. It runs in `folder`, away from any .env file."""
+    """Run a command, and return its time and memory, and what it printed. It runs in `folder`, away from any .env."""
     with tempfile.NamedTemporaryFile("r") as report:
         launcher = [sys.executable, "-I", "-S", ROOT / "benchmarks" / "launcher.py", report.name]
         done = subprocess.run(
@@ -61,22 +63,24 @@ def timed(command: list[Any], folder: Path) -> tuple[Figures, str]:
         )
         if done.returncode:
             raise Failed(f"ended with status {done.returncode}: {' '.join(done.stderr.split())[-200:]}")
-        figures = dict(zip(("seconds", "cpu_seconds", "memory_bytes"), map(float, report.read().split()), strict=True))
+        values = map(float, report.read().split())
+        figures = dict(zip(("seconds", "cpu_seconds", "memory_bytes"), values, strict=True))
     return figures, done.stdout
 
 
 class Contender:
-    """A process that has imported one module of benchmarks.contenders, and forks for each job."""
+    """A Contender is a process that imports one module of benchmarks.contenders, and forks for each job."""
 
     def __init__(self, python: Path, module: str, temporary: Path, log: Path) -> None:
         # PyTorch's workers hang if the path of their socket, which lies in TMPDIR, is past 107 bytes.
         self._links = tempfile.TemporaryDirectory(dir="/tmp")
-        (short := Path(self._links.name, "link")).symlink_to(temporary)
+        short_path = Path(self._links.name, "link")
+        short_path.symlink_to(temporary)
         with log.open("w") as file:
             self._process = subprocess.Popen(
                 [python, "-m", "benchmarks.contenders", module],
                 cwd=temporary.parent,
-                env=os.environ | {"TMPDIR": str(short)},
+                env=os.environ | {"TMPDIR": str(short_path)},
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=file,
@@ -84,6 +88,7 @@ class Contender:
             )
 
     def run(self, job: str, limit: int, arguments: dict[str, Any]) -> Figures:
+        """Run a job for at most `limit` seconds, and return its figures. Raise Cannot or Failed if it has none."""
         with suppress(BrokenPipeError):
             request = json.dumps({"job": job, "limit": limit, "arguments": arguments}, default=str)
             print(request, file=self._process.stdin, flush=True)

@@ -1,4 +1,4 @@
-"""One build into a folder, by the steps of the flow and without Prefect. It prints its figures as JSON."""
+"""This program builds into a folder, by the flow's steps but without Prefect, and prints its figures as JSON."""
 
 import json
 import sys
@@ -14,19 +14,21 @@ from nra_writer.pipeline.executors.local import LocalExecutor
 
 
 def main(manifest: str, to: str, work: str) -> None:
-    target, key = publish.open_target(to), writing_key(None, may_create=True, announce=lambda text: None)
+    target = publish.open_target(to)
+    key = writing_key(None, may_create=True, announce=lambda text: None)
     started = time.monotonic()
     plan = publish.plan_for(target, load_manifest(manifest), Path(work), key)
-    listed, store = time.monotonic(), publish.volume_store(plan, target)
-    before = store.held()
+    listed = time.monotonic()
+    store = publish.volume_store(plan, target)
+    held_before = store.held()
     plan.work.mkdir(exist_ok=True)
     with LocalExecutor(None, key) as executor:
         built = run_build(plan, executor, store)
     publish.publish_built(plan, built, target)
     clean_up(plan)
-    new = [volume.size for volume in built.volumes if volume.name not in before]
+    new_sizes = [volume.size for volume in built.volumes if volume.name not in held_before]
     figures = {"seconds": time.monotonic() - started, "listing": listed - started, "volumes": len(built.volumes)}
-    print(json.dumps(figures | {"new": len(new), "bytes": sum(new)}))
+    print(json.dumps(figures | {"new": len(new_sizes), "bytes": sum(new_sizes)}))
 
 
 if __name__ == "__main__":

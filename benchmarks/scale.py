@@ -31,11 +31,12 @@ _PHOTOS_A_SHARD = 1000
 
 
 def build_generated(samples: int, folder: Path, *, a_shard: int, volume_size: str, disk_budget: str) -> dict[str, Any]:
-    """`nra-pipeline build`, encrypted and verified, from the generating server to a folder target."""
+    """Time an encrypted and verified `nra-pipeline build` from the generating server, and check and stream it."""
     shards = samples // a_shard
     server_command = [sys.executable, "-P", scale_shards.__file__]
     with subprocess.Popen(server_command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as server:
-        source = f"http://127.0.0.1:{int(server.stdout.readline())}/{a_shard}/{{00000..{shards - 1:05}}}.tar"
+        port = int(server.stdout.readline())
+        source = f"http://127.0.0.1:{port}/{a_shard}/{{00000..{shards - 1:05}}}.tar"
         manifest = {
             "name": "scale",
             "source": {"path": source, "kind": "webdataset"},
@@ -45,12 +46,12 @@ def build_generated(samples: int, folder: Path, *, a_shard: int, volume_size: st
         }
         (folder / "scale.yaml").write_text(json.dumps(manifest))
         arguments = ["build", folder / "scale.yaml", "--work", folder / "work", "--to", folder / "published", "--json"]
-        summary, used = _watched([*_COMMAND, *map(str, arguments)], folder / "work")
+        summary, used = _run_watched([*_COMMAND, *map(str, arguments)], folder / "work")
     root = folder / "published/scale.enc.nra"
     planted = shards * a_shard // scale_shards.ONE_IN
-    _require_right(root, summary, shards * a_shard, planted)
+    _check_build(root, summary, shards * a_shard, planted)
     figures = {name: summary[name] for name in ("samples", "duplicates", "volumes", "source_bytes", "archive_bytes")}
-    # As long as the link would take for these samples, which is what decides how many are read.
+    # `throughput` takes its number of samples from a time, so give it the time that the link needs for these.
     seconds = _SAMPLES_STREAMED * len(scale_shards.TEMPLATE) * 8 / 1e9
     streamed = streaming.throughput(root, megabits=1000, seconds=seconds, index_cached=False)
     used["requests_per_sample"] = streamed["requests_per_sample"]
@@ -58,13 +59,14 @@ def build_generated(samples: int, folder: Path, *, a_shard: int, volume_size: st
 
 
 def workers_on_photos(photos: Path, folder: Path, runs: int) -> dict[str, Any]:
-    """`pack --verify` on shards made beforehand. Medians."""
+    """Return the median times of `pack --verify` with one worker and with two, on shards that are made first."""
     files = iter(sorted(photos.rglob("*.jpg")))
     count = 0
     (folder / "shards").mkdir()
     while batch := list(islice(files, _PHOTOS_A_SHARD)):
         with tarfile.open(folder / f"shards/{count:08}.tar", "w", format=tarfile.USTAR_FORMAT) as tar:
-            for count, path in enumerate(batch, count + 1):  # noqa: B020
+            for path in batch:
+                count += 1
                 tar.add(path, f"{count:08}.jpg")
     results: dict[str, Any] = {"photos": count}
     for check in ("decode", "none"):
@@ -85,19 +87,29 @@ def workers_on_photos(photos: Path, folder: Path, runs: int) -> dict[str, Any]:
     return results
 
 
-def _watched(command: list[str], work: Path) -> tuple[dict[str, Any], dict[str, float]]:
-    """The command's JSON, and what it used. Memory is the kernel's high-water mark; the disk is looked at often."""
+def _run_watched(command: list[str], work: Path) -> tuple[dict[str, Any], dict[str, float]]:
+    """Run a command, and return the JSON that it prints and the time, memory and disk that it used.
+
+    The memory is the kernel's high-water mark. The size of `work` is polled four times a second.
+    """
     peaks = {"coordinator_bytes": 0, "worker_bytes": 0, "prefect_server_bytes": 0, "working_disk_bytes": 0}
-    started, before = time.monotonic(), os.times()
+    started = time.monotonic()
+    before = os.times()
     with tempfile.TemporaryFile() as output:
         process = psutil.Popen(command, stdout=output)
         while process.poll() is None:
             with suppress(psutil.Error, OSError):
-                for one in (process, *process.children(recursive=True)):
-                    is_server = re.search(r"uvicorn|server", " ".join(one.cmdline()))
-                    role = "coordinator" if one == process else "prefect_server" if is_server else "worker"
-                    mark = re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{one.pid}/status").read_text())
-                    peaks[f"{role}_bytes"] = max(peaks[f"{role}_bytes"], int(mark[1]) * 1024 if mark else 0)
+                for member in (process, *process.children(recursive=True)):
+                    is_server = re.search(r"uvicorn|server", " ".join(member.cmdline()))
+                    if member == process:
+                        role = "coordinator"
+                    elif is_server:
+                        role = "prefect_server"
+                    else:
+                        role = "worker"
+                    mark = re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{member.pid}/status").read_text())
+                    if mark:
+                        peaks[f"{role}_bytes"] = max(peaks[f"{role}_bytes"], int(mark[1]) * 1024)
             peaks["working_disk_bytes"] = max(peaks["working_disk_bytes"], _size_of(work))
             time.sleep(0.25)
         if process.returncode:
@@ -109,6 +121,7 @@ def _watched(command: list[str], work: Path) -> tuple[dict[str, Any], dict[str, 
 
 
 def _size_of(folder: Path) -> int:
+    """Return the bytes under a folder whose files may be deleted meanwhile."""
     total = 0
     for parent, _, names in os.walk(folder):
         for name in names:
@@ -117,11 +130,12 @@ def _size_of(folder: Path) -> int:
     return total
 
 
-def _require_right(root: Path, summary: dict[str, Any], samples: int, planted: int) -> None:
+def _check_build(root: Path, summary: dict[str, Any], samples: int, planted: int) -> None:
+    """Exit unless the build has the expected counts, and random samples read back as they were generated."""
     if (summary["samples"], summary["duplicates"]) != (samples, planted):
         raise SystemExit(f"Expected {samples:,} samples and {planted:,} duplicates, and the build says: {summary}")
     positions = np.random.default_rng(0).integers(samples, size=_SAMPLES_READ_BACK)
-    # Half of them are the planted duplicates.
+    # Every second position moves to a planted duplicate, so that those are checked too.
     positions[::2] += scale_shards.ONE_IN - 1 - positions[::2] % scale_shards.ONE_IN
     with nra_writer.open(root) as archive:
         for sample, image in zip(archive.get_batch(positions), scale_shards.images(positions), strict=True):

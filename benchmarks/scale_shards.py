@@ -1,4 +1,4 @@
-"""A loopback server of WebDataset shards that it makes as they are asked for.
+"""This loopback server makes WebDataset shards as they are asked for.
 
 Each sample is an 8 by 8 BMP whose pixels come from its number, so all are distinct but the planted duplicates.
 """
@@ -14,15 +14,18 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import numpy as np
 from PIL import Image
 
+# One sample in this many is a planted duplicate.
 ONE_IN = 100
 _PIXEL_BYTES = 8 * 8 * 3
-_RECORD_BYTES, _END_BYTES = 1024, 1024
+_RECORD_BYTES = 1024
+_END_BYTES = 1024
 _NAME_DIGITS = 9
 _CHECKSUM = slice(148, 154)
 
 
 def _template() -> bytes:
-    Image.new("RGB", (8, 8)).save(file := io.BytesIO(), "BMP")
+    file = io.BytesIO()
+    Image.new("RGB", (8, 8)).save(file, "BMP")
     return file.getvalue()
 
 
@@ -30,15 +33,16 @@ TEMPLATE = _template()
 
 
 def _scrambled(numbers: np.ndarray) -> np.ndarray:
-    """One to one on 64-bit numbers."""
+    """Return a 64-bit hash of each number. No two numbers have the same hash."""
     numbers = numbers.astype("u8") * np.uint64(0x9E3779B97F4A7C15)
     numbers = (numbers ^ numbers >> np.uint64(32)) * np.uint64(0xD6E8FEB86659FD93)
     return numbers ^ numbers >> np.uint64(32)
 
 
 def images(numbers: np.ndarray) -> np.ndarray:
-    """A row of bytes for each. Every hundredth is a copy of an earlier one, from anywhere before it."""
+    """Return a BMP file for each number, as a row of bytes. Every hundredth is a copy of any earlier one."""
     earlier = (_scrambled(numbers) % np.maximum(numbers, 1).astype("u8")).astype("i8")
+    # A copy must not be made of another copy, so such a choice moves back by one.
     earlier -= earlier % ONE_IN == ONE_IN - 1
     originals = np.where(numbers % ONE_IN == ONE_IN - 1, earlier, numbers)
     words = _PIXEL_BYTES // 8
@@ -48,6 +52,7 @@ def images(numbers: np.ndarray) -> np.ndarray:
 
 
 def shard(first: int, count: int) -> bytes:
+    """Return a tar of `count` samples, which are numbered from `first`."""
     member = tarfile.TarInfo(f"{0:0{_NAME_DIGITS}}.bmp")
     member.size = len(TEMPLATE)
     header = member.tobuf(tarfile.USTAR_FORMAT)
@@ -63,12 +68,13 @@ def shard(first: int, count: int) -> bytes:
 
 
 class _Handler(BaseHTTPRequestHandler):
-    """/SAMPLES_A_SHARD/NUMBER.tar"""
+    """This handler serves a shard at each path of the form /SAMPLES_A_SHARD/NUMBER.tar."""
 
     protocol_version = "HTTP/1.1"
 
     def do_GET(self) -> None:
-        if not (path := re.fullmatch(r"/(\d+)/(\d+)\.tar", self.path)):
+        path = re.fullmatch(r"/(\d+)/(\d+)\.tar", self.path)
+        if not path:
             self.send_error(404)
             return
         count, number = map(int, path.groups())

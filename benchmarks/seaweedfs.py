@@ -1,4 +1,4 @@
-"""A real S3 server with made-up keys, for the benchmarks and the tests."""
+"""This module runs SeaweedFS, a real S3 server, with made-up keys for the benchmarks and the tests."""
 
 import json
 import os
@@ -10,18 +10,20 @@ import time
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-# Made up. The first may do anything, and the second only read.
+# These keys are made up. The first pair may do anything, and the second may only read.
 KEYS = ("test-writer", "secret-of-the-writer")
 READER_KEYS = ("test-reader", "secret-of-the-reader")
-BUCKET, PUBLIC_BUCKET = "data", "public"
+BUCKET = "data"
+PUBLIC_BUCKET = "public"
 
 
 def find_weed():
+    """Return the path of SeaweedFS's program, on PATH or in .venv-s3, or None."""
     return shutil.which("weed") or shutil.which(Path(__file__).parents[1] / ".venv-s3" / "bin" / "weed")
 
 
 def aws_environment(endpoint, keys=KEYS):
-    """Nothing of the user's own is read, and no metadata address is asked."""
+    """Return variables that point a client at `endpoint`, and away from the user's files and the metadata address."""
     return {
         "AWS_ENDPOINT_URL": endpoint,
         "AWS_ACCESS_KEY_ID": keys[0],
@@ -33,14 +35,17 @@ def aws_environment(endpoint, keys=KEYS):
 
 
 def weed_command(folder, host, ports):
-    """`ports` are eight, and S3's is the first."""
+    """Write the server's logins into `folder`, and return its command. It needs eight ports, with S3's first."""
     identities = [
         {"name": key, "credentials": [{"accessKey": key, "secretKey": secret}], "actions": actions}
         for (key, secret), actions in ((KEYS, ["Admin", "Read", "Write", "List"]), (READER_KEYS, ["Read", "List"]))
     ]
     identities.append({"name": "anonymous", "actions": [f"Read:{PUBLIC_BUCKET}", f"List:{PUBLIC_BUCKET}"]})
-    (config := Path(folder, "s3.json")).write_text(json.dumps({"identities": identities}))
-    names = [f"{part}.port{kind}" for part in ("s3", "master", "volume", "filer") for kind in ("", ".grpc")]
+    config = Path(folder, "s3.json")
+    config.write_text(json.dumps({"identities": identities}))
+    names = []
+    for part in ("s3", "master", "volume", "filer"):
+        names += [f"{part}.port", f"{part}.port.grpc"]
     return [
         *(str(find_weed()), "server", f"-dir={folder}", f"-ip={host}", f"-ip.bind={host}", "-master.telemetry=false"),
         *("-master.peers=none", "-master.volumeSizeLimitMB=1024", "-volume.max=100", "-volume.preStopSeconds=0"),
@@ -51,6 +56,7 @@ def weed_command(folder, host, ports):
 
 
 def client_of(endpoint):
+    """Return an S3 client that has the writer's keys, and uses no proxy and no retries."""
     from botocore.config import Config
     from botocore.session import Session
 
@@ -60,7 +66,7 @@ def client_of(endpoint):
 
 
 def make_buckets(client, names=(BUCKET, PUBLIC_BUCKET)):
-    """Waits for the server to start."""
+    """Create the buckets and write an object to each. Retry for two minutes, since the server may be starting."""
     from botocore.exceptions import BotoCoreError, ClientError
 
     deadline = time.monotonic() + 120
@@ -79,19 +85,20 @@ def make_buckets(client, names=(BUCKET, PUBLIC_BUCKET)):
 
 @contextmanager
 def seaweedfs():
-    """Gives its endpoint."""
+    """Run a server on free loopback ports, and give its endpoint once it has its buckets."""
     with ExitStack() as stack:
         sockets = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(8)]
-        ports = [one.getsockname()[1] for one in sockets]
-    # A short path, for its sockets.
+        ports = [listener.getsockname()[1] for listener in sockets]
+    # The folder needs a short path, because the server's Unix sockets lie in it.
     with tempfile.TemporaryDirectory(prefix="weed-") as folder, open(f"{folder}/log", "wb") as log:
         process = subprocess.Popen(weed_command(folder, "127.0.0.1", ports), stdout=log, stderr=log, cwd=folder)
         try:
-            make_buckets(client_of(endpoint := f"http://127.0.0.1:{ports[0]}"))
+            endpoint = f"http://127.0.0.1:{ports[0]}"
+            make_buckets(client_of(endpoint))
             yield endpoint
         finally:
             process.kill()
             process.wait()
             for port in ports:
-                for left in Path("/tmp").glob(f"seaweedfs-*-{port}.sock"):
-                    left.unlink()
+                for leftover in Path("/tmp").glob(f"seaweedfs-*-{port}.sock"):
+                    leftover.unlink()

@@ -30,10 +30,13 @@ _KEY = bytes(range(32)).hex()
 
 
 def first_batch(archive: Path, *, megabits: float = 100, round_trip: float = 0.030, runs: int = 5) -> dict[str, float]:
-    """From `open` to the first shuffled batch, with imports done. Medians."""
+    """Return the median figures from `open` to the first shuffled batch. Imports are timed apart."""
     with Link(archive.parent, megabits=megabits, round_trip=round_trip) as link:
         results = [_in_fresh_process(_first_batch, f"{link.url}/{archive.name}", seed) for seed in range(runs)]
-    return {name: statistics.median(result[name] for result in results) for name in results[0]}
+    medians = {}
+    for name in results[0]:
+        medians[name] = statistics.median(result[name] for result in results)
+    return medians
 
 
 def throughput(
@@ -46,35 +49,37 @@ def throughput(
     run_length: int = 1,
     through_aiohttp: bool = False,
 ) -> dict[str, float]:
-    """A Loader with its defaults, on as many samples as the link carries in `seconds`, first batch included."""
+    """Time a default Loader on as many samples as the link carries in `seconds`. The first batch is included."""
     return _in_fresh_process(
         _throughput, archive, megabits, round_trip, seconds, index_cached, run_length, through_aiohttp
     )
 
 
 def local_reading(archive: Path, *, seconds: float = 3) -> dict[str, float]:
-    """`get_batch` on shuffled positions, from the page cache, in one thread."""
+    """Time `get_batch` on shuffled positions, from the page cache and in one thread."""
     return _in_fresh_process(_local_reading, archive, seconds)
 
 
 def bare_reading(archive: Path, *, seconds: float = 3) -> dict[str, float]:
-    """The same blocks read, checked and unpacked, with their places looked up beforehand and no sample made."""
+    """Time only reading, checking and unpacking the blocks. Their places are looked up first, and no sample is made."""
     return _in_fresh_process(_bare_reading, archive, seconds)
 
 
 def import_time(runs: int = 5) -> dict[str, float]:
-    """`import nra_writer` loads its parts on first use, so the time up to a usable `open` is given too."""
+    """Time `import nra_writer`. It loads its parts on first use, so the time up to a usable `open` is given too."""
     script = (
         "from time import perf_counter as now; start = now(); import nra_writer; "
         "imported = now(); nra_writer.open; print([imported - start, now() - start])"
     )
     times = [json.loads(subprocess.check_output([sys.executable, "-c", script])) for _ in range(runs)]
-    return dict(zip(("seconds", "with_reader_seconds"), map(statistics.median, zip(*times, strict=True)), strict=True))
+    import_times, reader_times = zip(*times, strict=True)
+    return {"seconds": statistics.median(import_times), "with_reader_seconds": statistics.median(reader_times)}
 
 
 def measure(archive: Path, *, seconds: float = 10, runs: int = 5) -> dict[str, dict[str, float]]:
+    """Return the figures of local reading, the first batch and streaming for one archive."""
     return {
-        # First, since it brings the archive into the page cache for the server too.
+        # Local reading goes first, since it brings the archive into the page cache for the server too.
         "local": local_reading(archive, seconds=seconds / 3),
         "first_batch": first_batch(archive, runs=runs),
         "100_megabits": throughput(archive, megabits=100, seconds=seconds),
@@ -89,7 +94,7 @@ def _in_fresh_process(function: Callable[..., dict[str, float]], *arguments: Any
 
 
 def _import_the_reader() -> None:
-    """Everything that `open` would otherwise import on first use."""
+    """Import everything that `open` would otherwise import on first use."""
     for module in (
         "reading.archive",
         "storage.cache.storage",
@@ -140,22 +145,28 @@ def _throughput(
         if index_cached:
             for start in range(0, len(data), 20_000):
                 data.index.entries(range(start, min(len(data), start + 20_000)))
-        # A short epoch, or the end of one, so that nothing is read ahead and then left unused.
-        wanted = min(max(int(seconds * link.bytes_per_second * len(data) / data.info.file_bytes), 1), len(data))
+        # The loader reads a short epoch, or the end of one, so that nothing is read ahead and then left unused.
+        carried = int(seconds * link.bytes_per_second * len(data) / data.info.file_bytes)
+        wanted = min(max(carried, 1), len(data))
         if run_length > 1:
             loader = Loader(data.select(range(wanted)), BATCH, run_length=run_length)
         else:
             loader = Loader(data, BATCH)
             loader.load_state_dict(loader.state_dict() | {"consumed": len(data) - wanted})
-        samples = used = memory = 0
+        samples = 0
+        used = 0
+        memory = 0
         process = psutil.Process()
-        before, started, cpu_started = link.counts(), time.perf_counter(), time.process_time()
+        before = link.counts()
+        started = time.perf_counter()
+        cpu_started = time.process_time()
         for number, batch in enumerate(loader):
             samples += len(batch)
             used += sum(len(value) for sample in batch for value in sample.values() if isinstance(value, bytes))
             if number % 16 == 0:
                 memory = max(memory, process.memory_info().rss)
-        elapsed, cpu = time.perf_counter() - started, time.process_time() - cpu_started
+        elapsed = time.perf_counter() - started
+        cpu = time.process_time() - cpu_started
         counts = link.counts() - before
     return {
         "samples": samples,
@@ -180,8 +191,12 @@ def _local_reading(archive: Path, seconds: float) -> dict[str, float]:
     opening = time.perf_counter() - started
     order = Shuffle(len(data))
     positions = [order[place] for place in range(min(len(data), 200_000))]
-    samples, started = 0, time.perf_counter()
-    while (elapsed := time.perf_counter() - started) < seconds or not samples:
+    samples = 0
+    started = time.perf_counter()
+    while True:
+        elapsed = time.perf_counter() - started
+        if elapsed >= seconds and samples:
+            break
         first = samples % len(positions)
         samples += len(data.get_batch(positions[first : first + BATCH]))
     return {"open_seconds": opening, "samples_per_second": samples / elapsed}
@@ -189,13 +204,20 @@ def _local_reading(archive: Path, seconds: float) -> dict[str, float]:
 
 def _bare_reading(archive: Path, seconds: float) -> dict[str, float]:
     data = nra_writer.open(archive)
-    extents, unseal = [entry.files[0].extents[0] for entry in data.entries()], data.index.content.unseal
+    extents = [entry.files[0].extents[0] for entry in data.entries()]
+    unseal = data.index.content.unseal
     random.Random(0).shuffle(extents)
     with archive.open("rb") as file:
-        samples, descriptor, started = 0, file.fileno(), time.perf_counter()
-        while (elapsed := time.perf_counter() - started) < seconds or not samples:
-            batch = extents[(first := samples % len(extents)) : first + BATCH]
-            samples += len([unseal(os.pread(descriptor, one.stored_size, one.offset), one) for one in batch])
+        samples = 0
+        descriptor = file.fileno()
+        started = time.perf_counter()
+        while True:
+            elapsed = time.perf_counter() - started
+            if elapsed >= seconds and samples:
+                break
+            first = samples % len(extents)
+            batch = extents[first : first + BATCH]
+            samples += len([unseal(os.pread(descriptor, block.stored_size, block.offset), block) for block in batch])
     return {"samples_per_second": samples / elapsed}
 
 

@@ -1,4 +1,4 @@
-"""One module for each tool that is compared. They run in the tool's own environment, and offer what they can of:
+"""Each tool that is compared has a module here. It runs in the tool's own environment, and offers what it can of:
 
 write_photos(photos, folder, shard, typed)   (path, label) pairs, `shard` to a file; `typed` marks them as images
 write_lines(lines, folder)                   a text file, a row a line
@@ -10,11 +10,12 @@ READERS                                      modules that reading would import o
 QUICK_START                                  variables that bring its first batch sooner
 """
 
+import math
 from pathlib import Path
 from typing import NamedTuple
 
 BATCH = 32
-# Of a crop, in pixels.
+# A crop has sides of this many pixels.
 SIDE = 224
 # Both webdataset's README and the default of `datasets` give this size.
 SHUFFLE_BUFFER = 1000
@@ -28,7 +29,7 @@ class Cannot(Exception):
 
 
 class Place(NamedTuple):
-    """A written dataset. With `server`, which serves the folder above `path`, it is to be read from there."""
+    """A Place says where a written dataset is. With `server`, which serves the folder above `path`, reads go there."""
 
     path: Path
     photos: int
@@ -40,9 +41,12 @@ class Place(NamedTuple):
         return f"{self.server}/{self.path.name}" if self.server else str(self.path)
 
     def shards(self, pattern: str, samples: int) -> list[str]:
-        """The addresses of the first shards, which hold about `samples` photos."""
+        """Return the addresses of the first shards, which hold about `samples` photos."""
         names = sorted(path.name for path in self.path.glob(pattern))
         return [f"{self.address}/{name}" for name in names[: self.shards_for(samples)]]
 
     def shards_for(self, samples: int) -> int:
-        return -(-self.photos // self.shard) if samples >= self.photos else max(1, round(samples / self.shard))
+        """Return the number of shards that hold about `samples` photos."""
+        if samples >= self.photos:
+            return math.ceil(self.photos / self.shard)
+        return max(1, round(samples / self.shard))

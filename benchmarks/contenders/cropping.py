@@ -1,4 +1,4 @@
-"""Random crops as normalized tensors, made as torchvision's docs advise."""
+"""This module makes random crops as normalized tensors, as torchvision's docs advise."""
 
 from collections.abc import Callable, Iterable
 from functools import cache
@@ -11,7 +11,7 @@ from benchmarks.contenders import SIDE
 
 @cache
 def usual_transform() -> Callable[[Any], torch.Tensor]:
-    """Its advice for speed: the v2 transforms, on tensors, and in uint8 up to the last steps."""
+    """Return the transform that torchvision advises for speed: v2, on tensors, and in uint8 up to the last steps."""
     from torchvision.transforms import v2
 
     return v2.Compose(
@@ -26,7 +26,7 @@ def usual_transform() -> Callable[[Any], torch.Tensor]:
 
 
 def collate(pairs: Iterable[tuple[Any, int]]) -> tuple[torch.Tensor, torch.Tensor]:
-    """Every peer's collate step. PyTorch's own stacks the crops straight into shared memory."""
+    """Crop and stack a peer's (image, label) pairs. PyTorch's collate stacks them straight into shared memory."""
     transform = usual_transform()
     images, labels = torch.utils.data.default_collate([(transform(image), label) for image, label in pairs])
     return images, labels

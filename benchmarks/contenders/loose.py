@@ -1,4 +1,4 @@
-"""The photos as they are, a file each."""
+"""This contender reads the photos as they are, one file each."""
 
 from collections.abc import Callable
 from pathlib import Path

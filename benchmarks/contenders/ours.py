@@ -1,4 +1,4 @@
-"""nra_writer. Its packing is timed as whole commands, and most of its reading by benchmarks.streaming."""
+"""This contender is nra_writer. Its packing is timed as whole commands, and most of its reading in streaming.py."""
 
 from collections.abc import Callable, Iterable, Iterator
 from operator import itemgetter
@@ -21,13 +21,17 @@ def shuffled(place: Place, samples: int, run_length: int = 1) -> Iterator[list[b
 
 
 def loader(place: Place, workers: int, collate: Callable[..., Any], kind: str, run_length: int) -> Iterable[Any]:
-    """With `ImageBatches` in place of the peers' collate step."""
-    data, crops = nra_writer.open(place.address), training.ImageBatches(SIDE, crop="random", flip=True)
+    """Return batches from our loader class `kind`, which uses `ImageBatches` in place of the peers' collate step."""
+    data = nra_writer.open(place.address)
+    crops = training.ImageBatches(SIDE, crop="random", flip=True)
     options = {"shuffle": True, "run_length": run_length, "num_workers": workers, "collate_fn": crops}
-    return map(itemgetter("image", "label"), getattr(training, kind)(data, BATCH, **options))
+    loader_class = getattr(training, kind)
+    return map(itemgetter("image", "label"), loader_class(data, BATCH, **options))
 
 
 class _Photos:
+    """This indexable reads each photo when it is asked for."""
+
     def __init__(self, photos: list[tuple[str, int]]) -> None:
         self._photos = photos
 

@@ -1,4 +1,4 @@
-"""The stock `nra` client. It reads one file a call, so eight threads share each remote batch."""
+"""This contender is the stock `nra` client. It reads one file a call, so eight threads share each remote batch."""
 
 import random
 from collections.abc import Callable, Iterator
@@ -19,7 +19,9 @@ def by_position(path: Path) -> tuple[int, Callable[[list[int]], list[bytes]]]:
 
 
 def shuffled(place: Place, samples: int) -> Iterator[list[bytes]]:
-    archive = (nra.CloudArchive if place.server else nra.BetaArchive)(place.address)
+    archive_class = nra.CloudArchive if place.server else nra.BetaArchive
+    archive = archive_class(place.address)
     ids = random.Random(0).sample(archive.file_ids(), min(samples, place.photos))
-    each = ThreadPoolExecutor(_THREADS).map if place.server else map
-    return (list(map(bytes, each(archive.read_file, ids[at : at + BATCH]))) for at in range(0, len(ids), BATCH))
+    map_files = ThreadPoolExecutor(_THREADS).map if place.server else map
+    batches = (ids[start : start + BATCH] for start in range(0, len(ids), BATCH))
+    return (list(map(bytes, map_files(archive.read_file, batch))) for batch in batches)

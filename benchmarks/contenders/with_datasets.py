@@ -1,4 +1,4 @@
-"""Parquet through `datasets`: memory-mapped Arrow from its cache when local, and `streaming=True` when remote."""
+"""This contender is Parquet through `datasets`. It memory-maps its Arrow cache when local, and streams when remote."""
 
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
@@ -11,10 +11,10 @@ from benchmarks.contenders import BATCH, SHUFFLE_BUFFER, Place
 from benchmarks.contenders.loose import read
 
 READERS = ("torch", "fsspec.implementations.http", "datasets.packaged_modules.parquet.parquet")
-# What its docs advise for images, so that streaming need not wait for a large group.
+# The docs of `datasets` advise this size for images, so that streaming need not wait for a large row group.
 _ROWS_A_GROUP = 100
 datasets.disable_progress_bars()
-# It pauses for 5 s at the end of a streamed epoch, which would swamp an epoch as short as these.
+# `datasets` pauses for 5 s at the end of a streamed epoch, which would swamp an epoch as short as these.
 datasets.config.SLEEP_TIME_ON_THREADS_SHUTDOWN = 0
 
 
@@ -23,8 +23,8 @@ def write_photos(photos: list[tuple[str, int]], folder: Path, shard: int, typed:
     for start in range(0, len(photos), shard):
         paths, labels = zip(*photos[start : start + shard], strict=True)
         columns = {"image": [{"bytes": read(path), "path": None} for path in paths], "label": list(labels)}
-        # Given a fingerprint, it does not hash the table.
         table = datasets.table.InMemoryTable.from_pydict(columns, schema=features.arrow_schema)
+        # A Dataset that is given a fingerprint does not hash its table.
         data = datasets.Dataset(table, fingerprint=f"shard-{start}")
         data.to_parquet(folder / f"{start // shard:05d}.parquet", batch_size=_ROWS_A_GROUP)
 
@@ -34,7 +34,7 @@ def write_lines(lines: Path, folder: Path) -> None:
 
 
 def prepare(folder: Path) -> Any:
-    """The first call copies the Parquet files into an Arrow cache, and later ones find it there."""
+    """Open the local dataset. The first call copies the Parquet files into an Arrow cache, which later calls find."""
     files = sorted(map(str, folder.glob("*.parquet")))
     return datasets.load_dataset("parquet", data_files=files, split="train", cache_dir=str(folder / "arrow"))
 

@@ -1,4 +1,4 @@
-"""Lance: `write_dataset`, then `take`. It reads no plain HTTP, so the link stands in for S3."""
+"""This contender is Lance, with `write_dataset` and `take`. It reads no plain HTTP, so the link stands in for S3."""
 
 import io
 import random
@@ -17,7 +17,7 @@ from PIL import Image
 from benchmarks.contenders import BATCH, S3_LOGIN, S3_REGION, Place
 from benchmarks.contenders.loose import read
 
-# As many samples in flight as our Loader has.
+# This many batches keep as many samples in flight as our Loader has.
 _BATCHES_AHEAD = 16
 
 
@@ -53,7 +53,8 @@ def shuffled(place: Place, samples: int) -> Iterator[list[bytes]]:
 
 
 def _ahead(take: Callable[[list[int]], list[bytes]], batches: Iterator[list[int]]) -> Iterator[list[bytes]]:
-    # The first goes alone, or it would share the link with all the others.
+    """Yield the batches in order, while threads fetch the next ones."""
+    # The first batch is fetched alone, or it would share the link with all the others.
     yield take(next(batches))
     pool = ThreadPoolExecutor(_BATCHES_AHEAD)
     started = deque(pool.submit(take, batch) for batch in islice(batches, _BATCHES_AHEAD))
@@ -79,6 +80,7 @@ def _decoded(collate: Callable[..., Any], rows: list[dict[str, Any]]) -> Any:
 
 
 def _location(place: Place) -> tuple[str, dict[str, Any]]:
+    """Return the dataset's address, and the options that open it."""
     if not place.server:
         return str(place.path), {}
     storage = S3_LOGIN | {"endpoint": place.server, "region": S3_REGION, "allow_http": "true"}

@@ -1,4 +1,7 @@
-"""litdata: `optimize` on every core, then StreamingDataset. It reads no plain HTTP, so the link stands in for S3."""
+"""This contender is litdata, with `optimize` on every core and StreamingDataset.
+
+It reads no plain HTTP, so the link stands in for S3.
+"""
 
 import os
 import tempfile
@@ -15,29 +18,31 @@ from benchmarks.contenders.loose import read
 from benchmarks.contenders.writing import vectors
 
 READERS = ("boto3", "obstore")
-# By default it fetches 16 chunks at once, and on a slow link none of them arrives for over a minute.
+# By default litdata fetches 16 chunks at once, and on a slow link none of them arrives for over a minute.
 QUICK_START = {"LITDATA_ASYNC_CHUNK_PREFETCH": "0"}
 _CORES = len(os.sched_getaffinity(0))
 # Spawned workers would import PyTorch again, and no peer's imports are timed.
 _optimize = partial(litdata.optimize, num_workers=_CORES, start_method="fork", verbose=False)
-# Its fast downloader has no public setting for an endpoint without TLS.
+# litdata's fast downloader has no public setting for an endpoint without TLS.
 litdata.streaming.downloader._OBSTORE_CLIENT_OPTIONS["allow_http"] = True
-# It reads a remote chunk that two workers share whole for each sample, and a short timing can fall inside that chunk.
+# When two workers share a remote chunk, litdata reads it whole for each sample. A short timing can fall inside that
+# chunk, so no chunk is treated as shared.
 litdata.streaming.dataset._get_shared_chunks = lambda chunks: {}
 
 
 def write_photos(photos: list[tuple[str, int]], folder: Path, shard: int, typed: bool) -> None:
-    # Given paths, it would first weigh, reorder and stage the files, which are local already.
+    # `optimize` gets numbers. Given paths, it would first weigh, reorder and stage the files, which are local already.
     _optimize(partial(_photo, photos, typed), list(range(len(photos))), str(folder), chunk_size=shard)
 
 
 def _photo(photos: list[tuple[str, int]], typed: bool, number: int) -> dict[str, Any]:
     path, label = photos[number]
-    return {"image": litdata.Image(path=path) if typed else read(path), "label": label}
+    image = litdata.Image(path=path) if typed else read(path)
+    return {"image": image, "label": label}
 
 
 def write_arrays(count: int, folder: Path) -> None:
-    # It takes no single generator, so each core gets one of its own.
+    # `optimize` takes no single generator, so each core gets one of its own.
     edges = [count * core // _CORES for core in range(_CORES + 1)]
     _optimize(_vectors, list(pairwise(edges)), str(folder), chunk_bytes="64MB")
 
@@ -52,14 +57,15 @@ def write_lines(lines: Path, folder: Path) -> None:
 
 
 def _rows(lines: Path, span: tuple[int, int]) -> Iterator[str]:
-    """The lines that start inside `span`."""
-    at, end = span
+    """Yield the lines that start inside the byte range `span`."""
+    offset, end = span
     with lines.open("rb") as file:
-        if at:
-            file.seek(at - 1)
-            at += len(file.readline()) - 1
-        while at < end:
-            at += len(line := file.readline())
+        if offset:
+            file.seek(offset - 1)
+            offset += len(file.readline()) - 1
+        while offset < end:
+            line = file.readline()
+            offset += len(line)
             yield line[:-1].decode()
 
 
@@ -83,6 +89,7 @@ def loader(place: Place, workers: int, collate: Callable[..., Any]) -> Iterable[
 
 
 def _open(place: Place, samples: int) -> Any:
+    """Open the dataset shuffled, and cut down to the shards that hold about `samples` photos."""
     options = {"shuffle": True, "subsample": min(1.0, place.shards_for(samples) * place.shard / place.photos)}
     if not place.server:
         return litdata.StreamingDataset(str(place.path), **options)

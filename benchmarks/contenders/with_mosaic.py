@@ -1,4 +1,4 @@
-"""Mosaic's streaming: MDSWriter, then StreamingDataset. The link stands in for S3."""
+"""This contender is Mosaic's streaming, with MDSWriter and StreamingDataset. The link stands in for S3."""
 
 import os
 import tempfile
@@ -17,13 +17,14 @@ READERS = ("boto3",)
 
 
 def write_photos(photos: list[tuple[str, int]], folder: Path, shard: int, typed: bool) -> None:
-    # It cuts shards by bytes.
-    some = photos[:: len(photos) // 100 + 1]
-    size = shard * sum(os.path.getsize(path) for path, _ in some) // len(some)
-    columns = {"image": "jpeg" if typed else "bytes", "label": "int"}
+    # MDSWriter cuts shards by bytes, so the size of a shard is estimated from about 100 photos.
+    sampled = photos[:: len(photos) // 100 + 1]
+    size = shard * sum(os.path.getsize(path) for path, _ in sampled) // len(sampled)
+    image_type = "jpeg" if typed else "bytes"
+    columns = {"image": image_type, "label": "int"}
     with streaming.MDSWriter(out=str(folder), columns=columns, size_limit=size) as writer:
         for path, label in photos:
-            # Of an image that was opened from a file, it stores the file's bytes.
+            # For an image that was opened from a file, MDSWriter stores the file's bytes.
             writer.write({"image": Image.open(path) if typed else read(path), "label": label})
 
 
@@ -55,7 +56,7 @@ def loader(place: Place, workers: int, collate: Callable[..., Any]) -> Iterable[
 
 
 def clean_up() -> None:
-    """A job ends with no exit handlers, which would leave its shared memory behind."""
+    """Delete the shared memory that a job left behind, since a job ends without running its exit handlers."""
     for mark in Path(tempfile.gettempdir()).glob("mosaic-*"):
         for path in Path("/dev/shm").glob(f"{mark.name.removeprefix('mosaic-')}_*"):
             path.unlink()
@@ -64,7 +65,7 @@ def clean_up() -> None:
 def _open(place: Place, samples: int) -> Any:
     options: dict[str, Any] = {"shuffle": True}
     if samples < place.photos:
-        # Whole shards, or a short epoch would take a few samples from every one.
+        # The epoch is sampled in whole shards, or a short one would take a few samples from every shard.
         options |= {"epoch_size": place.shards_for(samples) * place.shard, "sampling_granularity": 2 * place.shard}
     if not place.server:
         return _dataset(local=str(place.path), **options)
@@ -73,9 +74,10 @@ def _open(place: Place, samples: int) -> Any:
 
 
 def _dataset(**options: Any) -> Any:
+    """Open a StreamingDataset, and leave a file that tells `clean_up` the prefix of its shared memory."""
     data = streaming.StreamingDataset(batch_size=BATCH, **options)
     Path(tempfile.gettempdir(), f"mosaic-{data._shm_prefix_int:06}").touch()
-    # Or forked workers would share the connection that fetched the index, and stall until it times out.
+    # Forked workers would otherwise share the connection that fetched the index, and stall until it times out.
     for stream in data.streams:
         stream._downloader.clean_up()
     return data

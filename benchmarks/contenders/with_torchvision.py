@@ -1,4 +1,4 @@
-"""torchvision's ImageFolder, on the photos as they are."""
+"""This contender is torchvision's ImageFolder, which reads the photos as they are."""
 
 from collections.abc import Callable, Iterable
 from typing import Any

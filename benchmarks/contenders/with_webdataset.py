@@ -1,4 +1,4 @@
-"""webdataset: ShardWriter, then shuffled shards and a shuffle buffer."""
+"""This contender is webdataset. It writes with ShardWriter, and reads shuffled shards through a shuffle buffer."""
 
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""Timed writing. The time includes listing and reading the source, as `pack`'s does."""
+"""These jobs time writing. The time includes listing and reading the source, as that of `pack` does."""
 
 import os
 import time
@@ -11,11 +11,14 @@ import numpy as np
 
 
 def labelled_photos(source: str) -> list[tuple[str, int]]:
-    """In the order of their paths, and so sorted by class. A photo's class is the name of its folder."""
+    """Return each photo's path and label, sorted by path and so by class. A photo's class is its folder's name."""
     folders = sorted((folder, sorted(names)) for folder, _, names in os.walk(source) if names)
     classes = sorted({os.path.basename(folder) for folder, _ in folders})
-    labelled = [(folder, names, classes.index(os.path.basename(folder))) for folder, names in folders]
-    return [(f"{folder}/{name}", label) for folder, names, label in labelled for name in names]
+    labelled = []
+    for folder, names in folders:
+        label = classes.index(os.path.basename(folder))
+        labelled += [(f"{folder}/{name}", label) for name in names]
+    return labelled
 
 
 def photos(tool: ModuleType, source: str, output: str, shard: int, typed: bool = False) -> dict[str, float]:
@@ -33,7 +36,7 @@ def lines(tool: ModuleType, source: str, output: str) -> dict[str, float]:
 
 
 def vectors(first: int, end: int) -> Iterator[dict[str, Any]]:
-    """As a model's embeddings."""
+    """Return samples with random vectors, which stand in for a model's embeddings."""
     generator = np.random.default_rng(first)
     return ({"vector": generator.random(768, np.float32), "label": number % 10} for number in range(first, end))
 

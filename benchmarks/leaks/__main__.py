@@ -1,3 +1,5 @@
+"""This program plants copies among images and texts, and prints how many each search finds, as JSON."""
+
 import argparse
 import io
 import json
@@ -23,10 +25,20 @@ from nra_writer.quality.duplicates.thorough.search import ThoroughSearch
 
 
 def scores(pairs: Iterable[tuple[int, int]], kinds: list[str], exact: np.ndarray) -> tuple[dict, Pairs]:
-    """The originals come first, and their copies next. Also gives the pairs that nobody planted."""
-    count, found, others = len(kinds), set(), set()
+    """Return a search's recall for each kind of copy, and the pairs that it found but nobody planted.
+
+    The samples are numbered with the originals first and their copies next.
+    """
+    count = len(kinds)
+    found = set()
+    others = set()
+
+    def original_of(sample: int) -> int:
+        is_copy = count <= sample < 2 * count
+        return sample - count if is_copy else sample
+
     for pair in pairs:
-        one, other = sorted(end - count if count <= end < 2 * count else end for end in pair)
+        one, other = sorted(map(original_of, pair))
         if one == other:
             found.add(one)
         elif exact[one] != exact[other]:
@@ -34,48 +46,70 @@ def scores(pairs: Iterable[tuple[int, int]], kinds: list[str], exact: np.ndarray
     hits = defaultdict(list)
     for number, kind in enumerate(kinds):
         hits[kind].append(number in found)
-    recall = {kind: round(float(np.mean(some)), 3) for kind, some in hits.items()}
+    recall = {kind: round(float(np.mean(kind_hits)), 3) for kind, kind_hits in hits.items()}
     return {"recall": recall, "planted_found": len(found), "other_pairs": len(others)}, sorted(others)
 
 
 def compared(kind: str, parts: list[list[str]], kinds: list[str], options: argparse.Namespace) -> dict:
-    """`parts` are lists of paths, or of texts. The first holds the originals and then their copies."""
-    read = (lambda name: Path(name).read_bytes()) if kind == "image" else str.encode
-    made = [stats_of(map(read, part), kind, options.cache) for part in parts]
-    all_stats, seconds = ([one for part in column for one in part] for column in zip(*made, strict=True))
-    items = [item for part in parts for item in part]
+    """Run our searches and the peer's on the same samples, and return each one's scores and cost.
+
+    `parts` are lists of paths, or of texts. The first holds the originals and then their copies.
+    """
+
+    def read(item: str) -> bytes:
+        return Path(item).read_bytes() if kind == "image" else item.encode()
+
+    all_stats = []
+    seconds = []
+    items = []
+    for part in parts:
+        part_stats, part_seconds = stats_of(map(read, part), kind, options.cache)
+        all_stats += part_stats
+        seconds += part_seconds
+        items += part
     found, cost, exact = searched(all_stats)
     result = {"planted": len(kinds), "cost": [cost | {"features_cpu_seconds": sum(seconds)}]}
     if len(all_stats) >= 10:
         tenth = slice(-round(len(all_stats) / 10), None)
-        result["cost"].append(searched(all_stats[tenth])[1] | {"features_cpu_seconds": sum(seconds[tenth])})
+        _, tenth_cost, _ = searched(all_stats[tenth])
+        result["cost"].append(tenth_cost | {"features_cpu_seconds": sum(seconds[tenth])})
     if options.peers:
-        listed, output = options.cache / "peer-input.json", options.cache / "peer-output.json"
+        listed = options.cache / "peer-input.json"
+        output = options.cache / "peer-output.json"
         listed.write_text(json.dumps(items))
         subprocess.run([options.peers, Path(__file__).with_name("peers.py"), kind, listed, output], check=True)
         peer = json.loads(output.read_bytes())
-        found, result["peer_cpu_seconds"] = found | peer["pairs"], peer["cpu_seconds"]
+        found = found | peer["pairs"]
+        result["peer_cpu_seconds"] = peer["cpu_seconds"]
     for name, pairs in found.items():
         result[name], others = scores(pairs, kinds, exact)
-        # Real collections hold real copies, so these must be looked at before they are called false.
+        # Real collections hold real copies, so these pairs must be looked at before they are called false.
         unplanted = [(items[one], items[other]) for one, other in others]
         (options.cache / f"{kind} pairs, {name}.json").write_text(json.dumps(unplanted))
     return result
 
 
 def passages(originals: list[str], distractors: list[str], cache: Path) -> dict:
-    """Items of 13 to 50 words, of which half are quoted inside documents of about 1,300, a word in 25 changed."""
+    """Score the search for items of 13 to 50 words that are quoted in documents of about 1,300 words.
+
+    Half of the items are quoted, each with one word in 25 changed.
+    """
     draw = random.Random(0)
-    items = [" ".join([word for word in text.split() if word.isalnum()][: draw.randint(13, 50)]) for text in originals]
+    items = []
+    for text in originals:
+        words = [word for word in text.split() if word.isalnum()]
+        items.append(" ".join(words[: draw.randint(13, 50)]))
     documents = [distractors[start : start + 10] for start in range(0, len(distractors), 10)]
     planted = set(zip(range(0, len(items), 2), range(len(documents)), strict=False))
     for item, document in sorted(planted):
-        documents[document].insert(
-            draw.randrange(10), reworded(items[item], len(items[item].split()) // 25, draw).upper()
-        )
-    sides = [stats_of(map(str.encode, texts), "text", cache)[0] for texts in (items, map(" ".join, documents))]
+        place = draw.randrange(10)
+        changes = len(items[item].split()) // 25
+        quotation = reworded(items[item], changes, draw).upper()
+        documents[document].insert(place, quotation)
+    item_stats, _ = stats_of(map(str.encode, items), "text", cache)
+    document_stats, _ = stats_of(map(str.encode, map(" ".join, documents)), "text", cache)
     started = time.process_time()
-    pairs = ThoroughSearch(Groups([*sides[0], *sides[1]]), len(items)).passages()
+    pairs = ThoroughSearch(Groups([*item_stats, *document_stats]), len(items)).passages()
     found = {(min(one, other), max(one, other) - len(items)) for one, other, _ in pairs}
     others = [(items[item], " ".join(documents[document])) for item, document in sorted(found - planted)]
     (cache / "passage pairs.json").write_text(json.dumps(others))
@@ -84,17 +118,19 @@ def passages(originals: list[str], distractors: list[str], cache: Path) -> dict:
 
 
 def lookalikes(images: list[bytes], cache: Path) -> dict:
-    """All are distinct. One in ten gets a copy, half as large again and in JPEG."""
+    """Score the searches on distinct images that look alike. One in ten gets a JPEG copy, half as large again."""
     images = random.Random(0).sample(images, len(images))
     count = len(images) // 10
     opened = (Image.open(io.BytesIO(content)) for content in images[:count])
     copies = [encoded(ImageOps.scale(image, 1.5), quality=85) for image in opened]
-    found, cost, exact = searched(stats_of([*images[:count], *copies, *images[count:]], "image", cache)[0])
+    all_stats, _ = stats_of([*images[:count], *copies, *images[count:]], "image", cache)
+    found, cost, exact = searched(all_stats)
     result = {name: scores(pairs, ["copy"] * count, exact)[0] for name, pairs in found.items()}
     return result | {"images": len(images), "lookalikes": cost["lookalikes"]}
 
 
 def measure(options: argparse.Namespace) -> dict:
+    """Run each comparison that the options give inputs for."""
     results = {}
     if options.photos:
         tuning, scored = inputs.split_by_class(inputs.jpegs(options.photos))
@@ -107,9 +143,8 @@ def measure(options: argparse.Namespace) -> dict:
         tuning, scored = map(inputs.paragraphs, options.texts)
         originals, kinds, copies = inputs.text_copies(scored[: options.planted])
         distractors = list(inputs.babble(tuning, options.babble))
-        results["texts"] = compared(
-            "text", [originals + copies, tuning[: options.planted], distractors], kinds, options
-        )
+        parts = [originals + copies, tuning[: options.planted], distractors]
+        results["texts"] = compared("text", parts, kinds, options)
         results["passages"] = passages(originals, distractors, options.cache)
     if options.mnist:
         results["digits"] = lookalikes(inputs.digits(options.mnist), options.cache)
@@ -130,7 +165,7 @@ def main() -> None:
     parser.add_argument("--peers", metavar="PYTHON", help="an interpreter that has imagededup and datasketch")
     parser.add_argument("--cache", type=Path, help="keeps the features, and the pairs that nobody planted")
     options = parser.parse_args()
-    # One core, as the figures are stated.
+    # The libraries get one thread each, because the figures are stated for one core.
     os.environ |= {"OPENBLAS_NUM_THREADS": "1", "OPENCV_FOR_THREADS_NUM": "1", "RAYON_NUM_THREADS": "1"}
     with TemporaryDirectory() as scratch:
         options.cache = options.cache or Path(scratch)

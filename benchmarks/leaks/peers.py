@@ -1,4 +1,4 @@
-"""Runs a peer on a list of image paths or of texts, and prints the pairs that it finds. It needs nothing of ours."""
+"""This program saves the pairs that a peer finds in a list of image paths or of texts. It imports nothing of ours."""
 
 import json
 import re
@@ -10,7 +10,10 @@ import numpy as np
 
 
 def with_imagededup(paths: list[str]) -> dict[str, list]:
-    """Its perceptual hash, at its default of 10 bits and at a strict 4. NumPy compares them: its own search is slow."""
+    """Return the pairs whose perceptual hashes differ by at most 10 bits, which is the default, and by at most 4.
+
+    NumPy compares the hashes, because imagededup's own search is slow.
+    """
     from imagededup.methods import PHash
 
     method = PHash(verbose=False)
@@ -19,20 +22,22 @@ def with_imagededup(paths: list[str]) -> dict[str, list]:
     for one in range(1, len(hashes)):
         distances = np.bitwise_count(hashes[:one] ^ hashes[one])
         for other in np.flatnonzero(distances <= 10).tolist():
-            for found in list(pairs.values())[: 2 if distances[other] <= 4 else 1]:
-                found.append((other, one))
+            pairs["imagededup, 10 bits"].append((other, one))
+            if distances[other] <= 4:
+                pairs["imagededup, 4 bits"].append((other, one))
     return pairs
 
 
 def with_datasketch(texts: list[str]) -> dict[str, list]:
-    """Lower-case shingles of three words, 128 permutations and a threshold of 0.5."""
+    """Return the pairs that MinHash finds with lower-case three-word shingles, 128 permutations and threshold 0.5."""
     from datasketch import MinHash, MinHashLSH
 
     def shingles(text: str) -> list[bytes]:
         words = re.findall(r"\w+", text.lower())
-        return [" ".join(words[at : at + 3]).encode() for at in range(len(words) - 2)]
+        return [" ".join(words[start : start + 3]).encode() for start in range(len(words) - 2)]
 
-    index, pairs = MinHashLSH(threshold=0.5, num_perm=128), []
+    index = MinHashLSH(threshold=0.5, num_perm=128)
+    pairs = []
     for number, sketch in enumerate(MinHash.generator(map(shingles, texts), num_perm=128)):
         pairs += [(other, number) for other in index.query(sketch)]
         index.insert(number, sketch)
@@ -42,5 +47,6 @@ def with_datasketch(texts: list[str]) -> dict[str, list]:
 if __name__ == "__main__":
     kind, inputs, output = sys.argv[1:]
     started = time.process_time()
-    found = (with_imagededup if kind == "image" else with_datasketch)(json.loads(Path(inputs).read_bytes()))
+    search = with_imagededup if kind == "image" else with_datasketch
+    found = search(json.loads(Path(inputs).read_bytes()))
     Path(output).write_text(json.dumps({"cpu_seconds": time.process_time() - started, "pairs": found}))

@@ -1,4 +1,4 @@
-"""Both of our searches, each run in a fresh process so that its peak memory is its own."""
+"""This module runs both of our searches, in a fresh process so that the peak memory is theirs alone."""
 
 import multiprocessing
 import time
@@ -16,12 +16,12 @@ Pairs = list[tuple[int, int]]
 
 
 def searched(all_stats: list[SampleStats]) -> tuple[dict[str, Pairs], dict, np.ndarray]:
-    """The pairs in each search's groups, the cost, and each sample's first exact copy."""
+    """Return the pairs in each search's groups, the cost, and each sample's first exact copy."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
-        return fresh.submit(_both, all_stats).result()
+        return fresh.submit(_run_both_searches, all_stats).result()
 
 
-def _both(all_stats: list[SampleStats]) -> tuple[dict[str, Pairs], dict, np.ndarray]:
+def _run_both_searches(all_stats: list[SampleStats]) -> tuple[dict[str, Pairs], dict, np.ndarray]:
     started = time.process_time()
     groups = Groups(all_stats)
     between = time.process_time()
@@ -34,10 +34,15 @@ def _both(all_stats: list[SampleStats]) -> tuple[dict[str, Pairs], dict, np.ndar
         "stats_bytes": sum(stats.path.stat().st_size for stats in all_stats),
         "lookalikes": len(groups.lookalikes),
     }
-    return {"default": _pairs(groups.fingerprint_firsts), "thorough": _pairs(groups.firsts)}, cost, groups.exact_firsts
+    pairs = {"default": _pairs(groups.fingerprint_firsts), "thorough": _pairs(groups.firsts)}
+    return pairs, cost, groups.exact_firsts
 
 
 def _pairs(firsts: np.ndarray) -> Pairs:
+    """Return every pair of samples that share a group. `firsts` holds the first sample of each one's group."""
     order = np.argsort(firsts, kind="stable")
     groups = np.split(order, np.flatnonzero(np.diff(firsts[order])) + 1)
-    return [pair for group in groups for pair in combinations(group.tolist(), 2)]
+    pairs: Pairs = []
+    for group in groups:
+        pairs += combinations(group.tolist(), 2)
+    return pairs

@@ -1,4 +1,4 @@
-"""What Prefect adds to a build."""
+"""This section measures what Prefect adds to a build."""
 
 import json
 import subprocess
@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import datetime
 from functools import partial
+from itertools import chain
 from pathlib import Path
 
 import httpx
@@ -17,8 +18,9 @@ from benchmarks.processes import Failed
 from benchmarks.results import Column, Figures
 from benchmarks.sections.packing import described
 
-PACK, BUILD = "nra-pipeline pack", "nra-pipeline build"
-# The server that `serve` starts, without the deployments. Commands with the same PREFECT_HOME find it.
+PACK = "nra-pipeline pack"
+BUILD = "nra-pipeline build"
+# This script runs the server that `serve` starts, without the deployments. Commands with the same PREFECT_HOME find it.
 _SERVER = """
 import sys
 from prefect.settings import get_current_settings
@@ -27,10 +29,12 @@ with lasting_server(0) as server:
     print(server.url, get_current_settings().api.auth_string.get_secret_value(), flush=True)
     sys.stdin.read()
 """
+# `pack` has no such tasks, so their time is taken off the build's.
 _SET_ASIDE = ("verify", "publish")
 
 
 def against_pack(bench: Bench) -> None:
+    """Time `build` beside `pack` on the same photos."""
     source = bench.corpus(bench.sizes.many_photos)
     columns = {"seconds": Column("Whole command, seconds"), "net": Column("Less verifying and publishing, seconds")}
     title = f"The flow against `pack`, on {described(bench.sizes.many_photos, source)} with the default checks"
@@ -42,12 +46,17 @@ def against_pack(bench: Bench) -> None:
 
     with _server(bench.scratch) as api:
         bench.repeat(table, columns, {PACK: pack, BUILD: partial(_build, bench, source, api)}, seconds=100)
-    packing, building = table.median(PACK, "net"), table.median(BUILD, "net")
-    table.at_most("The flow, beyond 1.15 times `pack`", packing and building and building - 1.15 * packing, 5, "s")
+    packing = table.median(PACK, "net")
+    building = table.median(BUILD, "net")
+    excess = None
+    if packing and building:
+        excess = building - 1.15 * packing
+    table.at_most("The flow, beyond 1.15 times `pack`", excess, 5, "s")
 
 
 @contextmanager
 def _server(folder: Path) -> Iterator[httpx.Client]:
+    """Run a Prefect server, and give a client of its API."""
     command = [sys.executable, "-c", _SERVER]
     with subprocess.Popen(command, cwd=folder, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
         url, _, login = process.stdout.readline().strip().partition(" ")
@@ -59,6 +68,7 @@ def _server(folder: Path) -> Iterator[httpx.Client]:
 
 
 def _build(bench: Bench, source: Path, api: httpx.Client) -> Figures:
+    """Time one build. The figure "net" leaves out the time of verifying and publishing."""
     with bench.folder() as folder:
         manifest = folder / "photos.yaml"
         manifest.write_text(json.dumps({"name": "photos", "source": {"path": str(source)}}))
@@ -68,25 +78,30 @@ def _build(bench: Bench, source: Path, api: httpx.Client) -> Figures:
 
 
 def _spans_set_aside(api: httpx.Client, began: float) -> list[tuple[float, float]]:
-    """When the tasks that verify and publish ran, as the server records it a moment later."""
+    """Return when the tasks that verify and publish ran. It polls, since the server records them a moment later."""
     deadline = time.monotonic() + 120
     while time.monotonic() < deadline:
         spans = {}
         for name in _SET_ASIDE:
-            tasks = (
-                api.post("/task_runs/filter", json={"task_runs": {"name": {"like_": name}}}).raise_for_status().json()
-            )
-            times = [(task["start_time"], task["end_time"]) for task in tasks if task["end_time"]]
-            stamps = [tuple(datetime.fromisoformat(moment).timestamp() for moment in pair) for pair in times]
-            spans[name] = [(start, end) for start, end in stamps if start >= began]
+            response = api.post("/task_runs/filter", json={"task_runs": {"name": {"like_": name}}})
+            spans[name] = []
+            for task in response.raise_for_status().json():
+                if not task["end_time"]:
+                    continue
+                start = datetime.fromisoformat(task["start_time"]).timestamp()
+                end = datetime.fromisoformat(task["end_time"]).timestamp()
+                if start >= began:
+                    spans[name].append((start, end))
         if all(spans.values()):
-            return [span for found in spans.values() for span in found]
+            return list(chain.from_iterable(spans.values()))
         time.sleep(0.5)
     raise Failed("the server has no record of the tasks that verify and publish")
 
 
 def _covered(spans: list[tuple[float, float]]) -> float:
-    seconds = reached = 0.0
+    """Return the seconds that the spans cover, with overlaps counted once."""
+    seconds = 0.0
+    reached = 0.0
     for start, end in sorted(spans):
         seconds += max(0, end - max(start, reached))
         reached = max(reached, end)

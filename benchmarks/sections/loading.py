@@ -1,4 +1,4 @@
-"""Random crops through a DataLoader, and how well each loader mixes a source that is sorted by class."""
+"""This section times random crops through a DataLoader, and measures how each loader mixes a source sorted by class."""
 
 import math
 from collections import Counter
@@ -14,7 +14,9 @@ from benchmarks.results import Column, Figures, ratio
 from benchmarks.sections.packing import described
 from benchmarks.sections.reading import RUN_LENGTH, write
 
-OWN, RUNS, PERFECT = "nra-pipeline, Loader", "nra-pipeline, Loader in runs", "A perfect shuffle"
+OWN = "nra-pipeline, Loader"
+RUNS = "nra-pipeline, Loader in runs"
+PERFECT = "A perfect shuffle"
 _OURS = {OWN: ("Loader", 1), RUNS: ("Loader", RUN_LENGTH), "nra-pipeline, DataLoader": ("DataLoader", 1)}
 _MEGABITS = {"local": None, "remote": 1000}
 _COLUMNS = {
@@ -26,6 +28,7 @@ _COLUMNS = {
 
 
 def decoded_images(bench: Bench) -> None:
+    """Measure each loader's images a second and classes a batch, from a local dataset and over the link."""
     sizes = bench.sizes
     workers = sizes.loader_workers
     source = bench.corpus(sizes.photos)
@@ -50,11 +53,10 @@ def decoded_images(bench: Bench) -> None:
         }
         loaders[IMAGE_FOLDER] = partial(load, "with_torchvision", source, lambda: None)
         for name, module in PEERS.items():
-            # The name becomes a bucket's.
+            # The folder's name is used as a bucket's, which may hold no underscore.
             path = folder / module.replace("_", "-")
-            loaders[name] = partial(
-                load, module, path, attempt(partial(write, bench, module, source, path, typed=True))
-            )
+            require_written = attempt(partial(write, bench, module, source, path, typed=True))
+            loaders[name] = partial(load, module, path, require_written)
         for where in _MEGABITS:
             measures = {name: partial(loader, where) for name, loader in loaders.items()}
             bench.repeat(table, [where, f"{where}_classes"], measures, seconds=16)
@@ -63,7 +65,8 @@ def decoded_images(bench: Bench) -> None:
     table.row(PERFECT).note = "computed"
     for where in _MEGABITS:
         table.cell(PERFECT, f"{where}_classes").runs.append(perfect)
-        best = max(filter(None, (table.median(name, where) for name in (*PEERS, IMAGE_FOLDER))), default=None)
+        peer_rates = [table.median(name, where) for name in (*PEERS, IMAGE_FOLDER)]
+        best = max(filter(None, peer_rates), default=None)
         table.at_least(f"Random crops, {where}", ratio(table.median(OWN, where), best), 1.5, "times best peer")
         for name, how in ((OWN, "exact"), (RUNS, "in runs")):
             mixing = ratio(table.median(name, f"{where}_classes"), perfect)
@@ -73,6 +76,6 @@ def decoded_images(bench: Bench) -> None:
 
 
 def expected_classes(counts: list[int]) -> float:
-    """The mean number of classes in a batch that is drawn at random, without replacement."""
+    """Return the mean number of classes in a batch that is drawn at random, without replacement."""
     total = sum(counts)
     return sum(1 - math.comb(total - count, BATCH) / math.comb(total, BATCH) for count in counts)

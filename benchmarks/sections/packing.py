@@ -1,4 +1,4 @@
-"""Packing photos and lines of text."""
+"""These sections time the packing of photos, lines of text and short rows."""
 
 import json
 import sys
@@ -11,7 +11,8 @@ from benchmarks.processes import timed
 from benchmarks.results import Column, Figures, ratio
 
 TIME_AND_MEMORY = {"seconds": Column("Seconds"), "memory_bytes": Column("Largest process, MB", scale=1e-6)}
-GROUPED, PYARROW = "nra-pipeline, encrypted, grouped", "PyArrow, Parquet with zstd"
+GROUPED = "nra-pipeline, encrypted, grouped"
+PYARROW = "PyArrow, Parquet with zstd"
 _REWRITE_PARQUET = """
 import sys, pyarrow.parquet as pq
 pq.write_table(pq.read_table(sys.argv[1]), sys.argv[2], compression="zstd")
@@ -25,10 +26,12 @@ print(json.dumps([getrusage(who).ru_maxrss * 1024 for who in (RUSAGE_CHILDREN, R
 
 
 def described(count: int, folder: Path) -> str:
+    """Return the number and the size of a folder's photos, for a table's title."""
     return f"{count:,} photos ({size_of(folder) / 1e9:.3g} GB)"
 
 
 def photos(bench: Bench) -> None:
+    """Time packing photos without checks, beside tar, the bare loop, the stock writer and the peers."""
     with bench.corpus_in_memory(bench.sizes.photos) as source:
         table = bench.table("photos", f"Packing {described(bench.sizes.photos, source)}, unchecked", TIME_AND_MEMORY)
         measures: dict[str, Measure] = {
@@ -50,6 +53,7 @@ def photos(bench: Bench) -> None:
 
 
 def checks(bench: Bench) -> None:
+    """Time packing photos with the default checks, beside only decoding and fingerprinting them."""
     bare = "Bare decoding and fingerprinting"
     with bench.corpus_in_memory(bench.sizes.photos) as source:
         title = f"Packing {described(bench.sizes.photos, source)} with the default checks"
@@ -61,11 +65,14 @@ def checks(bench: Bench) -> None:
 
 
 def lines(bench: Bench) -> None:
+    """Time packing a text file as one sample a line, beside the peers."""
+
     def rates(rows: int, measure: Measure) -> Figures:
         figures = measure()
         return figures | {"per_core": rows / figures["seconds"] / CORES, "per_cpu": rows / figures["cpu_seconds"]}
 
-    count, fewer = bench.sizes.lines, bench.sizes.fewer_lines
+    count = bench.sizes.lines
+    fewer = bench.sizes.fewer_lines
     columns = {
         "per_core": Column("Rows a second a core", "more"),
         "per_cpu": Column("Rows a CPU-second", "more"),
@@ -76,10 +83,12 @@ def lines(bench: Bench) -> None:
         title = f"Packing {count:,} lines of text ({sources[count].stat().st_size / 1e6:.3g} MB)"
         table = bench.table("lines", title, columns)
         pack = partial(bench.pack, sources[count], "--unit", "line")
-        measures = {OURS: partial(rates, count, pack), GROUPED: partial(rates, count, partial(pack, "--rows=grouped"))}
+        pack_grouped = partial(pack, "--rows=grouped")
+        measures = {OURS: partial(rates, count, pack), GROUPED: partial(rates, count, pack_grouped)}
         for name, module in PEERS.items():
             rows = fewer if name == "webdataset" else count
-            measures[name] = partial(rates, rows, partial(bench.peer_pack, module, "writing.lines", sources[rows]))
+            peer_pack = partial(bench.peer_pack, module, "writing.lines", sources[rows])
+            measures[name] = partial(rates, rows, peer_pack)
         bench.repeat(table, columns, measures, seconds=40)
     table.row("webdataset").note = f"on {fewer:,} lines"
     table.at_least("Packing lines of text", table.median(OURS, "per_core"), 50_000, "rows/s a core")
@@ -89,13 +98,15 @@ def lines(bench: Bench) -> None:
 
 
 def short_rows(bench: Bench) -> None:
+    """Measure the time and the size of packing a Parquet file of short rows, beside rewriting it with PyArrow."""
     count = bench.sizes.lines // 2
     columns = {"seconds": Column("Seconds"), "bytes": Column("Size, MB", scale=1e-6)} | TIME_AND_MEMORY
     table = bench.table("rows", f"Packing {count:,} short rows", columns)
     with bench.folder() as folder:
         source = write_short_rows(bench.data, count, folder / "rows.parquet")
+        rewrite = partial(bench.command, sys.executable, "-c", _REWRITE_PARQUET, source)
         measures: dict[str, Measure] = {
-            PYARROW: partial(bench.written, partial(bench.command, sys.executable, "-c", _REWRITE_PARQUET, source)),
+            PYARROW: partial(bench.written, rewrite),
             GROUPED: partial(bench.pack, source, "--rows=grouped"),
             OURS: partial(bench.pack, source),
         }
@@ -106,9 +117,12 @@ def short_rows(bench: Bench) -> None:
 
 
 def tenfold(bench: Bench) -> None:
+    """Measure how the time and the memory of packing grow with ten times the photos."""
+
     def pack(source: Path, output: Path) -> Figures:
         figures, printed = timed([sys.executable, "-c", _PACK_AND_WEIGH, source, output, CORES], bench.scratch)
-        return figures | dict(zip(("worker_bytes", "coordinator_bytes"), json.loads(printed), strict=True))
+        worker_bytes, coordinator_bytes = json.loads(printed)
+        return figures | {"worker_bytes": worker_bytes, "coordinator_bytes": coordinator_bytes}
 
     columns = {
         "seconds": Column("Seconds"),
@@ -123,9 +137,10 @@ def tenfold(bench: Bench) -> None:
     measures = {name: partial(bench.written, partial(pack, source)) for name, source in sources.items()}
     bench.repeat(table, columns, measures, seconds=60)
     small, large = (partial(table.median, name) for name in sources)
-    table.at_most(
-        "Ten times the data, a worker's memory", ratio(large("worker_bytes"), small("worker_bytes")), 1.3, "times"
-    )
+    memory_growth = ratio(large("worker_bytes"), small("worker_bytes"))
+    table.at_most("Ten times the data, a worker's memory", memory_growth, 1.3, "times")
     table.at_most("Ten times the data, time", ratio(large("seconds"), small("seconds")), 11, "times")
-    largest = large("seconds") and max(large("worker_bytes"), large("coordinator_bytes"))
+    largest = None
+    if large("seconds"):
+        largest = max(large("worker_bytes"), large("coordinator_bytes"))
     table.at_most("Ten times the data, largest process", ratio(largest, 1e6), 400, "MB")

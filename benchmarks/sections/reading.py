@@ -1,4 +1,4 @@
-"""Shuffled reading of photos' bytes, over the simulated link and from memory."""
+"""This section times shuffled reading of photos' bytes, over the simulated link and from memory."""
 
 from collections.abc import Callable
 from functools import partial
@@ -12,10 +12,12 @@ from benchmarks.sections.packing import described
 
 LINK = "The link's limit"
 RUN_LENGTH = 16
-EXACT, RUNS, AIOHTTP = "Exact", f"In runs of {RUN_LENGTH}", "Exact, through aiohttp"
+EXACT = "Exact"
+RUNS = f"In runs of {RUN_LENGTH}"
+AIOHTTP = "Exact, through aiohttp"
 _SPEEDS = (100, 1000)
-# Seconds, after which a reader that has given no batch is ended.
-_PATIENCE = 70
+# A reader that has given no batch is ended after this long.
+_TIMEOUT_SECONDS = 70
 _REMOTE = {
     "first": Column("First 32 at 100 Mbit/s, seconds"),
     "100": Column("Samples a second, 100 Mbit/s", "more"),
@@ -36,7 +38,7 @@ _COSTS = {
 
 
 def shuffled(bench: Bench) -> None:
-    """One dataset at a time, since together they would not fit in memory."""
+    """Write and read the photos with each tool in turn, since the datasets would not fit in memory together."""
     reading = _Reading(bench)
     source = reading.source
     for name, options in ((OURS, []), (OURS_PLAIN, ["--no-encrypt"])):
@@ -53,58 +55,65 @@ def shuffled(bench: Bench) -> None:
                 reading.other("Stock client, our plain archive", "stock", archive, lambda: None)
     with bench.folder() as folder:
         archive = folder / "photos.nra"
-        reading.other(
-            "Stock client, stock archive", "stock", archive, attempt(partial(bench.stock_pack, source, archive))
-        )
+        require_written = attempt(partial(bench.stock_pack, source, archive))
+        reading.other("Stock client, stock archive", "stock", archive, require_written)
     for name, module in PEERS.items():
         with bench.folder() as folder:
-            reading.other(
-                name, module, folder / "photos", attempt(partial(write, bench, module, source, folder / "photos"))
-            )
+            dataset = folder / "photos"
+            require_written = attempt(partial(write, bench, module, source, dataset))
+            reading.other(name, module, dataset, require_written)
     loose = partial(bench.job, "loose", "reading.by_position", path=source, seconds=bench.sizes.local_seconds)
     bench.repeat(reading.local, ["samples_per_second"], {"Loose files": loose}, seconds=10)
     _add_targets(reading.remote, reading.local)
 
 
 def write(bench: Bench, module: str, source: Path, output: Path, typed: bool = False) -> None:
+    """Write the photos in a peer's format, and let the peer prepare them for reading."""
     bench.job(module, "writing.photos", source=source, output=output, shard=bench.sizes.shard, typed=typed)
     bench.job(module, "reading.prepare", path=output)
 
 
 class _Reading:
+    """This class fills the tables of remote and local reading, one dataset at a time."""
+
     def __init__(self, bench: Bench) -> None:
-        self._bench, self._sizes = bench, bench.sizes
+        self._bench = bench
+        self._sizes = bench.sizes
         self.source = bench.corpus(bench.sizes.many_photos)
         what = described(bench.sizes.many_photos, self.source)
         self.remote = bench.table("streaming", f"Shuffled reading of {what} over HTTP, 30 ms round trip", _REMOTE)
         self.local = bench.table("local", f"Shuffled reading of {what} from memory, in one process", _LOCAL)
-        mean = size_of(self.source) / bench.sizes.many_photos
-        self._limits = {speed: speed * 1e6 / 8 / mean for speed in _SPEEDS}
+        mean_photo_bytes = size_of(self.source) / bench.sizes.many_photos
+        self._limits = {speed: speed * 1e6 / 8 / mean_photo_bytes for speed in _SPEEDS}
         for speed, limit in self._limits.items():
             self.remote.cell(LINK, str(speed)).runs.append(limit)
         self.remote.row(LINK).note = "computed"
 
     def ours(self, name: str, archive: Path) -> None:
+        """Measure every way of reading one of our archives."""
         self._measure(
             name,
             first=partial(streaming.first_batch, archive, runs=1),
             stream=lambda speed: streaming.throughput(archive, megabits=speed, seconds=self._sizes.link_seconds),
             by_position=partial(streaming.local_reading, archive, seconds=self._sizes.local_seconds),
             epoch=partial(
-                self._bench.job, "ours", "reading.epoch", seconds=self._sizes.local_seconds, **self._at(archive)
+                self._bench.job, "ours", "reading.epoch", seconds=self._sizes.local_seconds, **self._dataset(archive)
             ),
         )
 
     def in_runs(self, name: str, archive: Path) -> None:
+        """Measure a local epoch of our archive that is shuffled in runs."""
+
         def epoch() -> Figures:
             options = {"seconds": self._sizes.local_seconds, "run_length": RUN_LENGTH}
-            return {
-                "epoch": self._bench.job("ours", "reading.epoch", **options, **self._at(archive))["samples_per_second"]
-            }
+            figures = self._bench.job("ours", "reading.epoch", **options, **self._dataset(archive))
+            return {"epoch": figures["samples_per_second"]}
 
         self._bench.repeat(self.local, ["epoch"], {f"{name}, in runs": epoch}, 10)
 
     def costs(self, archive: Path) -> None:
+        """Measure the CPU time and the requests that a streamed sample costs, and the share of the link in use."""
+
         def whole_epoch(run_length: int) -> Figures:
             figures = stream(megabits=10_000, seconds=1e6, index_cached=False, run_length=run_length)
             return figures | {"fast_share": figures["share_of_link"]}
@@ -116,38 +125,46 @@ class _Reading:
             RUNS: partial(stream, run_length=RUN_LENGTH),
             AIOHTTP: partial(stream, through_aiohttp=True),
         }
-        self._bench.repeat(table, list(_COSTS)[:2], measures, 15)
+        self._bench.repeat(table, ["cpu_seconds_per_sample", "share_of_link"], measures, seconds=15)
         epochs = {EXACT: partial(whole_epoch, 1), RUNS: partial(whole_epoch, RUN_LENGTH)}
-        self._bench.repeat(table, list(_COSTS)[2:], epochs, 15)
-        for name, how, most, before in ((EXACT, "exact", 1.1, AIOHTTP), (RUNS, "in runs", 0.1, EXACT)):
-            table.at_most(f"Requests, {how}", table.median(name, "requests_per_sample"), most, "a sample")
-            cpu = ratio(*(table.median(one, "cpu_seconds_per_sample") for one in (name, before)))
-            table.at_most(f"Client CPU, {how}", cpu, 0.5, "times exact" if name == RUNS else "times through aiohttp")
+        self._bench.repeat(table, ["fast_share", "requests_per_sample"], epochs, seconds=15)
+        for name, how, most_requests, baseline, unit in (
+            (EXACT, "exact", 1.1, AIOHTTP, "times through aiohttp"),
+            (RUNS, "in runs", 0.1, EXACT, "times exact"),
+        ):
+            table.at_most(f"Requests, {how}", table.median(name, "requests_per_sample"), most_requests, "a sample")
+            cpu = ratio(table.median(name, "cpu_seconds_per_sample"), table.median(baseline, "cpu_seconds_per_sample"))
+            table.at_most(f"Client CPU, {how}", cpu, 0.5, unit)
 
     def other(self, name: str, module: str, path: Path, require_written: Callable[[], None]) -> None:
+        """Measure another tool's reading of the dataset at `path`. `require_written` raises if writing it failed."""
+
         def job(function: str, **arguments: Any) -> Figures:
             require_written()
-            return self._bench.job(module, f"reading.{function}", _PATIENCE, **arguments)
+            return self._bench.job(module, f"reading.{function}", _TIMEOUT_SECONDS, **arguments)
 
         def stream(speed: int) -> Figures:
             seconds = self._sizes.link_seconds
             samples = int(self._limits[speed] * seconds)
-            return job("stream", samples=samples, seconds=seconds, megabits=speed, **self._at(path))
+            return job("stream", samples=samples, seconds=seconds, megabits=speed, **self._dataset(path))
 
         self._measure(
             name,
-            first=partial(job, "first_batch", megabits=100, **self._at(path)),
+            first=partial(job, "first_batch", megabits=100, **self._dataset(path)),
             stream=stream,
             by_position=partial(job, "by_position", path=path, seconds=self._sizes.local_seconds),
-            epoch=partial(job, "epoch", seconds=self._sizes.local_seconds, **self._at(path)),
+            epoch=partial(job, "epoch", seconds=self._sizes.local_seconds, **self._dataset(path)),
         )
 
-    def _at(self, path: Path) -> dict[str, Any]:
+    def _dataset(self, path: Path) -> dict[str, Any]:
+        """Return the arguments that describe the dataset at `path` to a job."""
         return {"path": path, "photos": self._sizes.many_photos, "shard": self._sizes.shard}
 
     def _measure(
         self, name: str, first: Measure, stream: Callable[[int], Figures], by_position: Measure, epoch: Measure
     ) -> None:
+        """Repeat one tool's measures, and record them in its rows of the remote and the local table."""
+
         def streamed(speed: int) -> Figures:
             figures = stream(speed)
             return {str(speed): figures["samples_per_second"], "fetched": figures["bytes_fetched_per_byte_used"]}

@@ -1,4 +1,4 @@
-"""How large the archives are. Builds are reproducible, so each is made once."""
+"""This section measures the sizes of the archives. Builds are reproducible, so each is made once."""
 
 import shutil
 from functools import partial
@@ -10,14 +10,17 @@ from benchmarks.contenders.writing import labelled_photos
 from benchmarks.results import Column, ratio
 from benchmarks.sections.weights import model_name
 
-SOURCE, STOCK = "Source", "Stock writer, plain"
+SOURCE = "Source"
+STOCK = "Stock writer, plain"
 _CHECKPOINTS = 8
 
 
 def archives(bench: Bench) -> None:
+    """Record the size of photos, text, weights and checkpoints in each tool's format."""
     table = bench.table("sizes", "Size, in MB", {})
 
     def measure(column: str, title: str, source: Path, plain: bool = True, **others: Measure) -> None:
+        """Add a column with the size of `source`, of our archives, of the stock one and of what `others` write."""
         table.columns[column] = Column(title, scale=1e-6, digits=4)
         measures = {SOURCE: lambda: {"bytes": size_of(source)}, OURS: partial(bench.pack, source)}
         if plain:
@@ -37,20 +40,24 @@ def archives(bench: Bench) -> None:
         title = f"{len(labelled_photos(str(photos))):,} real photos"
         measure("photos", title, photos, **peers("writing.photos", photos, shard=bench.sizes.shard))
 
-        lines, articles = inputs.lines_of(bench.data), inputs.articles_of(bench.data)
+        lines = inputs.lines_of(bench.data)
+        articles = inputs.articles_of(bench.data)
         (folder / "lines.txt").write_text("".join(lines), encoding="utf-8")
         by_line = inputs.write_files(lines, folder / "lines")
         measure("lines", f"WikiText, {len(lines):,} lines", by_line, **peers("writing.lines", folder / "lines.txt"))
         measure("articles", f"WikiText, {len(articles):,} articles", inputs.write_files(articles, folder / "articles"))
 
         model = inputs.write_weights(bench.gpt2, folder / "model")
-        measure("weights", "GPT-2" if bench.gpt2 else "Generated weights", model)
+        title = "GPT-2" if bench.gpt2 else "Generated weights"
+        measure("weights", title, model)
         checkpoints = inputs.write_checkpoints(model / "model.safetensors", _CHECKPOINTS, folder / "checkpoints")
         measure("checkpoints", f"{_CHECKPOINTS} checkpoints", checkpoints, plain=False)
 
-    ours, source = partial(table.median, OURS), partial(table.median, SOURCE)
+    ours = partial(table.median, OURS)
+    source = partial(table.median, SOURCE)
     table.at_most("Size of real photos", ratio(ours("photos"), source("photos")), 0.99, "times source")
-    if stock := table.median(STOCK, "photos"):
+    stock = table.median(STOCK, "photos")
+    if stock:
         table.at_most("Size of real photos, against stock", ratio(ours("photos"), stock), 1, "times stock")
     table.at_most("Size of WikiText by line", ratio(ours("lines"), 1e6), 2.15, "MB")
     table.at_most("Size of WikiText by article", ratio(ours("articles"), 1e6), 1.0, "MB")

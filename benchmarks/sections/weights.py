@@ -1,4 +1,4 @@
-"""Packing, extracting and verifying, each beside the bare work."""
+"""These sections time packing, extracting and verifying, each beside the bare loop."""
 
 from functools import partial
 from pathlib import Path
@@ -15,9 +15,12 @@ def model_name(bench: Bench) -> str:
 
 
 def pack_and_extract(bench: Bench) -> None:
+    """Time packing a model's weights and extracting them again."""
     with bench.folder() as folder:
         source = write_weights(bench.gpt2, folder / "model")
-        weights, archive, blocks = source / "model.safetensors", folder / "model.nra", folder / "blocks"
+        weights = source / "model.safetensors"
+        archive = folder / "model.nra"
+        blocks = folder / "blocks"
         columns = {"pack": Column("Packing, seconds"), "extract": Column("Extracting, seconds")}
         table = bench.table(
             "weights", f"Packing and extracting {model_name(bench)} ({size_of(source) / 1e6:.0f} MB)", columns
@@ -32,6 +35,7 @@ def pack_and_extract(bench: Bench) -> None:
 
 
 def verify(bench: Bench) -> None:
+    """Time a full verification of an archive of photos and of one of weights."""
     subjects = {"photos": f"{bench.sizes.photos:,} photos", "weights": model_name(bench)}
     columns = {column: Column(f"{subject[0].upper()}{subject[1:]}, seconds") for column, subject in subjects.items()}
     table = bench.table("verify", "Verifying in full", columns)
@@ -40,10 +44,8 @@ def verify(bench: Bench) -> None:
         with bench.folder() as folder:
             bench.ours("pack", source, "-o", folder / "archive.nra", "--check", "none")
             bench.bare("seal", bare_source, folder / "blocks")
-            bare, ours = (
-                partial(bench.bare, "check", folder / "blocks"),
-                partial(bench.ours, "verify", folder / "archive.nra"),
-            )
+            bare = partial(bench.bare, "check", folder / "blocks")
+            ours = partial(bench.ours, "verify", folder / "archive.nra")
             _compare(bench, table, column, f"Verifying {subjects[column]}", bare, ours)
 
     photos = bench.corpus(bench.sizes.photos)
@@ -54,6 +56,7 @@ def verify(bench: Bench) -> None:
 
 
 def _compare(bench: Bench, table: Table, column: str, what: str, bare: Measure, ours: Measure) -> None:
+    """Record both times in `column`, and add the target that ours takes at most 1.5 times the bare loop's."""
     measures = {BARE: lambda: {column: bare()["seconds"]}, OURS: lambda: {column: ours()["seconds"]}}
     bench.repeat(table, [column], measures, seconds=30)
     table.at_most(what, ratio(table.median(OURS, column), table.median(BARE, column)), 1.5, "times bare")

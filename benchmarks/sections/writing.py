@@ -1,4 +1,4 @@
-"""Writing from Python: something indexable, and a generator."""
+"""This section times writing from Python."""
 
 from functools import partial
 from pathlib import Path
@@ -8,6 +8,7 @@ from benchmarks.results import Column, ratio
 
 
 def from_python(bench: Bench) -> None:
+    """Time writing from an indexable of photos and from a generator of arrays, beside litdata."""
     count = bench.sizes.photos
     columns = {"photos": Column(f"{count:,} photos by position, s"), "arrays": Column(f"{4 * count:,} arrays, s")}
     table = bench.table("write", "Writing from Python", columns)
