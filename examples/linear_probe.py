@@ -39,12 +39,16 @@ def train_probe(address: str, device: str) -> None:
     for _ in range(10):
         for batch in loader:
             optimizer.zero_grad()
-            torch.nn.functional.cross_entropy(probe(batch["vector"].float()), batch["label"]).backward()
+            loss = torch.nn.functional.cross_entropy(probe(batch["vector"].float()), batch["label"])
+            loss.backward()
             optimizer.step()
     for split in nra_writer.open(address).splits:
         batches = Loader(nra_writer.open(address, split=split), 256, shuffle=False, collate_fn=Collate(device))
-        right = sum((probe(batch["vector"].float()).argmax(1) == batch["label"]).sum().item() for batch in batches)
-        print(f"{split} accuracy {right / len(batches.data):.1%}")
+        correct = 0
+        for batch in batches:
+            predicted = probe(batch["vector"].float()).argmax(1)
+            correct += (predicted == batch["label"]).sum().item()
+        print(f"{split} accuracy {correct / len(batches.data):.1%}")
 
 
 def main() -> None:
@@ -63,10 +67,12 @@ def main() -> None:
         packed = Path(folder, "photos.enc.nra")
         nra_writer.pack(options.photos, packed)
         whole = nra_writer.open(packed)
-        splits = {
-            split: embedded(nra_writer.open(packed, split=split, decode=True), model, options) for split in whole.splits
-        }
-        print(nra_writer.write(splits, Path(folder, "vectors.enc.nra"), label_names=whole.features["label"]["names"]))
+        splits = {}
+        for split in whole.splits:
+            photos = nra_writer.open(packed, split=split, decode=True)
+            splits[split] = embedded(photos, model, options)
+        label_names = whole.features["label"]["names"]
+        print(nra_writer.write(splits, Path(folder, "vectors.enc.nra"), label_names=label_names))
         with served(folder) as url:
             train_probe(f"{url}/vectors.enc.nra", options.device)
 

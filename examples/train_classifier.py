@@ -31,7 +31,10 @@ from nra_writer.training import Collate, Loader
 
 
 def mirror_at_random(sample: dict[str, Any]) -> dict[str, Any]:
-    return {**sample, "image": ImageOps.mirror(sample["image"])} if random.random() < 0.5 else sample
+    """Return the sample with its image mirrored half of the time."""
+    if random.random() < 0.5:
+        return {**sample, "image": ImageOps.mirror(sample["image"])}
+    return sample
 
 
 def small_network(classes: int) -> nn.Module:
@@ -94,7 +97,11 @@ def train(address: str, options: argparse.Namespace) -> None:
 def accuracy(model: nn.Module, loader: Loader) -> float:
     """Return the share of the loader's samples whose label the model predicts."""
     model.eval()
-    return sum((model(batch["image"]).argmax(1) == batch["label"]).sum().item() for batch in loader) / len(loader.data)
+    correct = 0
+    for batch in loader:
+        predicted = model(batch["image"]).argmax(1)
+        correct += (predicted == batch["label"]).sum().item()
+    return correct / len(loader.data)
 
 
 def save(parts: dict[str, Any], path: Path | None) -> None:
