@@ -32,7 +32,8 @@ def decode(source: str) -> None:
     """Decode and fingerprint every photo under `source`."""
     from PIL import Image
 
-    from nra_writer.quality.duplicates.fingerprint import DRAFT_SIZE, fingerprint
+    from nra_reader.media.image_check import DRAFT_SIZE
+    from nra_writer.quality.duplicates.fingerprint import fingerprint
 
     photos = labelled_photos(source)
 
