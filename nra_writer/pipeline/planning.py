@@ -67,6 +67,10 @@ def plan_build(
     listed = datetime.now(UTC)
     if listing is None:
         listing = _list(manifest, folder, exclude, code.get("source.kind"), room, previous, reading)
+        if room is None and listing.shards[0].kind == "archive":
+            # An archive is never cut by names, but its shards follow the volume size in every run.
+            volume_room = Room(parse_size(manifest.archive.volume_size))
+            listing = _list(manifest, folder, exclude, None, volume_room, previous, reading)
     _allow_for_changed_samples(listing, manifest, code)
 
     split_in_ids = listing.split_in_ids and manifest.source.key is None
