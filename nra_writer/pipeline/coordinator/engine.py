@@ -99,7 +99,7 @@ class _Build:
         remarks = loop.write_remarks()
         rules.require_samples(plan, counts, remarks)
 
-        if len(volumes) == 1:
+        if loop.cuts.is_whole_archive(volumes[0].shards):
             root = self._work.volume_file(0, "nra")
             contents = volumes[0].contents
             volume_files = []
