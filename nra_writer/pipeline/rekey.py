@@ -9,6 +9,7 @@ from nra_reader.errors import UsageError
 from nra_reader.files import write_whole
 from nra_reader.format.described import Info
 from nra_reader.format.keys import key_path, load_key, make_key
+from nra_reader.units import parse_size
 from nra_writer.manifest import Manifest
 from nra_writer.manifest.normalize import NormalizeSettings
 from nra_writer.manifest.schema import ArchiveSettings
@@ -43,7 +44,7 @@ def plan_rekey(
 
 
 def manifest_of_copy(address: str, info: Info, key: str | None = None, allow_unauthenticated: bool = False) -> Manifest:
-    """Return the manifest of a build that writes an archive's samples again as they are."""
+    """Return the manifest of a build that writes an archive's samples again as they are, in volumes of like size."""
     source = SourceSettings(address, "archive", archive_key=key, allow_unauthenticated=allow_unauthenticated)
     return Manifest(
         name="pack",
@@ -51,8 +52,18 @@ def manifest_of_copy(address: str, info: Info, key: str | None = None, allow_una
         # The only rejects are those that the archive lists, which carry over.
         max_rejected=info.rejected,
         normalize=NormalizeSettings(check="none"),
-        archive=ArchiveSettings(opaque_names=info.opaque_names, rows=info.rows),
+        archive=ArchiveSettings(opaque_names=info.opaque_names, rows=info.rows, volume_size=_volume_size(info)),
     )
+
+
+def _volume_size(info: Info) -> int | str:
+    """Return the `volume_size` at which a copy's volumes come out about as large as the archive's largest."""
+    default = ArchiveSettings().volume_size
+    if not info.volumes:
+        return default if info.archive_bytes <= parse_size(default) else info.archive_bytes
+    # A build holds a volume's blocks against `volume_size`, and its index comes on top.
+    sizes = [volume.size for volume in info.volumes]
+    return max(max(sizes) * info.block_bytes // sum(sizes), 1)
 
 
 def _key_of_this_run(output: Path | str) -> str:

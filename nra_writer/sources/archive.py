@@ -1,76 +1,137 @@
 """Reads an NRA archive as a source, to index one that the stock tools wrote or to rewrite ours with new settings."""
 
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
 from functools import lru_cache
 from itertools import chain, repeat
 from pathlib import Path
 from typing import Any
 
+from msgspec.structs import replace
+
 import nra_reader
 from nra_reader.errors import SourceError
 from nra_reader.format import values
-from nra_reader.format.records import VALUES, Entry, Facts, Naming
+from nra_reader.format.records import VALUES, Contents, Entry, Facts, Naming
 from nra_reader.limits import MiB
 from nra_reader.reading.archive import Archive, in_batches
 from nra_reader.reading.grouped_index import GroupedIndex
-from nra_reader.reading.paged_index import PagedIndex
+from nra_reader.reading.index import Index
+from nra_reader.reading.paged_index import PagedIndex, VolumeIndex
 from nra_reader.storage.addresses import is_remote, public_address
 from nra_writer.manifest.source import SourceSettings
-from nra_writer.sample import Blob, Record, Reject, Sample
-from nra_writer.sources.base import Listing, Shard
+from nra_writer.sample import Blob, Drop, Record, Reject, Sample
+from nra_writer.sources.base import Listing, Shard, version_of
+from nra_writer.sources.cuts import Room
 from nra_writer.sources.files import SourceFiles
 
-_SHARD_BYTES = 64 * MiB
+# An archive is cut into about this many shards, so that all workers have some, within the two sizes below.
+_SHARDS_WANTED = 32
+_SMALLEST_SHARD_BYTES = 4 * MiB
+_LARGEST_SHARD_BYTES = 64 * MiB
+# A volume ends with the shard that fills it, so a shard may be only a small share of a volume.
+_SHARDS_A_VOLUME = 8
 _SHARD_SAMPLES = 20_000
 _LARGEST_IN_MEMORY = 64 * MiB
 
+# A split, and the positions of consecutive samples in it.
+_Stretch = tuple[str | None, range]
+
+
+@dataclass
+class _Piece:
+    """The samples of one shard: their split, the (start, end) spans of their positions, their number and bytes."""
+
+    split: str | None
+    spans: list[tuple[int, int]] = field(default_factory=list)
+    samples: int = 0
+    size: int = 0
+
+    def add(self, position: int, size: int) -> None:
+        """Add the sample at `position`. It extends the last span if it follows that span."""
+        start = position
+        if self.spans and self.spans[-1][1] == position:
+            start, _ = self.spans.pop()
+        self.spans.append((start, position + 1))
+        self.samples += 1
+        self.size += size
+
+
+def open_archive(address: str, encryption_key: str | None = None, allow_unauthenticated: bool = False) -> Archive:
+    """Open the archive that is a build's source. Listing it, reading it and keeping its volumes all open it here."""
+    return nra_reader.open(address, key=encryption_key, allow_unauthenticated=allow_unauthenticated)
+
 
 def list_shards(found: SourceFiles, settings: SourceSettings) -> Listing:
-    """List an archive as shards of about 64 MiB. Each holds spans of sample positions, all from one split."""
+    """List an archive as shards that are small enough for the workers to share, and for a volume to hold several."""
     address = settings.paths[0]
-    with _open(address, settings) as archive:
-        index = archive.index
-        info = archive.info
-        mean_bytes = max(info.file_bytes // max(info.samples, 1), 1)
-        samples_a_shard = min(max(_SHARD_BYTES // mean_bytes, 1), _SHARD_SAMPLES)
-        stretches = []
-        position = 0
-        for split, count in index.contents.runs:
-            stretches.append((split, range(position, position + count)))
-            position += count
-        if info.layout != "indexed":
-            # A stock archive's files come in any order, and a shard holds one split, so gather each split's stretches.
-            order = list(dict.fromkeys(split for split, _ in stretches))
-            stretches.sort(key=lambda stretch: order.index(stretch[0]))
-        computed_keys = isinstance(index, GroupedIndex) and index.computes_keys
-        shards = []
-        for number, (split, spans) in enumerate(_cut_into_shards(stretches, samples_a_shard)):
-            size = mean_bytes * sum(end - start for start, end in spans)
-            spec = {"address": address, "identity": info.identity, "spans": spans, "computed_keys": computed_keys}
-            shards.append(
-                Shard(f"archive-{number:05}", "archive", split, size, f"{info.identity} {samples_a_shard}", spec)
-            )
-        naming = index.descriptor.naming if isinstance(index, PagedIndex) else Naming(None, True, True)
-        name = public_address(address) if is_remote(address) else Path(address).name
-        rejects = [Reject(key, reason) for key, _, reason in archive.rejects()]
-        return Listing(
-            shards,
-            origin=name,
-            label_field=info.label_field,
-            label_in_ids=naming.label_in_ids,
-            split_in_ids=naming.split_in_ids,
-            dropped=info.dropped,
-            features=index.features,
-            remarks=[*rejects],
-        )
+    with open_archive(address, settings.archive_key, settings.allow_unauthenticated) as archive:
+        return listing_of(archive, address, shards_of_archive(archive, address, found.room))
+
+
+def listing_of(archive: Archive, address: str, shards: list[Shard]) -> Listing:
+    """Return a listing of these shards, with the archive's features, naming, rejects and count of dropped samples."""
+    index = archive.index
+    naming = index.descriptor.naming if isinstance(index, PagedIndex) else Naming(None, True, True)
+    return Listing(
+        shards,
+        origin=public_address(address) if is_remote(address) else Path(address).name,
+        label_field=archive.info.label_field,
+        label_in_ids=naming.label_in_ids,
+        split_in_ids=naming.split_in_ids,
+        dropped=archive.info.dropped,
+        features=index.features,
+        remarks=[Reject(key, reason) for key, _, reason in archive.rejects()],
+    )
+
+
+def shards_of_archive(archive: Archive, address: str, room: Room | None) -> list[Shard]:
+    """Return the shards of a whole archive, which is to be written as volumes of this `room`."""
+    index = archive.index
+    stretches = _stretches(index.contents, first=0)
+    if not isinstance(index, PagedIndex):
+        # A stock archive's files come in any order, and a shard holds one split, so gather each split's stretches.
+        order = list(dict.fromkeys(split for split, _ in stretches))
+        stretches.sort(key=lambda stretch: order.index(stretch[0]))
+    shard_bytes = _shard_bytes(index.contents)
+    if room:
+        shard_bytes = min(shard_bytes, room.size // _SHARDS_A_VOLUME)
+    pieces = _cut_into_pieces(index, stretches, shard_bytes)
+    return [_shard(f"archive-{number:05}", index, address, piece) for number, piece in enumerate(pieces)]
+
+
+def shards_of_volume(index: PagedIndex, address: str, member: VolumeIndex, contents: Contents) -> list[Shard]:
+    """Return the shards of one volume, which has these `contents`. Even a volume with no samples has a shard.
+
+    The first shard starts a volume, and also yields the volume's rejects and dropped samples.
+    """
+    pieces = list(_cut_into_pieces(index, _stretches(contents, member.first), _shard_bytes(contents)))
+    first, *others = (
+        _shard(f"volume-{member.number}-{number:05}", index, address, piece)
+        for number, piece in enumerate(pieces or [_Piece(None)])
+    )
+    spec = first.spec | {"rejects_of": member.file, "dropped": contents.totals.dropped}
+    return [replace(first, spec=spec, starts_volume=True), *others]
+
+
+def archive_of(shard: Shard, settings: SourceSettings) -> Archive:
+    """Return the open archive that a shard was listed from. It stays open for the worker's later shards."""
+    spec = shard.spec
+    return _open_cached(spec["address"], spec["identity"], settings.archive_key, settings.allow_unauthenticated)
 
 
 def read(shard: Shard, settings: SourceSettings, local: Mapping[str, Path]) -> Iterator[Record]:
     """Yield the samples in a shard's spans of the archive, with the facts that its index holds of their files."""
     spec = shard.spec
-    archive = _open_cached(spec["address"], spec["identity"], settings.archive_key, settings.allow_unauthenticated)
+    archive = archive_of(shard, settings)
     index = archive.index
+    if "rejects_of" in spec:
+        assert isinstance(index, PagedIndex)
+        member = next(member for member in index.members if member.file == spec["rejects_of"])
+        yield from (Reject(reject.key, reject.reason) for reject in index.own_rejects(member))
+        # An archive counts the samples that its build dropped, and does not name them.
+        yield from repeat(Drop("", "it was dropped when the archive was built"), spec["dropped"])
     for start, end in spec["spans"]:
         facts = index.facts_from(start) if isinstance(index, PagedIndex) else iter(())
         for entry, contents in _with_contents(archive, index.scan(start, end)):
@@ -133,34 +194,54 @@ def _spooled(archive: Archive, entry: Entry, folder: Path) -> list[bytes | Path]
     return [*paths]
 
 
-def _cut_into_shards(
-    stretches: list[tuple[str | None, range]], samples_a_shard: int
-) -> Iterator[tuple[str | None, list[tuple[int, int]]]]:
-    """Pack stretches of sample positions into shards, and yield each shard's split and its (start, end) spans.
+def _stretches(contents: Contents, first: int) -> list[_Stretch]:
+    """Return the stretches of an archive or of a volume, whose first sample has the position `first`."""
+    stretches = []
+    for split, count in contents.runs:
+        stretches.append((split, range(first, first + count)))
+        first += count
+    return stretches
 
-    A shard ends when it is full, or when the split changes.
-    """
-    spans: list[tuple[int, int]] = []
-    samples_left = 0
-    shard_split = None
+
+def _shard_bytes(contents: Contents) -> int:
+    """Return the size of shards that lets the workers share these contents. It ignores how many workers there are."""
+    share = contents.totals.file_bytes // _SHARDS_WANTED
+    return min(max(share, _SMALLEST_SHARD_BYTES), _LARGEST_SHARD_BYTES)
+
+
+def _cut_into_pieces(index: Index, stretches: Iterable[_Stretch], shard_bytes: int) -> Iterator[_Piece]:
+    """Pack stretches into pieces of one split each. Only a piece of one sample can be larger than `shard_bytes`."""
+    piece = _Piece(None)
     for split, positions in stretches:
-        while positions:
-            if not samples_left or split != shard_split:
-                if spans:
-                    yield shard_split, spans
-                spans = []
-                samples_left = samples_a_shard
-                shard_split = split
-            span = positions[:samples_left]
-            positions = positions[samples_left:]
-            spans.append((span.start, span.stop))
-            samples_left -= len(span)
-    if spans:
-        yield shard_split, spans
+        for position, size in zip(positions, _sample_sizes(index, positions), strict=True):
+            is_full = piece.size + size > shard_bytes or piece.samples == _SHARD_SAMPLES
+            if is_full or split != piece.split:
+                if piece.samples:
+                    yield piece
+                piece = _Piece(split)
+            piece.add(position, size)
+    if piece.samples:
+        yield piece
 
 
-def _open(address: str, settings: SourceSettings) -> Archive:
-    return nra_reader.open(address, key=settings.archive_key, allow_unauthenticated=settings.allow_unauthenticated)
+def _sample_sizes(index: Index, positions: range) -> Iterator[int]:
+    """Yield the size of each of these samples, from the index alone. A grouped row gets the mean size in its group."""
+    if not isinstance(index, GroupedIndex):
+        for entry in index.scan(positions.start, positions.stop):
+            yield sum(file.size for file in entry.files)
+        return
+    for groups in index.windows(positions.start, positions.stop):
+        mean_sizes = index.mean_sizes([group.positions.start for group in groups])
+        for group, mean_size in zip(groups, mean_sizes, strict=True):
+            # No group holds rows of two splits or two volumes, so a stretch is made of whole groups.
+            yield from repeat(mean_size, len(group.positions))
+
+
+def _shard(name: str, index: Index, address: str, piece: _Piece) -> Shard:
+    """Return the shard that reads this piece of the archive at `address`."""
+    computed_keys = isinstance(index, GroupedIndex) and index.computes_keys
+    spec = {"address": address, "identity": index.identity, "spans": piece.spans, "computed_keys": computed_keys}
+    return Shard(name, "archive", piece.split, piece.size, version_of(index.identity, piece.spans), spec)
 
 
 @lru_cache(maxsize=1)
@@ -169,7 +250,7 @@ def _open_cached(address: str, identity: str, encryption_key: str | None, allow_
 
     The archive is cached because opening a stock archive reads its whole manifest.
     """
-    archive = _open(address, SourceSettings(archive_key=encryption_key, allow_unauthenticated=allow_unauthenticated))
+    archive = open_archive(address, encryption_key, allow_unauthenticated)
     if archive.index.identity != identity:
         raise SourceError(f"{archive.address} was replaced while it was being read. Run the build again.")
     return archive
