@@ -222,7 +222,9 @@ def rekey(
     key: KeyOption = None,
     opaque_names: OpaqueNames = None,
     workers: Workers = None,
-    volume_size: VolumeSize = "8GB",
+    volume_size: Annotated[
+        str | None, typer.Option(metavar="SIZE", help="The most that a volume holds. Default: about as now.")
+    ] = None,
     allow_unauthenticated: AllowUnauthenticated = False,
     as_json: Json = False,
 ) -> None:
@@ -236,7 +238,8 @@ def rekey(
     manifest, new_key_name = plan_rekey(
         archive, output_path(output), key, new_key, allow_unauthenticated, announce=note
     )
-    archive_settings = msgspec.structs.replace(manifest.archive, volume_size=volume_size, opaque_names=opaque_names)
+    size = volume_size or manifest.archive.volume_size
+    archive_settings = msgspec.structs.replace(manifest.archive, volume_size=size, opaque_names=opaque_names)
     run_settings = msgspec.structs.replace(manifest.run, workers=workers)
     manifest = msgspec.structs.replace(manifest, archive=archive_settings, run=run_settings)
     with progress_bar() as on_progress:
