@@ -9,11 +9,13 @@ from msgspec import Struct, field, msgpack
 from msgspec.structs import replace
 
 from nra_reader.field_types import objects
+from nra_reader.limits import MAX_VOLUMES
 from nra_reader.reading.columns import Features
 from nra_reader.units import parse_size
 from nra_writer.manifest import Manifest
 from nra_writer.pipeline.context import BuildContext, ShardTask
 from nra_writer.pipeline.erased import Erased
+from nra_writer.pipeline.interfaces import VolumeFile
 from nra_writer.pipeline.reuse import Reuse
 from nra_writer.pipeline.signatures import signature_of
 from nra_writer.pipeline.state.receipts import ShortReceipt
@@ -44,6 +46,16 @@ class Previous(Struct, frozen=True):
 NO_PREVIOUS = Previous()
 
 
+class SourceVolume(Struct, frozen=True):
+    """A volume of the archive that a build copies. It becomes one volume of the copy."""
+
+    # The number by which the copy's extents name the volume.
+    number: int
+    shards: range
+    # The volume's file, if the copy may keep that as it is. It is kept only if the files that it borrows stay in reach.
+    file: VolumeFile | None
+
+
 class Plan(Struct, frozen=True):
     """Everything that is decided before a build converts its first shard."""
 
@@ -67,10 +79,15 @@ class Plan(Struct, frozen=True):
     may_cut_by_name: bool = False
     # The moment before the source was listed.
     listed: datetime | None = None
+    # If the source is an archive whose volumes the build follows: those volumes, in order.
+    source_volumes: list[SourceVolume] = field(default_factory=list)
 
     @property
     def cuts_by_name(self) -> bool:
         """Whether the names of the source's files say where volumes end. If not, volumes are filled in turn."""
+        if self.source_volumes:
+            # Only volumes that are cut by name have numbers this high.
+            return self.source_volumes[0].number >= MAX_VOLUMES
         return any(task.shard.starts_volume for task in self.tasks[1:])
 
     @property

@@ -2,6 +2,8 @@
 
 from msgspec import Struct, field, msgpack
 
+from nra_reader.format.records import Extent
+from nra_reader.format.shared import SHARED, as_shared
 from nra_writer.pipeline.state.receipts import RecordCounts
 from nra_writer.writer.volume import Overview, Placement
 
@@ -58,3 +60,15 @@ class VolumePlan(Struct):
     def has_dedup_index(self) -> bool:
         """Whether another volume may follow, and borrow files from this one."""
         return self.overview is None and (self.is_full or self.cut_by_name)
+
+
+def reference_to(digest: bytes, extents: list[Extent]) -> list[int]:
+    """Return what a volume depends on by borrowing a file through these extents, as `borrowed` records it.
+
+    That is each block's key in the root's table, which stands for its size and its check. Extents that point straight
+    into another volume depend on each block's place too.
+    """
+    if extents[0].volume == SHARED:
+        return [extent.offset for extent in extents]
+    table_keys = [extent.offset for extent in as_shared(digest, extents)]
+    return [*table_keys, extents[0].volume, *(extent.offset for extent in extents)]

@@ -51,7 +51,8 @@ class Assigner:
 
     @property
     def is_full(self) -> bool:
-        return self._offset > self._volume_size or self._file_count > FILES_A_VOLUME
+        is_past_limits = self._offset > self._volume_size or self._file_count > FILES_A_VOLUME
+        return self._cuts.is_full(self.volume, is_past_limits)
 
     def place(self, task: ShardTask) -> PlacedPart:
         """Add the next shard's part to the open volume, without the blocks whose content the archive has already."""

@@ -1,4 +1,4 @@
-"""The two ways to cut a build's shards into volumes: filled in turn, or cut by name."""
+"""The ways to cut a build's shards into volumes: filled in turn, cut by name, or as the source archive was cut."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
@@ -14,7 +14,7 @@ from nra_writer.pipeline.plan import Plan
 from nra_writer.pipeline.signatures import signature_of
 from nra_writer.pipeline.state.receipts import ShortReceipt, VolumeReceipt
 from nra_writer.pipeline.state.work import DEDUP_INDEX
-from nra_writer.pipeline.volume_plan import VolumePlan
+from nra_writer.pipeline.volume_plan import VolumePlan, reference_to
 from nra_writer.sources.cuts import volume_numbers
 from nra_writer.writer.volume import Placement
 
@@ -47,6 +47,10 @@ class VolumeCuts(ABC):
     def ends_before(self, shard: int) -> bool:
         """Return whether a volume ends before this shard, however little it holds."""
         return shard == self._shard_count
+
+    def is_full(self, volume: VolumePlan, is_past_limits: bool) -> bool:
+        """Return whether a volume takes no more shards, given whether it is past its limit of bytes or of files."""
+        return is_past_limits
 
     def shards_of(self, receipt: ShortReceipt, earlier_first: int | None) -> range | None:
         """Return the current shards that would rebuild this volume unchanged, or None.
@@ -134,9 +138,8 @@ class CutByName(VolumeCuts):
         self._tasks = tasks
         self._work = plan.context.work
         self._drops_repeats = plan.manifest.archive.drop_duplicates != "none"
-        # For each shard, the number of the volume that would start at it.
-        self._numbers = volume_numbers([task.shard for task in tasks])
-        self._shard_by_number = {number: shard for shard, number in enumerate(self._numbers)}
+        self._numbers = self._numbers_by_shard(plan)
+        self._shard_by_number = {number: shard for shard, number in self._numbers.items()}
 
     def ends_before(self, shard: int) -> bool:
         return super().ends_before(shard) or self._tasks[shard].shard.starts_volume
@@ -148,14 +151,13 @@ class CutByName(VolumeCuts):
 
     def new_volume(self, position: int, first: int, previous_identity: bytes) -> VolumePlan:
         # The plan after the last shard stays empty, so any number serves it.
-        number = self._numbers[first] if first < len(self._numbers) else position
+        number = self._numbers.get(first, position)
         return VolumePlan(number, first, b"", end=first, position=position, cut_by_name=True)
 
     def borrow(self, volume: VolumePlan, placement: Placement) -> bytes:
         for digest, extents in placement.elsewhere.items():
-            shared_extents = self._share(digest, extents)
-            placement.elsewhere[digest] = shared_extents
-            volume.borrowed[digest[:DIGEST_BYTES]] = _table_keys(shared_extents)
+            placement.elsewhere[digest] = self._share(digest, extents)
+            volume.borrowed[digest[:DIGEST_BYTES]] = self._reference(digest, extents)
         return ascii((placement.elsewhere, sorted(placement.dropped_rows))).encode()
 
     def borrow_again(self, receipt: VolumeReceipt, dedup_index: "DedupIndex | None") -> bool:
@@ -166,7 +168,7 @@ class CutByName(VolumeCuts):
         # Earlier volumes must still own every file that this volume borrows, and none that it owns.
         own_files = digests_in(self._work.volume_file(receipt.number, DEDUP_INDEX))
         owned_earlier = dedup_index.find([*own_files, *receipt.borrowed])
-        would_borrow = {digest: _table_keys(as_shared(digest, extents)) for digest, extents in owned_earlier.items()}
+        would_borrow = {digest: self._reference(digest, extents) for digest, extents in owned_earlier.items()}
         if would_borrow != receipt.borrowed:
             return False
         for digest, extents in owned_earlier.items():
@@ -179,20 +181,57 @@ class CutByName(VolumeCuts):
     def _first_shard(self, receipt: ShortReceipt, earlier_first: int | None) -> int | None:
         return self._shard_by_number.get(receipt.number)
 
+    def _numbers_by_shard(self, plan: Plan) -> dict[int, int]:
+        """Return, for each shard at which a volume may start, the number of that volume."""
+        return dict(enumerate(volume_numbers([task.shard for task in self._tasks])))
+
+    def _reference(self, digest: bytes, extents: list[Extent]) -> list[int]:
+        """Return what a receipt records of a borrowed file, whose owner stores it at these extents."""
+        return reference_to(digest, as_shared(digest, extents))
+
     def _share(self, digest: bytes, extents: list[Extent]) -> list[Extent]:
         """Enter a file's blocks in the root's table, and return extents that refer to them through that table."""
         shared_extents = as_shared(digest, extents)
-        for table_key, extent in zip(_table_keys(shared_extents), extents, strict=True):
+        for table_key, extent in zip(reference_to(digest, shared_extents), extents, strict=True):
             place = (extent.volume, extent.offset)
             if self.shared_places.setdefault(table_key, place) != place:
                 raise BuildError("Two shared blocks have the same hash, by a rare chance. Build it with another key.")
         return shared_extents
 
 
+class CutAsSource(CutByName):
+    """Volumes end where those of the source archive ended, whatever their size, and have the numbers in the plan."""
+
+    def is_whole_archive(self, shards: range) -> bool:
+        # A last remaining volume stays under a root, so that it keeps its bytes and the archive its format version.
+        return False
+
+    def is_full(self, volume: VolumePlan, is_past_limits: bool) -> bool:
+        return self.ends_before(volume.end)
+
+    def _numbers_by_shard(self, plan: Plan) -> dict[int, int]:
+        return {volume.shards.start: volume.number for volume in plan.source_volumes}
+
+
+class CutAsSourceInTurn(CutAsSource):
+    """The same for a source whose volumes were filled in turn, and so point straight into earlier volumes."""
+
+    def new_volume(self, position: int, first: int, previous_identity: bytes) -> VolumePlan:
+        return VolumePlan(position, first, b"", end=first, position=position)
+
+    def borrow(self, volume: VolumePlan, placement: Placement) -> bytes:
+        # A volume that only moves up has other extents, so it needs another identity.
+        return super().borrow(volume, placement) + volume.number.to_bytes(4)
+
+    def _reference(self, digest: bytes, extents: list[Extent]) -> list[int]:
+        return reference_to(digest, extents)
+
+    def _share(self, digest: bytes, extents: list[Extent]) -> list[Extent]:
+        return extents
+
+
 def cuts_for(plan: Plan, tasks: Sequence[ShardTask]) -> VolumeCuts:
+    """Return the rule by which this plan's shards are cut into volumes."""
+    if plan.source_volumes:
+        return CutAsSource(plan, tasks) if plan.cuts_by_name else CutAsSourceInTurn(plan, tasks)
     return CutByName(plan, tasks) if plan.cuts_by_name else FilledInTurn(plan, tasks)
-
-
-def _table_keys(shared_extents: list[Extent]) -> list[int]:
-    """Return each block's key in the root's table, which a shared extent holds in place of an offset."""
-    return [extent.offset for extent in shared_extents]

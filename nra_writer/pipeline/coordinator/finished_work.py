@@ -1,5 +1,7 @@
-"""The one look-up for finished work: by signature, first in the work folder and then in the published archive."""
+"""The one look-up for finished work: by signature, in the work folder, the published archive and the source archive."""
 
+from collections.abc import Iterable
+from concurrent.futures import Future
 from functools import cached_property, partial
 from pathlib import Path
 
@@ -10,7 +12,7 @@ from nra_writer.pipeline.executors.runner import Step, StepRunner
 from nra_writer.pipeline.interfaces import VolumeStore
 from nra_writer.pipeline.plan import Plan
 from nra_writer.pipeline.state import receipts
-from nra_writer.pipeline.state.receipts import ShortReceipt, VolumeReceipt
+from nra_writer.pipeline.state.receipts import VolumeReceipt
 from nra_writer.pipeline.tasks import volume_steps
 from nra_writer.pipeline.tasks.carry_over import PublishedPart, carry_over, published_parts
 from nra_writer.pipeline.tasks.convert import Converted
@@ -51,6 +53,7 @@ class FinishedWork:
         """
         finished = self._volumes_in_work_folder(cuts, store, verify)
         finished |= self._volumes_in_published_archive(cuts, store, verify, set(finished))
+        finished |= self._volumes_in_source_archive(cuts, store, set(finished))
         return sorted(finished.values(), key=lambda receipt: receipt.first)
 
     @cached_property
@@ -63,11 +66,11 @@ class FinishedWork:
             self._files_by_folder[folder] = self._work.sizes(folder)
         return self._files_by_folder[folder]
 
-    def _is_stored(self, store: VolumeStore, receipt: ShortReceipt) -> bool:
+    def _is_stored(self, store: VolumeStore, name: str, size: int) -> bool:
         """Return whether the store has committed this volume. The store is listed at the first call alone."""
         if self._stored_sizes is None:
             self._stored_sizes = store.held()
-        return self._stored_sizes.get(volume_name(receipt.digest)) == receipt.size
+        return self._stored_sizes.get(name) == size
 
     def _volumes_in_work_folder(self, cuts: VolumeCuts, store: VolumeStore, verify: bool) -> dict[int, VolumeReceipt]:
         """Return the usable receipts in the work folder, by volume number, and delete the files of all others."""
@@ -80,7 +83,8 @@ class FinishedWork:
             if receipt is None or (verify and not receipt.verified):
                 continue
             volume_file = path.with_suffix(".nra")
-            if not cuts.is_whole_archive(receipt.shards) and self._is_stored(store, receipt.short()):
+            name = volume_name(receipt.volume.digest)
+            if not cuts.is_whole_archive(receipt.shards) and self._is_stored(store, name, receipt.volume.size):
                 finished[receipt.number] = receipt
                 if volume_file in files:
                     work.remove([volume_file])
@@ -120,9 +124,26 @@ class FinishedWork:
             if short.number in known_numbers or (verify and not short.verified):
                 continue
             shards = cuts.shards_of(short, earlier_first=None)
-            if shards and self._is_stored(store, short):
+            if shards and self._is_stored(store, volume_name(short.digest), short.size):
                 step = volume_steps.restoring(self._work, self._plan.previous.address, short, position, shards)
                 futures.append(self._runner.start(step))
+        return self._restored(futures)
+
+    def _volumes_in_source_archive(
+        self, cuts: VolumeCuts, store: VolumeStore, known_numbers: set[int]
+    ) -> dict[int, VolumeReceipt]:
+        """Make receipts for those of a source archive's volumes that may stay as they are. Return them by number."""
+        futures = []
+        for position, volume in enumerate(self._plan.source_volumes):
+            file = volume.file
+            if file and volume.number not in known_numbers and self._is_stored(store, file.name, file.size):
+                tasks = [self._plan.tasks[shard] for shard in volume.shards]
+                step = volume_steps.adopting(self._work, volume, position, tasks, cuts.signature(volume.shards))
+                futures.append(self._runner.start(step))
+        return self._restored(futures)
+
+    def _restored(self, futures: Iterable[Future[VolumeReceipt | None]]) -> dict[int, VolumeReceipt]:
+        """Wait for steps that restore receipts, and fetch their side files. Return the receipts by number."""
         restored = {}
         for future in futures:
             receipt = self._runner.result(future)

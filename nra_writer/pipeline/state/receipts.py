@@ -100,8 +100,8 @@ class VolumeReceipt(Struct):
     side_files: dict[str, str] = field(name="kept")
     sha256: str = ""
     verified: bool = False
-    # In a volume that is cut by name: the digest of each file that an earlier volume owns, and its blocks' keys in
-    # the root's table.
+    # In a volume that is cut by name, or as its source was: the digest of each file that an earlier volume owns, and
+    # what `reference_to` gives for that file.
     borrowed: dict[bytes, list[int]] = field(default_factory=dict)
     # The volume's place in the archive, for messages.
     position: int = 0

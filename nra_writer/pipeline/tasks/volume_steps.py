@@ -8,13 +8,14 @@ from msgspec.structs import replace
 from nra_reader.errors import DamagedArchiveError
 from nra_reader.format.head import volume_name
 from nra_reader.format.records import Contents
-from nra_writer.pipeline.context import BuildContext
+from nra_writer.pipeline.context import BuildContext, ShardTask
 from nra_writer.pipeline.executors.runner import Step
 from nra_writer.pipeline.interfaces import VolumeStore
+from nra_writer.pipeline.plan import SourceVolume
 from nra_writer.pipeline.state.receipts import ShortReceipt, VolumeReceipt
 from nra_writer.pipeline.state.work import DEDUP_INDEX, STATS, WorkFolder
 from nra_writer.pipeline.tasks.assemble import RepeatedKey, assemble, assemble_root
-from nra_writer.pipeline.tasks.restore import restore
+from nra_writer.pipeline.tasks.restore import SIDE_FILES, adopt, restore
 from nra_writer.pipeline.volume_plan import VolumePlan
 from nra_writer.writer.volume import Overview
 
@@ -71,6 +72,15 @@ def restoring(
     """Return the step that makes a published volume's receipt and side files again."""
     outputs = [work.volume_file(short.number, extension) for extension in (*short.side_files, "receipt")]
     function = partial(restore, root_address=root_address, short=short, first=shards.start)
+    return Step(f"keep volume {position}", function, outputs=outputs)
+
+
+def adopting(
+    work: WorkFolder, volume: SourceVolume, position: int, tasks: list[ShardTask], signature: str
+) -> Step[VolumeReceipt | None]:
+    """Return the step that makes a receipt and side files for a volume of the archive that is the build's source."""
+    outputs = [work.volume_file(volume.number, extension) for extension in (*SIDE_FILES, "receipt")]
+    function = partial(adopt, volume=volume, tasks=tasks, signature=signature)
     return Step(f"keep volume {position}", function, outputs=outputs)
 
 

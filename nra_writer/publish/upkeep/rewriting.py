@@ -1,25 +1,16 @@
-"""Writing one version again without some samples. It is a build whose source is that version."""
+"""Writing one version again without some samples. Only the volumes that have to change are written."""
 
 from pathlib import Path
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from nra_reader.errors import PublishError
 from nra_reader.format.keys import Key, reading_key
 from nra_reader.progress import OnProgress
 from nra_reader.storage import volume_folder
-from nra_writer.manifest.schema import ArchiveSettings
-from nra_writer.pipeline.coordinator.engine import run_build
-from nra_writer.pipeline.erased import Erased, key_hash
-from nra_writer.pipeline.executors.local import LocalExecutor
-from nra_writer.pipeline.executors.retry import retry_delays
-from nra_writer.pipeline.plan import without_erased
-from nra_writer.pipeline.planning import plan_build
-from nra_writer.pipeline.rekey import manifest_of_copy
-from nra_writer.pipeline.run import is_small
+from nra_writer.pipeline.subtraction import without_samples
 from nra_writer.publish.catalogue.entries import entry_of, now
-from nra_writer.publish.catalogue.schema import CatalogueEntry, CatalogueVolume, Purged
+from nra_writer.publish.catalogue.schema import CatalogueEntry, Purged
 from nra_writer.publish.guards import Guards
 from nra_writer.publish.targets.base import Upload, Writable
 from nra_writer.publish.upkeep.search import Version
@@ -42,25 +33,23 @@ def key_of_version(version: Version) -> Key | None:
 def rewrite(version: Version, place: Writable, work: Path, workers: int | None, on_progress: OnProgress) -> Rewritten:
     """Build a copy of the version without its purged samples, under the same encryption key.
 
-    Each volume goes to `place` when it is finished, so the work folder never holds the whole archive. The root file
-    stays in `work`, for the caller to commit.
+    The volumes that need not change stay at `place` as they are. Each other goes there when it is finished, so the work
+    folder never holds the whole archive. The root file stays in `work`, for the caller to commit.
     """
-    manifest = manifest_of_copy(version.address, version.info)
-    archive = replace(_settings(version, manifest.archive), encrypt=version.info.encrypted)
-    manifest = replace(manifest, name=version.file, archive=archive, run=replace(manifest.run, workers=workers))
-    key = key_of_version(version)
-    plan = without_erased(plan_build(manifest, work, key), Erased(hashes=frozenset(map(key_hash, version.purged_keys))))
-    with LocalExecutor(plan.manifest.run.workers, key, in_process=is_small(plan), delays=retry_delays()) as executor:
-        built = run_build(plan, executor, _store(place, version.file), on_progress=on_progress)
-    samples = built.summary.samples
-    expected_samples = version.info.samples - len(version.purged_keys)
-    if samples != expected_samples:
-        raise PublishError(
-            f"{version.address} came out with {samples:,} samples, not {expected_samples:,}, and is left as it was."
-        )
+    plan, built = without_samples(
+        version.address,
+        version.purged_keys,
+        _store(place, version.file),
+        work,
+        name=version.file,
+        checksums=_checksums(version, place),
+        workers=workers,
+        on_progress=on_progress,
+    )
     entry = entry_of(plan, built)
-    # The volumes' receipts are dropped, since no build from the source could reuse these volumes.
-    volumes = [CatalogueVolume(volume.name, volume.size, volume.sha256) for volume in entry.volumes]
+    # A kept volume's receipt stays true, since it speaks only of that volume's own shards and bytes.
+    listed_volumes = {volume.name: volume for volume in version.entry.volumes} if version.entry else {}
+    volumes = [listed_volumes.get(volume.name, volume) for volume in entry.volumes]
     return Rewritten(built.root, replace(entry, volumes=volumes))
 
 
@@ -110,15 +99,10 @@ def _store(place: Writable, file: str) -> TargetVolumes:
     return TargetVolumes(place, Guards(file, public=True, replace=True))
 
 
-def _settings(version: Version, settings: ArchiveSettings) -> ArchiveSettings:
-    """Return `settings` with a volume size that keeps the version's volumes at about their size.
-
-    That is the size that its build recorded, or else the size of its largest volume.
-    """
-    if version.entry and version.entry.build:
-        recorded_size = version.entry.build.settings.get("archive", {}).get("volume_size")
-        if isinstance(recorded_size, int | str):
-            return replace(settings, volume_size=recorded_size)
-    if version.info.volumes:
-        return replace(settings, volume_size=max(volume.size for volume in version.info.volumes))
-    return settings
+def _checksums(version: Version, place: Writable) -> dict[str, str]:
+    """Return the SHA-256 of the version's volumes by name: as its catalogue lists them, or else as `place` has them."""
+    if version.entry:
+        return {volume.name: volume.sha256 for volume in version.entry.volumes}
+    snapshot = place.snapshot()
+    folder = volume_folder(version.file)
+    return {volume.name: snapshot.sha256(f"{folder}/{volume.name}") for volume in version.info.volumes}
