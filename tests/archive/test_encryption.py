@@ -202,10 +202,13 @@ def test_hashes_in_the_stock_manifest_cannot_be_changed_without_the_key(source, 
         list(nra_writer.open(tmp_path / "a.nra").describe())
 
 
-def test_rekey_of_several_volumes_in_place(tmp_path):
+@pytest.mark.parametrize(("options", "volumes"), [((), 5), (("--volume-size", "8GB"), 0)])
+def test_rekey_of_several_volumes_in_place(tmp_path, options, volumes):
     expected = write_shards(tmp_path / "in", range(4))
     pack(tmp_path / "in", tmp_path / "a.nra", archive={"volume_size": 30_000})
+    old_files = files_of(tmp_path / "a.nra")
     key = make_key(tmp_path / "new.key")
-    run("rekey", tmp_path / "a.nra", "-o", tmp_path / "a.nra", "--new-key", tmp_path / "new.key")
+    run("rekey", tmp_path / "a.nra", "-o", tmp_path / "a.nra", "--new-key", tmp_path / "new.key", *options)
     assert samples_of(tmp_path / "a.nra", key=key) == expected
-    assert list(files_of(tmp_path / "a.nra")) == [""]
+    new_files = files_of(tmp_path / "a.nra")
+    assert (new_files.keys() & old_files.keys(), len(new_files)) == ({""}, 1 + volumes)
