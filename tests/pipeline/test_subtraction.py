@@ -10,6 +10,7 @@ import pytest
 import nra_reader
 from nra_reader.errors import UsageError
 from nra_reader.verification.verifier import verify
+from nra_writer.pipeline.local_store import LocalVolumeStore
 from nra_writer.pipeline.subtraction import without_samples
 from tests.support.archives import files_of, photo, samples_of, stock_archive_of, write_files, write_tar
 from tests.support.builds import Killed, Store, build
@@ -114,6 +115,18 @@ def test_no_block_of_a_kept_volume_is_read(tmp_path, cut_by_name):
     store = Store(tmp_path / "a.volumes")
     _, built = without_samples(str(root), ["s1/0"], store, tmp_path / "subtracting", checksums={first: "1" * 64})
     assert [(volume.name, volume.sha256) for volume in built.volumes[::2]] == [(first, "1" * 64), (last, "")]
+
+
+@CUTS
+def test_worker_processes_give_the_same_bytes(tmp_path, cut_by_name):
+    root = volumes_of_photos(tmp_path, ["aX", "bc", "dX", "eX"], cut_by_name)
+    roots = []
+    for workers in (None, 2):
+        store = LocalVolumeStore(root, tmp_path / "new-volumes")
+        _, built = without_samples(str(root), ["s0/1"], store, tmp_path / f"work-{workers}", workers=workers)
+        assert built.summary.kept_volumes == (2 if cut_by_name else 1)
+        roots.append(built.root.read_bytes())
+    assert roots[0] == roots[1]
 
 
 def test_a_store_that_lacks_the_volumes_gets_them_all(tmp_path):
