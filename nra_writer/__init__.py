@@ -20,14 +20,17 @@ from nra_reader.errors import (
 if TYPE_CHECKING:
     from nra_reader.reading.archive import Archive, open
     from nra_reader.verification.verifier import verify
+    from nra_writer.pipeline.changes import Column
     from nra_writer.pipeline.pack import pack
     from nra_writer.pipeline.write import write
+    from nra_writer.publish.editing import compact, edit
     from nra_writer.sample import Reject
 
 __all__ = [
     "Archive",
     "ArchiveError",
     "BuildError",
+    "Column",
     "DamagedArchiveError",
     "EncryptionKeyError",
     "NraError",
@@ -37,6 +40,8 @@ __all__ = [
     "TransientError",
     "UsageError",
     "UserCodeError",
+    "compact",
+    "edit",
     "open",
     "pack",
     "verify",
@@ -54,6 +59,7 @@ if nra_reader.__version__ != __version__:
 # The module of each name that is imported on first use, so that a reader never waits for the writer's imports, and
 # `--help` for neither's.
 _HOMES = {"pack": "nra_writer.pipeline.pack", "write": "nra_writer.pipeline.write", "Reject": "nra_writer.sample"}
+_HOMES |= dict.fromkeys(("edit", "compact"), "nra_writer.publish.editing") | {"Column": "nra_writer.pipeline.changes"}
 _HOMES |= dict.fromkeys(nra_reader.__all__, "nra_reader")
 
 

@@ -46,6 +46,8 @@ class Sample(Struct, gc=False):
     key: str
     split: str | None
     fields: dict[str, Any]
+    # What the ids of the files that the writer makes start with, if not the key. A key may spell an old label.
+    stem: str | None = None
 
 
 class Rows(Struct):

@@ -21,6 +21,7 @@ SHARED_DATA = Path(os.environ.get("NRA_SAMPLE_DATA") or Path(__file__).parents[2
 TEST_KEY = bytes(range(32)).hex()
 # Folders and files in which nearly every test is slow.
 _SLOW = (
+    *("edits/test_builds", "edits/test_commands", "edits/test_model", "edits/test_targets"),
     *("benchmarks/", "docs/", "faults/", "flows/", "fuzz/", "publish/"),
     *("archive/test_photos", "archive/test_tensors", "pipeline/test_resume", "quality/test_benchmark"),
     *("pipeline/test_changes", "quality/test_docs", "quality/test_thorough", "training/test_docs"),

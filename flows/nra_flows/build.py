@@ -14,7 +14,7 @@ from nra_flows.runtime.listener import Result
 from nra_flows.runtime.redaction import hide_names
 from nra_flows.runtime.run import is_served, nra_flow, say
 from nra_flows.runtime.steps import run_step
-from nra_flows.runtime.workers import task_executor
+from nra_flows.runtime.workers import needs_own_workers, task_executor
 from nra_reader.files import make_private, write_whole
 from nra_reader.progress import Progress
 from nra_writer import publish
@@ -22,7 +22,7 @@ from nra_writer.pipeline import history
 from nra_writer.pipeline.cleaning import clean_up, force_rebuild
 from nra_writer.pipeline.coordinator.engine import run_build
 from nra_writer.pipeline.executors.choice import runner_for
-from nra_writer.pipeline.interfaces import Built
+from nra_writer.pipeline.interfaces import Built, VolumeStore
 from nra_writer.pipeline.plan import Plan
 from nra_writer.pipeline.state.places import locked
 from nra_writer.publish.steps import publishing
@@ -82,7 +82,15 @@ def build(
         for warning in history.warnings(plan, plan.file_name):
             say(warning)
         with task_executor(plan, target) as executor, shown_progress(f"build {settings.name}") as on_progress:
-            built = run_build(plan, executor, publish.volume_store(plan, target), on_progress=on_progress)
+
+            def build_one(step: Plan, store: VolumeStore) -> Built:
+                """Run the build of the source, or that of one layer of the manifest's edits."""
+                if not needs_own_workers(step):
+                    return run_build(step, executor, store, on_progress=on_progress)
+                with task_executor(step, target) as own_executor:
+                    return run_build(step, own_executor, store, on_progress=on_progress)
+
+            built = publish.build_for(plan, target, build_one)
             _report_path(plan).unlink(missing_ok=True)
             on_progress(Progress("publishing and reading back", 1, 1, 0))
             published = runner_for(plan.context, executor).run(publishing(plan, built, target, replace=replace))

@@ -9,10 +9,10 @@ from nra_flows.runtime.listener import Result
 from nra_reader.errors import EncryptionKeyError
 from nra_reader.format.keys import DEFAULT_NAME, Key, key_path
 from nra_writer import publish
+from nra_writer.held_keys import hold_key
 from nra_writer.manifest.schema import Manifest
 from nra_writer.pipeline import history
 from nra_writer.pipeline.estimate import estimate
-from nra_writer.pipeline.state.held_keys import hold_key
 from nra_writer.sources import notes_of
 
 

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 import nra_reader
 from nra_flows.runtime.listener import Result
 from nra_reader.errors import NraError, PublishError, UsageError, explain_os_error
+from nra_reader.files import sha256_of
 from nra_reader.format.keys import Key
 from nra_reader.storage.addresses import is_remote, public_address
 from nra_reader.units import counted, format_size
@@ -32,7 +33,6 @@ from nra_writer.pipeline.interfaces import Built, VolumeStore
 from nra_writer.pipeline.plan import Plan
 from nra_writer.pipeline.planning import plan_build
 from nra_writer.publish.catalogue.inventory import read_catalogue
-from nra_writer.publish.targets.base import sha256_of
 
 _NAME = "rehearsal"
 _VOLUMES = "volumes"

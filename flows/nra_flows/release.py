@@ -17,6 +17,7 @@ from nra_writer.pipeline import history
 from nra_writer.pipeline.coordinator.engine import run_build
 from nra_writer.pipeline.interfaces import Built, VolumeStore
 from nra_writer.pipeline.plan import Plan
+from nra_writer.pipeline.tasks.layer_rows import column_called_by
 from nra_writer.publish.releases.plan import manifests_of
 
 
@@ -42,11 +43,14 @@ def release(
     def build_one(plan: Plan, store: VolumeStore) -> Built:
         """Build one archive of the release on the workers, and make sure that its root file is on this machine."""
         say(f"Building {plan.file_name}", harmless=True)
+        # A column may have its own number of workers.
+        own_workers = plan.manifest.run.workers if column_called_by(plan.listing.shards) else None
         if not rebuild:
             for warning in history.warnings(plan, plan.file_name):
                 say(warning)
         plan = msgspec.structs.replace(
-            plan, manifest=with_options(plan.manifest, workers=workers, dask=dask, disk_budget=disk_budget)
+            plan,
+            manifest=with_options(plan.manifest, workers=own_workers or workers, dask=dask, disk_budget=disk_budget),
         )
         with (
             task_executor(plan, None if rebuild else target) as executor,

@@ -151,8 +151,12 @@ def _with_absolute_paths(document: dict[str, Any], folder: Path) -> dict[str, An
             section[name] = absolute(section[name])
     if document.get("depends_on"):
         document["depends_on"] = all_absolute(document["depends_on"])
+    for name in ("update", "drop"):
+        # A list or a mapping there holds keys, and is left as it is.
+        if name in document:
+            document[name] = absolute(document[name])
     python_path = document.get("python_path")
-    names_user_code = document.get("transform") or ":" in str(source.get("kind"))
+    names_user_code = document.get("transform") or document.get("columns") or ":" in str(source.get("kind"))
     if isinstance(python_path, list):
         document["python_path"] = all_absolute(python_path)
     elif python_path is None and names_user_code:

@@ -15,6 +15,7 @@ from nra_writer.manifest.schedule import Schedule
 from nra_writer.manifest.source import CODE_NAME, SourceSettings
 
 Count = Annotated[int, Meta(ge=0)]
+Positive = Annotated[int, Meta(ge=1)]
 DropDuplicates = Literal["none", "samples", "media"]
 RowStorage = Literal["files", "grouped"]
 
@@ -89,6 +90,19 @@ class RunSettings(Section, frozen=True):
             parse_size(self.disk_budget)
 
 
+class ColumnSettings(Section, frozen=True):
+    """A field that your code computes from each sample."""
+
+    function: Annotated[str, Meta(description="A function or a class of your own, as package.module:name.")]
+    fields: Annotated[
+        str | list[str] | None, Meta(description="The only fields that it gets. Default: all but the label.")
+    ] = None
+    batch_size: Annotated[Positive | None, Meta(description="The samples in one call. Default: 32.")] = None
+    workers: Annotated[Positive | None, Meta(description="Default: one for a class, or one for each GPU.")] = None
+    gpus: Annotated[Count | None, Meta(description="How many of a machine's GPUs the workers share out.")] = None
+    decode: Annotated[bool | None, Meta(description="Give it decoded images and clips, and not their bytes.")] = None
+
+
 class Manifest(Section, frozen=True):
     """One dataset: where it comes from, what is done to it, and where it goes."""
 
@@ -114,6 +128,17 @@ class Manifest(Section, frozen=True):
     transform: Annotated[
         str | None, Meta(description="A function of your own, as package.module:name, that each sample goes through.")
     ] = None
+    columns: Annotated[
+        dict[str, str | ColumnSettings] | None,
+        Meta(description="Fields that your code computes, by name: package.module:name, or that with settings."),
+    ] = None
+    update: Annotated[
+        str | dict[str, dict[str, str]] | None,
+        Meta(description="New values: a table with a __key__ column, or the fields to set under each key."),
+    ] = None
+    drop: Annotated[
+        str | list[str] | None, Meta(description="The keys of samples to leave out, or a file with one a line.")
+    ] = None
     python_path: Annotated[
         list[str] | None, Meta(description="Folders that your code is imported from. Default: the manifest's own.")
     ] = None
@@ -130,6 +155,10 @@ class Manifest(Section, frozen=True):
             raise UsageError("`depends_on` has an empty name. For code that reads no file, write `depends_on: []`.")
         if self.transform is not None and not re.fullmatch(CODE_NAME, self.transform):
             raise UsageError(f"`transform` is {self.transform!r}. Write it as package.module:function.")
+        for name, column in (self.columns or {}).items():
+            function = column if isinstance(column, str) else column.function
+            if not re.fullmatch(CODE_NAME, function):
+                raise UsageError(f"`columns.{name}` is {function!r}. Write it as package.module:name.")
         _refuse_a_key_itself(self.source.archive_key, "source.archive_key")
         if self.quality.report == "publish" and self.archive.encrypt:
             raise UsageError(
@@ -148,6 +177,11 @@ class Manifest(Section, frozen=True):
         if self.source.kind and self.source.is_users:
             names["source.kind"] = self.source.kind
         return names
+
+    @property
+    def edits(self) -> list[str]:
+        """Those of the keys `columns`, `update` and `drop` that are set."""
+        return [key for key in ("columns", "update", "drop") if getattr(self, key)]
 
     @property
     def dependencies(self) -> list[str] | None:

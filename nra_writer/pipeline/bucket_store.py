@@ -3,10 +3,14 @@
 from collections.abc import Mapping
 from pathlib import Path
 
+from nra_reader.files import sha256_of
+from nra_reader.limits import MiB
 from nra_reader.storage import volume_folder
 from nra_reader.storage.addresses import S3Address
 from nra_writer.net import bucket, uploads
 from nra_writer.pipeline.local_store import OutputStore
+
+_LARGEST_CONDITIONAL_PUT = 64 * MiB
 
 
 class BucketVolumeStore(OutputStore):
@@ -45,6 +49,27 @@ class BucketVolumeStore(OutputStore):
         """Upload the root file, which replaces any earlier archive, and delete the local copy."""
         uploads.upload(self._address, path)
         path.unlink()
+
+    def version_of_root(self) -> str:
+        """Return the root file's ETag, which is empty while there is none."""
+        stored = bucket.head(self._address)
+        return stored.etag if stored else ""
+
+    def replace_root(self, path: Path, version: str, old_name: str) -> bool:
+        """Put a root file in the place of the one of this `version`, or return False if another is there by now.
+
+        With an `old_name`, the store first copies the old root file among the volumes, under that name.
+        """
+        if old_name and not uploads.copy(self._address, version, self._folder.child(old_name)):
+            return False
+        if path.stat().st_size <= _LARGEST_CONDITIONAL_PUT:
+            return bucket.put(self._address, path.read_bytes(), over=version, sha256=sha256_of(path)) is not None
+        # An upload in parts cannot be conditional everywhere, so the version is looked at just before it completes.
+        parts = uploads.send_parts(self._address, path, None)
+        if self.version_of_root() != version:
+            uploads.abort(self._address, parts.id)
+            return False
+        return uploads.complete(self._address, parts)
 
     def keep_only(self, names: set[str]) -> None:
         """Delete the noted volumes that are not in `names`, and abort this archive's unfinished uploads."""

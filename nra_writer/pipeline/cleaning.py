@@ -17,7 +17,7 @@ def clean_up(plan: Plan) -> None:
     work.remove_leftovers()
     work.remove([work.run_record])
     unpin_commit(plan)
-    for folder in (work.downloads, work.parts, work.first_pass):
+    for folder in (work.downloads, work.parts, work.first_pass, work.edits):
         work.clear(folder)
     if plan.reuse.has_unknown_inputs or not work.has_several_volumes():
         work.clear(work.volumes)

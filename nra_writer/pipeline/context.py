@@ -6,12 +6,13 @@ from msgspec import Struct, field
 
 from nra_reader.format.crypto import Crypto
 from nra_reader.format.records import Naming
+from nra_writer.held_keys import find_key
 from nra_writer.manifest.normalize import NormalizeSettings
 from nra_writer.manifest.schema import ArchiveSettings
 from nra_writer.manifest.source import SourceSettings
 from nra_writer.pipeline.erased import Erased
+from nra_writer.pipeline.fitting import Fit
 from nra_writer.pipeline.signatures import signature_of
-from nra_writer.pipeline.state.held_keys import find_key
 from nra_writer.pipeline.state.work import WorkFolder
 from nra_writer.sources.base import Shard
 from nra_writer.usercode.code import UserCode
@@ -37,6 +38,8 @@ class BuildContext(Struct, frozen=True):
     erased: Erased | None = None
     # What the listing declares of the fields, such as the names of their classes.
     features: dict[str, dict[str, Any]] = field(default_factory=dict)
+    # Set only for a source that is appended to an archive.
+    fit: Fit | None = None
 
     @property
     def converts(self) -> bool:

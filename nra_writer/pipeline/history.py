@@ -13,9 +13,11 @@ from nra_reader.files import write_whole
 from nra_reader.format.crypto import Crypto, FailedCheck
 from nra_reader.format.head import Head, volume_name
 from nra_reader.format.keys import Key
+from nra_reader.reading.layered_index import LayeredIndex
 from nra_reader.reading.opening import crypto_for, read_head
 from nra_reader.reading.paged_index import PagedIndex
 from nra_reader.storage import open_storage
+from nra_writer.edit_record import record_in
 from nra_writer.manifest import Manifest
 from nra_writer.pipeline.interfaces import VolumeFile
 from nra_writer.pipeline.plan import Plan, Previous, lasting_class_names
@@ -46,8 +48,11 @@ def read_previous(address: str, key: Key | None, volumes: Sequence[ShortReceipt]
             matching_key = key if key and key.fingerprint == head.key_fingerprint else None
             index = PagedIndex(storage, head, crypto_for(head, matching_key, address))
             label_names = lasting_class_names(index.features, index.label_field)
-            previous = Previous(address, list(map(str, label_names)), list(volumes), "one volume")
-            if not head.volumes:
+            edits = record_in(index.features).by_hand
+            previous = Previous(address, list(map(str, label_names)), list(volumes), "one volume", edits=edits)
+            if head.layered:
+                index = LayeredIndex(index).layers[0].index
+            if not index.head.volumes:
                 return previous
             previous = replace(previous, volume_digests=frozenset(member.volume.digest for member in index.members))
             # Volumes that are filled in turn are numbered from 0.
@@ -118,6 +123,8 @@ def warnings(plan: Plan, name: str) -> list[str]:
         messages.append(
             f"{name} resumes from a run that was stopped. If what your code reads has changed, use --force."
         )
+    if plan.discards_edits:
+        messages.append(f"{name} was edited by hand, and this build discards those edits.")
     keys_may_change = plan.cuts_by_name and makes_up_keys(plan.tasks[0].shard, plan.manifest.source)
     about_keys = ""
     if keys_may_change:
@@ -128,7 +135,8 @@ def warnings(plan: Plan, name: str) -> list[str]:
         messages.append(
             f"{name} does not open here, so its labels are numbered afresh. source.label_names can state them."
         )
-    if plan.cuts_by_name and plan.previous.layout == "filled in turn":
+    is_compacted = plan.changes and not plan.key_fingerprint
+    if plan.cuts_by_name and plan.previous.layout == "filled in turn" and not is_compacted:
         messages.append(
             f"Every volume of {name} is written again, this once: they were filled in turn, and are now cut by "
             f"names, so that a later change rewrites only its own.{about_keys}"

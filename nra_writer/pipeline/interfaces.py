@@ -101,6 +101,8 @@ class Summary(Struct):
     would_gain_from_groups: bool = False
     # Lines that name the classes, one sample, the private files and the links out of the source. None is published.
     source_notes: list[str] = field(default_factory=list)
+    # An archive that has no edits, or that is compacted, has no layers.
+    layers: int = 0
 
     @classmethod
     def of(cls, contents: Contents, records: RecordCounts, **rest: Any) -> "Summary":

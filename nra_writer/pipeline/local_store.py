@@ -5,7 +5,7 @@ from contextlib import closing, suppress
 from pathlib import Path
 
 from nra_reader.errors import ArchiveError, DamagedArchiveError, StorageError, UsageError
-from nra_reader.files import move_into_place, sync_folder
+from nra_reader.files import link_or_copy, move_into_place, sync_folder
 from nra_reader.format.head import HEAD_BYTES, Head, parse_head
 from nra_reader.reading.opening import read_head, volume_names
 from nra_reader.storage import open_storage, volume_folder
@@ -57,6 +57,9 @@ class OutputStore:
         self._output = root
         self._volume_list = volume_list
 
+    def address(self) -> str:
+        return str(self._output)
+
     def of_root(self) -> set[str]:
         """Return the names of the volumes that the output lists now, or none if there is no readable archive."""
         with suppress(ArchiveError, StorageError):
@@ -102,6 +105,27 @@ class LocalVolumeStore(OutputStore):
     def put_root(self, path: Path) -> None:
         """Move the finished root file to the output, which replaces any earlier archive."""
         move_into_place(path, self._root)
+
+    def version_of_root(self) -> str:
+        """Return a text that changes whenever the root file is replaced. It is empty while there is none."""
+        with suppress(FileNotFoundError), self._root.open("rb") as file:
+            return file.read(HEAD_BYTES).hex()
+        return ""
+
+    def replace_root(self, path: Path, version: str, old_name: str) -> bool:
+        """Put a root file in the place of the one of this `version`, or return False if another is there by now.
+
+        With an `old_name`, the old root file stays among the volumes under that name.
+        """
+        if self.version_of_root() != version:
+            return False
+        if old_name:
+            kept = path.with_name(old_name)
+            link_or_copy(self._root, kept)
+            self.commit({old_name: kept})
+            kept.unlink(missing_ok=True)
+        self.put_root(path)
+        return True
 
     def keep_only(self, names: set[str]) -> None:
         """Delete the noted volumes that are not in `names`, and their folder if that leaves it empty."""

@@ -12,7 +12,9 @@ from nra_reader.field_types import objects
 from nra_reader.limits import MAX_VOLUMES
 from nra_reader.reading.columns import Features
 from nra_reader.units import parse_size
+from nra_writer.edit_record import record_in
 from nra_writer.manifest import Manifest
+from nra_writer.pipeline.changes import Changes
 from nra_writer.pipeline.context import BuildContext, ShardTask
 from nra_writer.pipeline.erased import Erased
 from nra_writer.pipeline.interfaces import VolumeFile
@@ -41,6 +43,8 @@ class Previous(Struct, frozen=True):
     volume_digests: frozenset[bytes] = frozenset()
     # How the archive's source was read, in the form of `Listing.reading`.
     reading: bytes = b""
+    # The ids of the edits that were made to it by hand.
+    edits: list[str] = field(default_factory=list)
 
 
 NO_PREVIOUS = Previous()
@@ -81,6 +85,8 @@ class Plan(Struct, frozen=True):
     listed: datetime | None = None
     # If the source is an archive whose volumes the build follows: those volumes, in order.
     source_volumes: list[SourceVolume] = field(default_factory=list)
+    # The manifest's edits, which are laid over the archive once its source is built.
+    changes: Changes | None = None
 
     @property
     def cuts_by_name(self) -> bool:
@@ -94,6 +100,16 @@ class Plan(Struct, frozen=True):
     def label_names(self) -> list[str]:
         names: list[str] = printable(lasting_class_names(self.listing.features, self.listing.label_field))
         return names
+
+    @property
+    def edits(self) -> list[str]:
+        """The ids of the edits by hand that the archive will hold. Only a source that is an archive has any."""
+        return record_in(self.listing.features).by_hand
+
+    @property
+    def discards_edits(self) -> bool:
+        """Whether the archive that is being replaced has edits by hand that the new one will lack."""
+        return not set(self.previous.edits) <= set(self.edits)
 
     @property
     def volume_size(self) -> int:

@@ -16,7 +16,10 @@ from nra_reader.format.keys import Key
 from nra_reader.format.records import Naming
 from nra_reader.threads import MAX_THREADS, usable_cores
 from nra_reader.units import parse_size
+from nra_writer.edit_record import without_columns
 from nra_writer.manifest import Manifest
+from nra_writer.manifest.normalize import NormalizeSettings
+from nra_writer.pipeline.changes import changes_of
 from nra_writer.pipeline.context import BuildContext, ShardTask
 from nra_writer.pipeline.dependencies import read_dependencies
 from nra_writer.pipeline.pinning import pinned_commit
@@ -100,6 +103,8 @@ def plan_build(
 
     tasks = [task_of(shard) for shard in listing.shards]
     later_tasks = map(task_of, listing.stream) if listing.stream else None
+    recipe = _recipe(manifest, listing, tasks, limit)
+    changes = changes_of(manifest, reuse.dependencies)
     return Plan(
         manifest=manifest,
         work=folder.path,
@@ -107,7 +112,7 @@ def plan_build(
         limit=limit,
         key_fingerprint=key_fingerprint,
         file_name=file_name_of(manifest, limit),
-        recipe=_recipe(manifest, listing, tasks, limit),
+        recipe=signature_of(recipe, changes.signature) if changes else recipe,
         context=context,
         tasks=tasks,
         reuse=reuse,
@@ -115,6 +120,7 @@ def plan_build(
         previous=previous,
         may_cut_by_name=room is not None,
         listed=listed,
+        changes=changes,
     )
 
 
@@ -192,6 +198,8 @@ def _list(
 
 def _allow_for_changed_samples(listing: Listing, manifest: Manifest, code: dict[str, UserCode]) -> None:
     """Take out of the listing what a transform or tokenizing may make untrue, and note code that has no version."""
+    if "transform" in code or manifest.normalize != NormalizeSettings(manifest.normalize.check):
+        listing.features = without_columns(listing.features)
     if "transform" in code:
         # A transform may change keys and labels, or make labels, and then the files' ids no longer tell them.
         listing.label_in_ids = False

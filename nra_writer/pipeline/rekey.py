@@ -9,6 +9,8 @@ from nra_reader.errors import UsageError
 from nra_reader.files import write_whole
 from nra_reader.format.described import Info
 from nra_reader.format.keys import key_path, load_key, make_key
+from nra_reader.reading.archive import Archive
+from nra_reader.reading.layered_index import LayeredIndex
 from nra_reader.units import parse_size
 from nra_writer.manifest import Manifest
 from nra_writer.manifest.normalize import NormalizeSettings
@@ -30,7 +32,7 @@ def plan_rekey(
     If `new_key` is None, a key is made in the key folder. Raise if the archive has the new key already.
     """
     with nra_reader.open(address, key=old_key, allow_unauthenticated=allow_unauthenticated) as archive:
-        info = archive.info
+        manifest = manifest_of_copy(address, archive, old_key, allow_unauthenticated)
         current_key = archive.index.content.crypto.key
     if new_key is None:
         new_key = _key_of_this_run(output)
@@ -40,11 +42,17 @@ def plan_rekey(
         )
     if current_key and current_key.fingerprint == load_key(new_key).fingerprint:
         raise UsageError(f"{address} has that key already. Make another with `nra-pipeline keygen NAME`.")
-    return manifest_of_copy(address, info, old_key, allow_unauthenticated), new_key
+    return manifest, new_key
 
 
-def manifest_of_copy(address: str, info: Info, key: str | None = None, allow_unauthenticated: bool = False) -> Manifest:
+def manifest_of_copy(
+    address: str, archive: Archive, key: str | None = None, allow_unauthenticated: bool = False
+) -> Manifest:
     """Return the manifest of a build that writes an archive's samples again as they are, in volumes of like size."""
+    info = archive.info
+    index = archive.index
+    layers = [layer.index.info() for layer in index.sample_layers] if isinstance(index, LayeredIndex) else [info]
+    volume_size = _volume_size(max(layers, key=lambda layer: layer.archive_bytes))
     source = SourceSettings(address, "archive", archive_key=key, allow_unauthenticated=allow_unauthenticated)
     return Manifest(
         name="pack",
@@ -52,7 +60,7 @@ def manifest_of_copy(address: str, info: Info, key: str | None = None, allow_una
         # The only rejects are those that the archive lists, which carry over.
         max_rejected=info.rejected,
         normalize=NormalizeSettings(check="none"),
-        archive=ArchiveSettings(opaque_names=info.opaque_names, rows=info.rows, volume_size=_volume_size(info)),
+        archive=ArchiveSettings(opaque_names=info.opaque_names, rows=info.rows, volume_size=volume_size),
     )
 
 

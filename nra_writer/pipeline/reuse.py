@@ -116,6 +116,7 @@ def force_next_run(work: WorkFolder) -> None:
     _save(work, _UnfinishedRun("", forced=True))
     work.remove([work.pinned_commit])
     work.clear(work.downloads)
+    work.clear(work.edits)
 
 
 def is_work_discarded(work: WorkFolder) -> bool:

@@ -21,7 +21,7 @@ from nra_writer.pipeline.cleaning import force_rebuild
 from nra_writer.pipeline.coordinator.engine import run_build
 from nra_writer.pipeline.executors.local import LocalExecutor
 from nra_writer.pipeline.executors.retry import retry_delays
-from nra_writer.pipeline.interfaces import Built, Summary
+from nra_writer.pipeline.interfaces import Built, Summary, VolumeStore
 from nra_writer.pipeline.local_store import LocalVolumeStore, require_replaceable
 from nra_writer.pipeline.plan import Plan, Previous
 from nra_writer.pipeline.planning import plan_build
@@ -30,6 +30,8 @@ from nra_writer.pipeline.signatures import signature_of
 from nra_writer.pipeline.state.mirror import cache_folder
 from nra_writer.pipeline.state.places import locked
 from nra_writer.pipeline.state.work import WorkFolder, bytes_in
+from nra_writer.pipeline.tasks import layer_rows
+from nra_writer.pipeline.tasks.column_calls import release_model
 from nra_writer.sources import python
 from nra_writer.sources.base import Listing
 
@@ -74,14 +76,16 @@ def pack_manifest(
         named_key = manifest.archive.key if key is None else key
         encryption_key = writing_key(named_key, may_create=True, announce=announce)
     work = work_folder_of(target)
-    store, exclude = _store_for(target, work.path / "volumes-of-this-output")
+    store, exclude = store_for(target, work.path / "volumes-of-this-output")
     store.check_access()
     has_code = bool(list_shards or transform or manifest.code)
     listing = None
 
     def plan_with(listing: Listing | None) -> Plan:
         """Plan the build, from the caller's listing if there is one, and tell the user of any warnings."""
-        previous = Previous() if listing else _previous_archive(manifest, str(target), encryption_key, store, force)
+        previous = _previous_archive(manifest, str(target), encryption_key, store, force)
+        if listing:
+            previous = Previous(edits=previous.edits)
         plan = plan_build(
             manifest,
             work.path,
@@ -93,6 +97,11 @@ def pack_manifest(
             previous=previous,
             reading=reading,
         )
+        if plan.discards_edits:
+            raise UsageError(
+                f"{target} was edited, and writing it anew would discard those edits. To add samples, append them with "
+                "`edit`. To start afresh, delete it first, or choose another name."
+            )
         for warning in history.warnings(plan, str(target)):
             announce(warning)
         return plan
@@ -121,10 +130,21 @@ def pack_manifest(
                 raise
             store.keep_only({volume.name for volume in built.volumes})
             summary = built.summary
-            _remove_work(work, keep_remarks=bool(summary.rejected or summary.dropped or summary.notices))
+            remove_work(work, keep_remarks=bool(summary.rejected or summary.dropped or summary.notices))
     except OSError as error:
         raise explain_os_error(error) from None
     return summary
+
+
+def build_here(plan: Plan, store: VolumeStore, *, key: Key | None, on_progress: OnProgress) -> Built:
+    """Run a planned build on this machine's processes, and verify what it writes."""
+    executor = LocalExecutor(plan.manifest.run.workers, key, delays=retry_delays())
+    _choose_workers(executor, plan)
+    try:
+        with executor:
+            return run_build(plan, executor, store, on_progress=on_progress)
+    finally:
+        release_model()
 
 
 def _require_consistent_encryption(manifest: Manifest, target: Path | str, key: KeyLike | None) -> None:
@@ -149,7 +169,13 @@ def _previous_archive(manifest: Manifest, output: str, key: Key | None, store: "
 
 def _choose_workers(executor: LocalExecutor, plan: Plan) -> None:
     """Make the executor start new processes if the user's code cannot be forked, or use none if the build is small."""
-    if _needs_new_workers(plan):
+    column = layer_rows.column_called_by(plan.listing.shards)
+    if column and (plan.manifest.run.workers == 1 or len(plan.tasks) == 1):
+        executor.work_in_process()
+    elif column:
+        # A model's libraries keep threads, and a GPU's context, that do not survive a fork.
+        executor.work_in_new_processes()
+    elif _needs_new_workers(plan):
         executor.work_in_new_processes()
     elif is_small(plan):
         executor.work_in_process()
@@ -195,7 +221,7 @@ def work_folder_of(output: Path | str) -> WorkFolder:
     return WorkFolder(output.with_name(f".{output.name[:200]}.work"))
 
 
-def _store_for(output: Path | str, volume_list: Path) -> tuple["_Store", list[Path | str]]:
+def store_for(output: Path | str, volume_list: Path) -> tuple["_Store", list[Path | str]]:
     """Return the store for the output's volumes, and the output's own paths, which a source around them must skip."""
     if isinstance(output, Path):
         store = LocalVolumeStore(output, volume_list)
@@ -232,7 +258,7 @@ def _handle_failure(work: WorkFolder, store: "_Store", error: BaseException, *, 
     shutil.rmtree(work.path / _SCRATCH, ignore_errors=True)
     if is_stream or is_work_discarded(work):
         store.keep_only(store.of_root())
-        _remove_work(work, keep_remarks=_refers_to_remarks(error, work))
+        remove_work(work, keep_remarks=_refers_to_remarks(error, work))
     else:
         _tidy_after_failure(work, error)
 
@@ -247,14 +273,14 @@ def _tidy_after_failure(work: WorkFolder, error: BaseException) -> None:
     work.remove_leftovers()
     size = sum(bytes_in(folder) for folder in (work.parts, work.volumes, work.downloads, work.first_pass))
     if size < _SMALL_BYTES and not work.has_several_volumes():
-        _remove_work(work, keep_remarks=_refers_to_remarks(error, work))
+        remove_work(work, keep_remarks=_refers_to_remarks(error, work))
     elif isinstance(error, NraError):
         error.args = (
             f"{error}\nThe same command carries on from the work in {work.path}. Delete that to start afresh.",
         )
 
 
-def _remove_work(work: WorkFolder, keep_remarks: bool) -> None:
+def remove_work(work: WorkFolder, keep_remarks: bool) -> None:
     """Delete the work folder. With `keep_remarks`, the list of remarks stays in it for the user to read."""
     for path in work.path.iterdir():
         if path.is_dir():

@@ -11,15 +11,12 @@ from nra_reader.limits import MAX_VOLUMES
 from nra_reader.progress import OnProgress, ignore_progress
 from nra_reader.reading.archive import Archive
 from nra_reader.reading.paged_index import PagedIndex
-from nra_writer.pipeline.coordinator.engine import run_build
 from nra_writer.pipeline.erased import Erased, key_hash
-from nra_writer.pipeline.executors.local import LocalExecutor
-from nra_writer.pipeline.executors.retry import retry_delays
 from nra_writer.pipeline.interfaces import Built, VolumeFile, VolumeStore
 from nra_writer.pipeline.plan import Plan, SourceVolume, without_erased
 from nra_writer.pipeline.planning import plan_build
 from nra_writer.pipeline.rekey import manifest_of_copy
-from nra_writer.pipeline.run import is_small
+from nra_writer.pipeline.run import build_here
 from nra_writer.sample import Reject
 from nra_writer.sources.archive import listing_of, open_archive, shards_of_archive, shards_of_volume
 from nra_writer.sources.base import Listing
@@ -47,13 +44,12 @@ def without_samples(
         info = archive.info
         encryption_key = archive.index.content.crypto.key
         listing, volumes = _list_without(archive, address, sample_keys, checksums or {})
-    manifest = manifest_of_copy(address, info)
+        manifest = manifest_of_copy(address, archive)
     settings = replace(manifest.archive, encrypt=info.encrypted)
     manifest = replace(manifest, name=name, archive=settings, run=replace(manifest.run, workers=workers))
     plan = replace(plan_build(manifest, work, encryption_key, listing=listing), source_volumes=volumes)
     plan = without_erased(plan, Erased(hashes=frozenset(map(key_hash, sample_keys))))
-    with LocalExecutor(workers, encryption_key, in_process=is_small(plan), delays=retry_delays()) as executor:
-        built = run_build(plan, executor, store, on_progress=on_progress)
+    built = build_here(plan, store, key=encryption_key, on_progress=on_progress)
     samples = built.summary.samples
     expected_samples = info.samples - len(sample_keys)
     if samples != expected_samples:

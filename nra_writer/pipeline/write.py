@@ -1,6 +1,7 @@
 """One archive from the samples that a program holds."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -11,7 +12,7 @@ from nra_reader.format.keys import KeyLike
 from nra_reader.progress import OnProgress, ignore_progress
 from nra_reader.reading.samples import Samples
 from nra_writer.manifest.normalize import Check
-from nra_writer.manifest.source import SplitName
+from nra_writer.manifest.source import SourceSettings, SplitName
 from nra_writer.pipeline.interfaces import Summary
 from nra_writer.pipeline.pack import manifest_of, with_dependencies
 from nra_writer.pipeline.run import PathLike, pack_manifest
@@ -56,21 +57,6 @@ def write(
     source["class_names"] = {field: list(classes) for field, classes in (class_names or {}).items()} or None
     manifest = manifest_of(source, encrypt, opaque_names, check, max_rejected, workers, volume_size, rows)
     manifest = with_dependencies(manifest, depends_on)
-    splits = _splits(samples, split)
-
-    def list_shards(scratch: Path) -> Listing:
-        """List the caller's samples as shards, and settle which field is the label."""
-        listing = python.list_samples(splits, scratch, is_transformed=transform is not None)
-        if label is not False:
-            listing.label_field = label or views.label_field_of(splits.values()) or _usual_label(listing)
-            if transform is None:
-                _require_label(listing, is_named=bool(label or names))
-        if listing.label_field and names:
-            listing.features[listing.label_field] = {"type": "label", "names": names}
-        for field, classes in (manifest.source.class_names or {}).items():
-            listing.features[field] = listing.features.get(field, {}) | {"names": classes}
-        return listing
-
     return pack_manifest(
         manifest,
         path,
@@ -78,10 +64,25 @@ def write(
         verify=verify,
         force=force,
         transform=transform,
-        list_shards=list_shards,
+        list_shards=partial(list_given, samples, manifest.source, is_transformed=transform is not None),
         on_progress=on_progress,
         announce=announce,
     )
+
+
+def list_given(samples: Any, settings: SourceSettings, scratch: Path, *, is_transformed: bool) -> Listing:
+    """List a program's samples as shards, and settle which field is the label. `scratch` is a folder to write to."""
+    splits = _splits(samples, settings.split)
+    listing = python.list_samples(splits, scratch, is_transformed=is_transformed)
+    if settings.label is not False:
+        listing.label_field = settings.label or views.label_field_of(splits.values()) or _usual_label(listing)
+        if not is_transformed:
+            _require_label(listing, is_named=bool(settings.label or settings.label_names))
+    if listing.label_field and settings.label_names:
+        listing.features[listing.label_field] = {"type": "label", "names": settings.label_names}
+    for field, classes in (settings.class_names or {}).items():
+        listing.features[field] = listing.features.get(field, {}) | {"names": classes}
+    return listing
 
 
 def _splits(samples: Any, split: str | None) -> dict[str | None, Any]:

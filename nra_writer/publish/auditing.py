@@ -13,7 +13,7 @@ from nra_reader.storage import open_storage
 from nra_reader.units import counted
 from nra_reader.verification.verifier import Level, verify
 from nra_writer.publish.catalogue.copies import describe_stale, is_stale
-from nra_writer.publish.catalogue.erasures import dataset_of, purged_keys_in, purges_of
+from nra_writer.publish.catalogue.erasures import dataset_of, purged_samples_in, purges_of
 from nra_writer.publish.catalogue.inventory import file_mismatches, read_catalogue
 from nra_writer.publish.catalogue.schema import Catalogue, CatalogueEntry, ReleaseRecord
 from nra_writer.publish.targets.base import CATALOGUE, Snapshot, Target
@@ -190,7 +190,7 @@ class _Auditor:
 
         An older nra-pipeline that does not know about purges builds such samples in again.
         """
-        return len(purged_keys_in(address, purges_of(self._current_catalogue, dataset)))
+        return len(purged_samples_in(address, purges_of(self._current_catalogue, dataset)))
 
 
 def _key_mismatch(address: str, entry: CatalogueEntry) -> str | None:

@@ -12,7 +12,7 @@ from nra_reader.format.keys import Key
 from nra_reader.units import parse_duration
 from nra_writer.manifest import Manifest
 from nra_writer.pipeline.history import read_previous
-from nra_writer.pipeline.interfaces import Built, VolumeStore
+from nra_writer.pipeline.interfaces import Built
 from nra_writer.pipeline.pinning import unpin_commit
 from nra_writer.pipeline.plan import Plan, Previous
 from nra_writer.pipeline.planning import file_name_of, plan_build
@@ -106,6 +106,13 @@ def check_plan(plan: Plan, snapshot: Snapshot, catalogue: Catalogue, *, replace:
     guards = guards_of(plan, replace=replace)
     guards.check_audience(snapshot)
     guards.check_succession(snapshot, catalogue.archives.get(plan.file_name), plan.key_fingerprint, provenance(plan))
+    old = catalogue.archives.get(plan.file_name)
+    if not (old and old.build and old.build.recipe == recipe_of(plan) and plan.reuse.allows_finished_work):
+        guards.check_edits(snapshot, old, plan.edits)
+    original = encrypted_name(plan.file_name)
+    if not plan.key_fingerprint and catalogue.archives.get(original):
+        # A plain copy must not bring back what was dropped from its original.
+        copy_with(guards, file=original).check_edits(snapshot, catalogue.archives[original], plan.edits)
 
 
 def already_published(plan: Plan, target: Target) -> Published | None:
@@ -146,7 +153,7 @@ def entry_of_same_recipe(plan: Plan, snapshot: Snapshot, catalogue: Catalogue) -
     return entry if has_file(snapshot, plan.file_name, entry.size, entry.sha256) else None
 
 
-def volume_store(plan: Plan, target: Target) -> VolumeStore:
+def volume_store(plan: Plan, target: Target) -> TargetVolumes:
     """Return the store through which a build sends each finished volume to the target."""
     return TargetVolumes(target, guards_of(plan, replace=False))
 

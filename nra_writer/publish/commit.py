@@ -4,7 +4,7 @@ The data is uploaded first. Then one commit adds the root files, the catalogue a
 back.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
 from msgspec import Struct
@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from nra_reader.errors import NraError, PublishError, TransientError
 from nra_reader.format.keys import Key
+from nra_reader.storage import volume_folder
 from nra_reader.verification.verifier import verify
 from nra_writer.publish.catalogue.copies import with_stale_flags
 from nra_writer.publish.catalogue.erasures import dataset_of, require_purges_honoured, resealed_with
@@ -38,6 +39,10 @@ class PendingArchive(Struct):
     may_link: bool = False
     # The ids of the purges whose samples the archive is known not to hold.
     purges: frozenset[str] = frozenset()
+    # For an edit: the name under which the root file that it replaces stays among the volumes, if it does.
+    old_root_name: str = ""
+    # For an edit: the names of the files that it has not written. They are not hashed again.
+    trusted: frozenset[str] = frozenset()
 
     @property
     def file(self) -> str:
@@ -73,7 +78,7 @@ def commit_archives(
         snapshot = target.commit(commit.remove_superseded)
         del commit.superseded[:MAX_FILES_A_COMMIT]
     for pending in batch:
-        read_back(target, snapshot, pending.file, pending.entry, pending.key)
+        read_back(target, snapshot, pending.file, pending.entry, pending.key, pending.trusted)
         expire_versions(target, pending.file, pending.keep)
     return CommitResult(snapshot, commit.entries, new)
 
@@ -125,7 +130,11 @@ class _Commit:
                 if old or not root_is_in_place:
                     pending.guards.check_succession(snapshot, old, entry.key_fingerprint, entry.build)
                     pending.guards.check_samples(snapshot, old, entry.counts.samples)
-            require_volumes(snapshot, file, entry)
+                    pending.guards.check_edits(snapshot, old, entry.edits or [])
+            keeps_old_root = bool(pending.old_root_name) and not root_is_in_place
+            if keeps_old_root:
+                change.copies.append((file, f"{volume_folder(file)}/{pending.old_root_name}"))
+            require_volumes(snapshot, file, entry, pending.trusted, [path for _, path in change.copies])
 
             needed_paths = entry.files(file)
             superseded += [path for path in volumes_in(snapshot, file) if path not in needed_paths]
@@ -133,7 +142,7 @@ class _Commit:
                 if pending.root is None:
                     raise TransientError(f"{snapshot.address(file)} was replaced meanwhile. Run it again.")
                 change.uploads.append(Upload(file, pending.root, entry.sha256, pending.may_link))
-                if file in self.unlisted and file in snapshot.sizes():
+                if file in self.unlisted and file in snapshot.sizes() and not keeps_old_root:
                     kept_versions[file] = keep_replaced(
                         change, snapshot, catalogue, file, entry.key_fingerprint, pending.keep
                     )
@@ -175,10 +184,12 @@ def _entry_to_keep(old: CatalogueEntry | None, new: CatalogueEntry) -> Catalogue
     return replace(new, published=old.published, listed=old.listed, report=old.report, build=build)
 
 
-def require_volumes(snapshot: Snapshot, file: str, entry: CatalogueEntry) -> None:
-    """Raise unless the target has each of the entry's volumes, with the right size and SHA-256."""
-    volumes = {path: size_and_hash for path, size_and_hash in entry.files(file).items() if path != file}
-    for path, mismatch in file_mismatches(snapshot, volumes).items():
+def require_volumes(
+    snapshot: Snapshot, file: str, entry: CatalogueEntry, trusted: Collection[str] = (), to_come: Collection[str] = ()
+) -> None:
+    """Raise unless the target has each of the entry's volumes but the paths `to_come`, with its size and SHA-256."""
+    volumes = {path: expected for path, expected in entry.files(file).items() if path != file and path not in to_come}
+    for path, mismatch in _mismatches(snapshot, volumes, trusted).items():
         if mismatch == "is missing":
             raise TransientError(f"{snapshot.address(path)} is missing, so {file} is not published. Run it again.")
         raise PublishError(
@@ -186,13 +197,27 @@ def require_volumes(snapshot: Snapshot, file: str, entry: CatalogueEntry) -> Non
         )
 
 
-def read_back(target: Writable, snapshot: Snapshot, file: str, entry: CatalogueEntry, key: Key | None) -> None:
+def _mismatches(snapshot: Snapshot, files: Mapping[str, tuple[int, str]], trusted: Collection[str]) -> dict[str, str]:
+    """Return what is wrong with each of these files, by path. Those of the `trusted` names are judged by size alone."""
+    to_hash = {path: expected for path, expected in files.items() if path.rpartition("/")[2] not in trusted}
+    return file_mismatches(snapshot, files, hashes=False) | file_mismatches(snapshot, to_hash)
+
+
+def read_back(
+    target: Writable,
+    snapshot: Snapshot,
+    file: str,
+    entry: CatalogueEntry,
+    key: Key | None,
+    trusted: Collection[str] = (),
+) -> None:
     """Check a committed archive as a reader gets it: each file's hash, and a sample of its blocks.
 
     Raise PublishError if it is damaged, unless the failure comes from another publisher having replaced it since.
     """
     try:
-        problems = [f"{path} {mismatch}" for path, mismatch in file_mismatches(snapshot, entry.files(file)).items()]
+        mismatches = _mismatches(snapshot, entry.files(file), trusted)
+        problems = [f"{path} {mismatch}" for path, mismatch in mismatches.items()]
         if not problems:
             problems = verify(snapshot.address(file), "sample", key=key).problems
     except TransientError:

@@ -11,6 +11,7 @@ from typing import TypeVar
 from msgspec import Struct
 
 from nra_reader.errors import PublishError
+from nra_writer.pipeline.edits.packed import changed_meanwhile
 from nra_writer.publish.catalogue.schema import Build, CatalogueEntry
 from nra_writer.publish.targets.base import Snapshot, Target
 
@@ -35,6 +36,8 @@ class Guards(Struct, frozen=True):
     listed: datetime | None = None
     # The SHA-256 of the version that was published at that time.
     follows: str = ""
+    # Whether the archive is an edit of that version, and so may replace no other.
+    must_follow: bool = False
 
     def check_audience(self, snapshot: Snapshot) -> None:
         """Raise if anyone could read the archive at this target, and it is not marked as public."""
@@ -46,6 +49,8 @@ class Guards(Struct, frozen=True):
 
         Clocks are compared only where two builds overlap, so a wrong clock cannot shut later builds out.
         """
+        if self.must_follow and (old is None or old.sha256 != self.follows):
+            raise changed_meanwhile(snapshot.address(self.file))
         if self.listed is None or old is None or old.sha256 == self.follows:
             return
         old_listed = old.listed or datetime.fromisoformat(old.published)
@@ -74,6 +79,15 @@ class Guards(Struct, frozen=True):
             self.refuse(
                 snapshot,
                 f"is from another source ({_describe_source(old.build)}; the new one: {_describe_source(build)})",
+            )
+
+    def check_edits(self, snapshot: Snapshot, old: CatalogueEntry | None, edits: Sequence[str]) -> None:
+        """Refuse to replace `old` if it has edits by hand that are not among the new archive's `edits`."""
+        if old and not set(old.edits or ()) <= set(edits):
+            self.refuse(
+                snapshot,
+                "was edited by hand, and the new archive lacks those edits. To keep them, put them in the manifest's "
+                "`columns`, `update` and `drop`, and appended samples in its source",
             )
 
     def check_samples(self, snapshot: Snapshot, old: CatalogueEntry | None, samples: int) -> None:

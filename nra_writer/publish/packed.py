@@ -3,13 +3,12 @@
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 import msgspec
 
 import nra_reader
 from nra_reader.errors import ArchiveError, PublishError, StorageError, UsageError
-from nra_reader.files import user_path
+from nra_reader.files import sha256_of, user_path
 from nra_reader.format.described import Info
 from nra_reader.format.keys import Key, KeyLike, reading_key
 from nra_reader.progress import OnProgress, Progress, ignore_progress
@@ -17,19 +16,19 @@ from nra_reader.storage import volume_folder
 from nra_reader.storage.addresses import is_remote, public_address
 from nra_reader.units import counted, parse_duration
 from nra_reader.verification.verifier import verify
+from nra_writer.edit_record import record_in
 from nra_writer.manifest.base import Name
 from nra_writer.manifest.publish import DEFAULT_KEEP
 from nra_writer.publish.builds import check_files
 from nra_writer.publish.catalogue.entries import Published, counts_of, now, publish_result, with_features
-from nra_writer.publish.catalogue.erasures import dataset_of, ids_of, purged_keys_in, purges_of
+from nra_writer.publish.catalogue.erasures import dataset_of, ids_of, purged_samples_in, purges_of
 from nra_writer.publish.catalogue.inventory import has_file
 from nra_writer.publish.catalogue.schema import CatalogueEntry, CatalogueVolume
 from nra_writer.publish.commit import PendingArchive, commit_archives
 from nra_writer.publish.guards import Guards
-from nra_writer.publish.targets.base import MAX_FILES_A_COMMIT, Snapshot, Target, Upload, sha256_of
+from nra_writer.publish.targets.base import MAX_FILES_A_COMMIT, Snapshot, Target, Upload
 from nra_writer.publish.volumes import TargetVolumes
-from nra_writer.quality.duplicates.counts import count_duplicates, write_stats
-from nra_writer.sources.cuts import FILES_A_VOLUME
+from nra_writer.quality.duplicates.counts import count_among
 
 # Volumes are committed in batches of about this size, since the Hub may collect uploads that wait too long.
 _BYTES_A_COMMIT = 32_000_000_000
@@ -56,6 +55,7 @@ def publish_packed(
     root = user_path(path)
     with nra_reader.open(root, key=key) as archive:
         info = archive.info
+        edits = record_in(archive.index.features).by_hand
     # Opening a plain archive with a key has warned once already, so the key is not passed on.
     key = key if info.encrypted else None
     guards = Guards(_file_name(root, name, info), public=public, replace=replace)
@@ -66,7 +66,7 @@ def publish_packed(
     guards.check_audience(snapshot)
     encryption_key = reading_key(info.key_fingerprint, key) if info.encrypted else None
     purges = purges_of(catalogue, dataset_of(guards.file), encryption_key)
-    purged_keys = purged_keys_in(str(root), purges, encryption_key, or_in_doubt=True)
+    purged_keys = list(purged_samples_in(str(root), purges, encryption_key, or_in_doubt=True).values())
     if purged_keys:
         raise PublishError(
             f"{root} holds {counted(len(purged_keys), 'sample')} that a purge erased from {dataset_of(guards.file)} in "
@@ -76,7 +76,9 @@ def publish_packed(
     folder = root.resolve().with_name(volume_folder(root.resolve().name))
     # The files are hashed before they are verified, so that any change during or after that fails the upload.
     entry = with_features(_packed_entry(root, folder, info, encryption_key), root)
+    entry = msgspec.structs.replace(entry, edits=edits or msgspec.UNSET)
     if old and old.sha256 != entry.sha256:
+        guards.check_edits(snapshot, old, edits)
         guards.check_succession(snapshot, old, entry.key_fingerprint, None)
         guards.check_samples(snapshot, old, info.samples)
         if not replace and _shares_no_sample_key(snapshot, guards.file, root, key):
@@ -84,7 +86,8 @@ def publish_packed(
     elif old is None and not has_file(snapshot, guards.file, entry.size, entry.sha256):
         guards.check_succession(snapshot, None, entry.key_fingerprint, None)
     verify(root, "full", key=key, on_progress=on_progress).require()
-    counts = msgspec.structs.replace(entry.counts, quality=_duplicate_counts(root, key))
+    with nra_reader.open(root, key=key) as archive:
+        counts = msgspec.structs.replace(entry.counts, quality=count_among(archive.describe()))
     entry = msgspec.structs.replace(entry, counts=counts)
 
     _send_volumes(TargetVolumes(target, guards), folder, guards.file, entry, on_progress)
@@ -128,19 +131,6 @@ def _packed_entry(root: Path, folder: Path, info: Info, key: Key | None) -> Cata
         counts=counts_of(info, hiding_key),
         published=now(),
     )
-
-
-def _duplicate_counts(root: Path, key: KeyLike | None) -> dict[str, int]:
-    """Count the archive's duplicates and leaks between splits, since an archive does not store those counts.
-
-    The samples' stats go through temporary files, a volume's worth in each, which bounds the memory.
-    """
-    with nra_reader.open(root, key=key) as archive, TemporaryDirectory() as folder:
-        samples = archive.describe()
-        stats_files = [Path(folder, str(start)) for start in range(0, len(archive), FILES_A_VOLUME)]
-        for path in stats_files:
-            write_stats(path, islice(samples, FILES_A_VOLUME))
-        return count_duplicates(stats_files)
 
 
 def _shares_no_sample_key(snapshot: Snapshot, file: str, root: Path, encryption_key: KeyLike | None) -> bool:

@@ -28,6 +28,10 @@ class TargetVolumes:
         self._folder = volume_folder(guards.file)
         self.commit_interval = target.commit_interval
 
+    def address(self) -> str:
+        """Return the root file's address. On the Hub it names the latest commit."""
+        return self._target.snapshot().address(self._guards.file)
+
     def held(self) -> dict[str, int]:
         """Return the size of each file in the archive's folder of volumes, by name."""
         return dict(self._target.snapshot().sizes(self._folder))

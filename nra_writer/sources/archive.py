@@ -13,13 +13,19 @@ from msgspec.structs import replace
 import nra_reader
 from nra_reader.errors import SourceError
 from nra_reader.format import values
-from nra_reader.format.records import VALUES, Contents, Entry, Facts, Naming
+from nra_reader.format.keys import KeyLike
+from nra_reader.format.records import ONE_VALUE, VALUES, Contents, Entry, Facts, File, Naming
 from nra_reader.limits import MiB
 from nra_reader.reading.archive import Archive, in_batches
+from nra_reader.reading.archive_access import ArchiveAccess
 from nra_reader.reading.grouped_index import GroupedIndex
 from nra_reader.reading.index import Index
+from nra_reader.reading.layered_index import LayeredIndex
 from nra_reader.reading.paged_index import PagedIndex, VolumeIndex
+from nra_reader.reading.stock_index import StockIndex
 from nra_reader.storage.addresses import is_remote, public_address
+from nra_writer.edit_record import record_in, without_columns
+from nra_writer.held_keys import held_key
 from nra_writer.manifest.source import SourceSettings
 from nra_writer.sample import Blob, Drop, Record, Reject, Sample
 from nra_writer.sources.base import Listing, Shard, version_of
@@ -58,7 +64,7 @@ class _Piece:
         self.size += size
 
 
-def open_archive(address: str, encryption_key: str | None = None, allow_unauthenticated: bool = False) -> Archive:
+def open_archive(address: str, encryption_key: KeyLike | None = None, allow_unauthenticated: bool = False) -> Archive:
     """Open the archive that is a build's source. Listing it, reading it and keeping its volumes all open it here."""
     return nra_reader.open(address, key=encryption_key, allow_unauthenticated=allow_unauthenticated)
 
@@ -67,13 +73,16 @@ def list_shards(found: SourceFiles, settings: SourceSettings) -> Listing:
     """List an archive as shards that are small enough for the workers to share, and for a volume to hold several."""
     address = settings.paths[0]
     with open_archive(address, settings.archive_key, settings.allow_unauthenticated) as archive:
-        return listing_of(archive, address, shards_of_archive(archive, address, found.room))
+        listing = listing_of(archive, address, shards_of_archive(archive, address, found.room))
+    if settings.fields or settings.rename:
+        listing.features = without_columns(listing.features)
+    return listing
 
 
 def listing_of(archive: Archive, address: str, shards: list[Shard]) -> Listing:
     """Return a listing of these shards, with the archive's features, naming, rejects and count of dropped samples."""
     index = archive.index
-    naming = index.descriptor.naming if isinstance(index, PagedIndex) else Naming(None, True, True)
+    naming = _naming_of(index)
     return Listing(
         shards,
         origin=public_address(address) if is_remote(address) else Path(address).name,
@@ -86,11 +95,24 @@ def listing_of(archive: Archive, address: str, shards: list[Shard]) -> Listing:
     )
 
 
+def _naming_of(index: Index) -> Naming:
+    """Return what the ids of all of an archive's files tell of their samples."""
+    if isinstance(index, PagedIndex):
+        return index.descriptor.naming
+    if not isinstance(index, LayeredIndex):
+        return Naming(None, True, True)
+    namings = [layer.index.descriptor.naming for layer in index.sample_layers]
+    # A sample that had no label has no place for one in its files' ids.
+    gained_labels = index.label_field in index.layers[0].index.contents.missing and bool(index.value_layers)
+    label_in_ids = all(naming.label_in_ids for naming in namings) and not gained_labels
+    return Naming(index.label_field, label_in_ids, all(naming.split_in_ids for naming in namings))
+
+
 def shards_of_archive(archive: Archive, address: str, room: Room | None) -> list[Shard]:
     """Return the shards of a whole archive, which is to be written as volumes of this `room`."""
     index = archive.index
     stretches = _stretches(index.contents, first=0)
-    if not isinstance(index, PagedIndex):
+    if isinstance(index, StockIndex):
         # A stock archive's files come in any order, and a shard holds one split, so gather each split's stretches.
         order = list(dict.fromkeys(split for split, _ in stretches))
         stretches.sort(key=lambda stretch: order.index(stretch[0]))
@@ -118,7 +140,8 @@ def shards_of_volume(index: PagedIndex, address: str, member: VolumeIndex, conte
 def archive_of(shard: Shard, settings: SourceSettings) -> Archive:
     """Return the open archive that a shard was listed from. It stays open for the worker's later shards."""
     spec = shard.spec
-    return _open_cached(spec["address"], spec["identity"], settings.archive_key, settings.allow_unauthenticated)
+    key = settings.archive_key or held_key(spec["key_fingerprint"])
+    return _open_cached(spec["address"], spec["identity"], key, settings.allow_unauthenticated)
 
 
 def read(shard: Shard, settings: SourceSettings, local: Mapping[str, Path]) -> Iterator[Record]:
@@ -133,18 +156,23 @@ def read(shard: Shard, settings: SourceSettings, local: Mapping[str, Path]) -> I
         # An archive counts the samples that its build dropped, and does not name them.
         yield from repeat(Drop("", "it was dropped when the archive was built"), spec["dropped"])
     for start, end in spec["spans"]:
-        facts = index.facts_from(start) if isinstance(index, PagedIndex) else iter(())
-        for entry, contents in _with_contents(archive, index.scan(start, end)):
-            yield _sample(archive, shard.split, entry, contents, next(facts, []))
+        facts = index.facts_from(start) if isinstance(index, PagedIndex | LayeredIndex) else iter(())
+        for entry, contents in _with_contents(archive.access, index.scan(start, end)):
+            yield _sample(archive.access, shard.split, entry, contents, next(facts, []))
 
 
-def samples_of(archive: Archive, entries: Iterator[Entry]) -> Iterator[Sample]:
-    """Yield the samples of these index entries as a build would read them, but with no splits and no facts."""
-    for entry, contents in _with_contents(archive, entries):
-        yield _sample(archive, None, entry, contents, [])
+def samples_of(archive: ArchiveAccess, entries: Iterator[Entry]) -> Iterator[Sample]:
+    """Yield the samples of these index entries as their source gave them: with no computed columns, splits or facts."""
+    columns = record_in(archive.index.features).columns
+    own_entries = (
+        replace(entry, files=[file for file in entry.files if file.field not in columns]) for entry in entries
+    )
+    for entry, contents in _with_contents(archive, own_entries):
+        sample = _sample(archive, None, entry, contents, [])
+        yield replace(sample, fields={name: value for name, value in sample.fields.items() if name not in columns})
 
 
-def _with_contents(archive: Archive, entries: Iterator[Entry]) -> Iterator[tuple[Entry, list[bytes | Path]]]:
+def _with_contents(archive: ArchiveAccess, entries: Iterator[Entry]) -> Iterator[tuple[Entry, list[bytes | Path]]]:
     """Yield each index entry with the contents of its files.
 
     An entry that has a large file gets paths of temporary files, which last until the next entry is asked for.
@@ -161,7 +189,7 @@ def _with_contents(archive: Archive, entries: Iterator[Entry]) -> Iterator[tuple
 
 
 def _sample(
-    archive: Archive, split: str | None, entry: Entry, contents: list[bytes | Path], facts: list[Facts]
+    archive: ArchiveAccess, split: str | None, entry: Entry, contents: list[bytes | Path], facts: list[Facts]
 ) -> Sample:
     """Rebuild a sample from its index entry, and from the contents and the facts of its files."""
     fields = _values_of(entry, contents)
@@ -170,22 +198,37 @@ def _sample(
     # The facts may be fewer than the files.
     for file, content, file_facts in zip(entry.files, contents, chain(facts, repeat(None)), strict=False):
         # A label that is the sample's only plain value has a text file too. The writer makes that file again.
-        if file.field != VALUES and file.field not in fields:
+        repeats_the_label = file.field == archive.index.label_field and entry.label is not None
+        if not (_holds_values(file) or repeats_the_label):
             copied_facts = {name: fact for name, fact in (file_facts or {}).items() if name != "digest"}
             fields[file.field] = Blob(file.kind, file.id(entry.key), content, copied_facts or None)
-    return Sample(entry.key, split, {name: fields[name] for name in archive.features if name in fields})
+    ordered_fields = {name: fields[name] for name in archive.features if name in fields}
+    return Sample(entry.key, split, ordered_fields, _stem_of(entry, split))
+
+
+def _holds_values(file: File) -> bool:
+    return file.field == VALUES or file.kind == ONE_VALUE
 
 
 def _values_of(entry: Entry, contents: list[bytes | Path]) -> dict[str, Any]:
-    """Return a sample's plain values, decoded from its file of values. A sample with no such file has none."""
+    """Return a sample's plain values, decoded from its files of values. Only an edited sample may have several."""
+    fields: dict[str, Any] = {}
     for file, content in zip(entry.files, contents, strict=True):
-        if file.field == VALUES:
-            encoded = content if isinstance(content, bytes) else content.read_bytes()
-            return values.decode_values(encoded)
-    return {}
+        if _holds_values(file):
+            fields |= values.decode_values(content if isinstance(content, bytes) else content.read_bytes())
+    return fields
 
 
-def _spooled(archive: Archive, entry: Entry, folder: Path) -> list[bytes | Path]:
+def _stem_of(entry: Entry, split: str | None) -> str | None:
+    """Return what the id of a sample's file of values starts with, if a new label has moved it away from the key."""
+    own_part_of_key = entry.key.removeprefix(f"{split}/")
+    for file in entry.files:
+        if _holds_values(file) and not file.follows_key and f"{own_part_of_key}." not in file.name:
+            return file.name.removesuffix(".json").removesuffix(f".{file.field or 'fields'}")
+    return None
+
+
+def _spooled(archive: ArchiveAccess, entry: Entry, folder: Path) -> list[bytes | Path]:
     """Stream each of an entry's files out of the archive into `folder`, and return their paths."""
     paths = [folder / str(number) for number in range(len(entry.files))]
     for path, file in zip(paths, entry.files, strict=True):
@@ -239,13 +282,20 @@ def _sample_sizes(index: Index, positions: range) -> Iterator[int]:
 
 def _shard(name: str, index: Index, address: str, piece: _Piece) -> Shard:
     """Return the shard that reads this piece of the archive at `address`."""
-    computed_keys = isinstance(index, GroupedIndex) and index.computes_keys
-    spec = {"address": address, "identity": index.identity, "spans": piece.spans, "computed_keys": computed_keys}
+    rows = index.sample_layers[0].index if isinstance(index, LayeredIndex) and len(index.sample_layers) == 1 else index
+    key = index.content.crypto.key
+    spec = {
+        "address": address,
+        "identity": index.identity,
+        "key_fingerprint": key.fingerprint if key else None,
+        "spans": piece.spans,
+        "computed_keys": isinstance(rows, GroupedIndex) and rows.computes_keys,
+    }
     return Shard(name, "archive", piece.split, piece.size, version_of(index.identity, piece.spans), spec)
 
 
 @lru_cache(maxsize=1)
-def _open_cached(address: str, identity: str, encryption_key: str | None, allow_unauthenticated: bool) -> Archive:
+def _open_cached(address: str, identity: str, encryption_key: KeyLike | None, allow_unauthenticated: bool) -> Archive:
     """Open an archive once in each worker, and raise if it is no longer the one that was listed.
 
     The archive is cached because opening a stock archive reads its whole manifest.

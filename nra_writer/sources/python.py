@@ -87,7 +87,7 @@ def list_samples(splits: Mapping[str | None, Any], scratch: Path, *, is_transfor
     listing = Listing([], "the samples", label_in_ids=False, split_in_ids=False)
     shards_of_splits: list[Iterable[Shard]] = []
     for split, samples in splits.items():
-        samples, images = _undecoded(_as_rows(samples), listing, is_transformed)
+        samples, images = _undecoded(as_rows(samples), listing, is_transformed)
         shards: Iterable[Shard] | None = None
         if type(samples) in (list, tuple):
             shards = list(_shards_of_list(samples, split))
@@ -251,7 +251,7 @@ def _is_indexable(samples: Any) -> bool:
     return hasattr(samples, "__len__") and hasattr(samples, "__getitem__") and not is_stream
 
 
-def _as_rows(samples: Any) -> Any:
+def as_rows(samples: Any) -> Any:
     """Return an Arrow table or a DataFrame as rows, and other samples as they are. Raise if they cannot be samples.
 
     Tables have a length and indexing too, but index their columns.

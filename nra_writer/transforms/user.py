@@ -67,7 +67,7 @@ def _results(
         split = _checked_split(fields.pop(SPLIT, None), key) or record.split
         for name, field in original_fields.items():
             if type(field) is Blob and name in fields and _is_unchanged(field, given_values[name], fields[name]):
-                fields[name] = _under_key(field, name, record.key, key)
+                fields[name] = under_key(field, name, record.key, key)
         sample = make_sample(key, split, fields)
         if drawings and type(record) is Sample:
             _drop_or_refuse_stale_drawings(record, sample, drawings)
@@ -171,7 +171,7 @@ def _is_unchanged(file: Blob, given: Any, returned: Any) -> bool:
     return file.kind != "json" or bool(value_of(file) == given)
 
 
-def _under_key(file: Blob, field: str, old_key: str, new_key: str) -> Blob:
+def under_key(file: Blob, field: str, old_key: str, new_key: str) -> Blob:
     """Return a copy of a field's file whose id starts with `new_key`, since a transform may change a sample's key."""
     if new_key == old_key:
         return replace(file)

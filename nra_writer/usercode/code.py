@@ -52,6 +52,10 @@ class UserCode(Struct, frozen=True):
     origin: tuple[bytes, int]
     # A random cache key, by which each process loads the code once.
     id: bytes
+    is_callable: bool = False
+    is_class: bool = False
+    # Those of the code's attributes that `prepare` was asked for, other than methods.
+    attributes: dict[str, Any] = {}
 
     @property
     def needs_new_workers(self) -> bool:
@@ -109,7 +113,9 @@ _loaded: dict[bytes, LoadedCode] = {}
 _seeds_by_run: dict[str | None, Seeds] = {}
 
 
-def prepare(code: Any, what: str, python_path: Sequence[str] = (), run: str | None = None) -> UserCode:
+def prepare(
+    code: Any, what: str, python_path: Sequence[str] = (), run: str | None = None, attributes: Sequence[str] = ()
+) -> UserCode:
     """Return the user's code with its version hash and all that a worker needs to load it.
 
     `code` is an object, or its name as package.module:name. `what` is the option that gave it, for messages. `run`
@@ -135,6 +141,7 @@ def prepare(code: Any, what: str, python_path: Sequence[str] = (), run: str | No
             content = _pickle_or_refuse(code, what, versioner)
             imports = modules.importable_names(versioner.modules)
         sources = modules.sources_of(imports)
+    stated = {attribute: getattr(code, attribute, None) for attribute in attributes}
     if version is not None:
         version = blake3(f"{version} {modules.version_of_sources(sources)}".encode()).hexdigest(16)
     return UserCode(
@@ -147,6 +154,9 @@ def prepare(code: Any, what: str, python_path: Sequence[str] = (), run: str | No
         run=run,
         origin=(_THIS_INTERPRETER, os.getpid()),
         id=os.urandom(16),
+        is_callable=callable(code),
+        is_class=isinstance(code, type),
+        attributes={name: value for name, value in stated.items() if not (callable(value) or type(value) is property)},
     )
 
 

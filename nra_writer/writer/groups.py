@@ -34,6 +34,7 @@ _VALUES_IN_FILES = {
     "python": ("text", "tensor", "binary"),
     "text": ("tensor",),
     "archive": ("text", "tensor"),
+    "layer": ("text", "tensor", "binary"),
 }
 _ADVICE = "Store each sample as files of its own: leave out `--rows grouped`, or `archive.rows` in a manifest."
 

@@ -173,6 +173,8 @@ class Output:
             self.identity,
             format_version=self.version,
         )
+        if descriptor.layers:
+            head = replace(head, layered=True)
         if GROUPS in descriptor.tables:
             head = replace(head, format_version=2, grouped=True)
         # The last copy may end inside a segment, which the index then completes.

@@ -45,10 +45,10 @@ def files_of(sample: Sample, naming: Naming) -> tuple[Label, list[tuple[str, Blo
             arrays.append((name, value))
         else:
             plain[name] = value
-    stem = key
+    stem = sample.stem or key
     if sample.split and not naming.split_in_ids:
         folder = f"{sample.split}/"
-        stem = folder + key.removeprefix(folder)
+        stem = folder + stem.removeprefix(folder)
         files = [(name, replace(blob, id=folder + blob.id.removeprefix(folder))) for name, blob in files]
     for name, array in arrays:
         files.append((name, Blob("tensor", _free_id(stem, f".{name}.npy", files), values.encode_array(array))))

@@ -281,6 +281,14 @@ def write_root(
     return output.finish(descriptor, output.new_manifest(), opaque_names, len(records)), contents
 
 
+def write_layered_root(
+    output: Output, descriptor: Descriptor, files: Sequence[tuple[bytes, int]], opaque_names: bool
+) -> None:
+    """Write the root file of an edited archive. `files` has the digest and size of each file among its volumes."""
+    output.list_volumes(b"".join(VOLUME_LINK.pack(digest, size) for digest, size in files))
+    output.finish(descriptor, output.new_manifest(), opaque_names, len(files))
+
+
 def require_few_fields(contents: Contents) -> None:
     """Raise if the samples together have more distinct fields than the format holds."""
     if len(contents.fields) > MAX_FIELDS:

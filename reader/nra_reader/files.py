@@ -1,7 +1,9 @@
 """Writing files so that a kill never leaves half of one under its final name, and keeping files private."""
 
+import hashlib
 import io
 import os
+import shutil
 import stat
 import tempfile
 from collections.abc import Iterator
@@ -96,6 +98,16 @@ def make_private(path: Path) -> None:
             ) from None
 
 
+def link_or_copy(source: Path, path: Path) -> None:
+    """Give a file a second name in a work folder: a hard link, or a copy where links fail. It replaces `path`."""
+    path.unlink(missing_ok=True)
+    try:
+        os.link(source, path)
+    except OSError:
+        with source.open("rb") as reader, written_aside(path) as writer:
+            shutil.copyfileobj(reader, writer)
+
+
 def move_into_place(source: Path, path: Path) -> None:
     """Rename `source` to `path` within one file system, so that the new name survives a power cut."""
     os.replace(source, path)
@@ -114,3 +126,8 @@ def sync_folder(path: Path) -> None:
 def opened(content: bytes | Path) -> BinaryIO:
     """Open a file's content for reading, whether it is in memory or on disk."""
     return io.BytesIO(content) if isinstance(content, bytes) else content.open("rb")
+
+
+def sha256_of(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -17,6 +17,7 @@ MAX_NAME_BYTES = 4096
 MAX_FIELDS = 4096
 # The Hub allows this many files in one folder.
 MAX_VOLUMES = 10_000
+MAX_LAYERS = 1000
 MAX_CONTAINER_MEMBERS = 20_000_000
 # How many times its own size a zip or a tar may unpack to, when it is read as a folder. Deflate can reach 1,032, and
 # real data seldom reaches 50.

@@ -151,7 +151,7 @@ class Project:
         publish.check_target(plan, target, replace=replace)
         if held := publish.already_published(plan, target):
             return held
-        built = self.build(plan, publish.volume_store(plan, target))
+        built = publish.build_for(plan, target, self.build)
         published = publish.publish_built(plan, built, target, replace=replace)
         clean_up(plan)
         return published

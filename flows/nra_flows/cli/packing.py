@@ -37,17 +37,17 @@ Workers = Annotated[int | None, typer.Option(min=1, metavar="N", help="Worker pr
 VolumeSize = Annotated[str, typer.Option(metavar="SIZE", help="Past this, the archive becomes several volumes.")]
 
 
-def _option(metavar: str, help: str) -> Any:
+def option(metavar: str, help: str) -> Any:
     """Return a command-line option whose help shows no default."""
     return typer.Option(metavar=metavar, help=help, show_default=False)
 
 
-def _or_false(name: str | None) -> str | Literal[False] | None:
+def or_false(name: str | None) -> str | Literal[False] | None:
     """Return False for the word `false`, by which an option turns a setting off. Return any other value as it is."""
     return False if name == "false" else name
 
 
-def _run_or_ask_for_reading(run: Callable[[int | None], T], reading: int | None, as_json: bool) -> T:
+def run_or_ask_for_reading(run: Callable[[int | None], T], reading: int | None, as_json: bool) -> T:
     """Call `run` with the number of the chosen reading of the source, or with None, and return its result.
 
     If `run` refuses and offers several readings, a user at a terminal is asked for one, and `run` is called again.
@@ -110,22 +110,22 @@ def pack(
     split: Annotated[str | None, typer.Option(metavar="NAME", help="Put every sample in this split.")] = None,
     salvage: Annotated[bool, typer.Option("--salvage", help="Keep what precedes the damage in a shard.")] = False,
     kind: Annotated[
-        str | None, _option("KIND", "folder, table, text, arrays, webdataset or model. Default: detected.")
+        str | None, option("KIND", "folder, table, text, arrays, webdataset or model. Default: detected.")
     ] = None,
-    include: Annotated[list[str] | None, _option("GLOB", "Take only the files that match. May be repeated.")] = None,
-    exclude: Annotated[list[str] | None, _option("GLOB", "Leave out the files that match. May be repeated.")] = None,
-    records: Annotated[str | None, _option("KEY", "The path to the rows in JSON or XML.")] = None,
-    join: Annotated[str | None, _option("TABLE|FOLDER", "What describes the media files, or `false`.")] = None,
-    join_column: Annotated[str | None, _option("NAME", "The column of that table that names the files.")] = None,
-    split_column: Annotated[str | None, _option("NAME", "The column that gives each row's split, or `false`.")] = None,
-    delimiter: Annotated[str | None, _option("CHAR", "Between a CSV's cells. Also `tab` or `whitespace`.")] = None,
-    header_line: Annotated[int | None, _option("N", "The line of a CSV's header.")] = None,
-    columns: Annotated[str | None, _option("A,B,...", "The columns' names, for a CSV that has no header.")] = None,
+    include: Annotated[list[str] | None, option("GLOB", "Take only the files that match. May be repeated.")] = None,
+    exclude: Annotated[list[str] | None, option("GLOB", "Leave out the files that match. May be repeated.")] = None,
+    records: Annotated[str | None, option("KEY", "The path to the rows in JSON or XML.")] = None,
+    join: Annotated[str | None, option("TABLE|FOLDER", "What describes the media files, or `false`.")] = None,
+    join_column: Annotated[str | None, option("NAME", "The column of that table that names the files.")] = None,
+    split_column: Annotated[str | None, option("NAME", "The column that gives each row's split, or `false`.")] = None,
+    delimiter: Annotated[str | None, option("CHAR", "Between a CSV's cells. Also `tab` or `whitespace`.")] = None,
+    header_line: Annotated[int | None, option("N", "The line of a CSV's header.")] = None,
+    columns: Annotated[str | None, option("A,B,...", "The columns' names, for a CSV that has no header.")] = None,
     quoted: Annotated[
         bool | None, typer.Option(help="Whether a CSV's quotes enclose cells.", show_default=False)
     ] = None,
     transform: Annotated[
-        str | None, _option("MODULE:NAME", "A function of yours that each sample goes through.")
+        str | None, option("MODULE:NAME", "A function of yours that each sample goes through.")
     ] = None,
     depends_on: DependsOn = None,
     force: Force = False,
@@ -135,16 +135,16 @@ def pack(
     """Write one archive from a source, with no Prefect. A run that was killed carries on when repeated."""
     from nra_writer.pipeline import pack as packing
 
-    if join_column and not _or_false(join):
+    if join_column and not or_false(join):
         raise UsageError("--join-column is a column of the table that --join names. Give that too.")
-    join_setting = {"table": join, "column": join_column} if join_column else _or_false(join)
+    join_setting = {"table": join, "column": join_column} if join_column else or_false(join)
     if delimiter in ("tab", "\\t"):
         delimiter = "\t"
     column_names = columns and [name.strip() for name in columns.split(",")]
     source: dict[str, Any] = {
         "unit": unit,
         "encoding": encoding,
-        "label": _or_false(label),
+        "label": or_false(label),
         "split": split,
         "kind": kind,
         "salvage": salvage,
@@ -152,7 +152,7 @@ def pack(
         "records": records,
         "include": include or None,
         "exclude": exclude or None,
-        "split_column": _or_false(split_column),
+        "split_column": or_false(split_column),
         "join": join_setting,
         "delimiter": delimiter,
         "header_line": header_line,
@@ -176,7 +176,7 @@ def pack(
         )
         manifest = packing.with_dependencies(manifest, dependencies_of(depends_on))
         with packing.in_words_of_pack():
-            preview = _run_or_ask_for_reading(partial(preview_pack, manifest, transform), reading, as_json)
+            preview = run_or_ask_for_reading(partial(preview_pack, manifest, transform), reading, as_json)
         show(preview, str(preview), as_json)
         return
     if output is None:
@@ -205,7 +205,7 @@ def pack(
                 **source,
             )
 
-    summary = _run_or_ask_for_reading(write, reading, as_json)
+    summary = run_or_ask_for_reading(write, reading, as_json)
     _show_written(summary, output, verify, as_json)
     if rows == "files" and summary.would_gain_from_groups:
         note("Most of this archive is the index of its small rows. --rows grouped makes it far smaller, and faster.")

@@ -23,9 +23,9 @@ from typing import Any, TypeVar
 from nra_reader.errors import BuildError, TransientError
 from nra_reader.format.keys import Key
 from nra_reader.threads import can_fork, tune_interpreter, usable_cores
+from nra_writer.held_keys import hold_key
 from nra_writer.net import telemetry
 from nra_writer.pipeline.executors.retry import Attempts
-from nra_writer.pipeline.state.held_keys import hold_key
 
 T = TypeVar("T")
 _TRANSFERS_AT_ONCE = 6

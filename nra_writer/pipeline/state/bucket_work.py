@@ -10,9 +10,9 @@ from typing import ClassVar
 from nra_reader.files import PARTIAL_SUFFIX, write_whole, written_aside
 from nra_reader.format.crypto import FailedCheck
 from nra_reader.storage.addresses import S3Address
+from nra_writer.held_keys import find_key
 from nra_writer.net import bucket, uploads
 from nra_writer.pipeline.state import sealing
-from nra_writer.pipeline.state.held_keys import find_key
 from nra_writer.pipeline.state.lease import LEASE_FILE, Lease
 from nra_writer.pipeline.state.work import STATS, WorkFolder
 from nra_writer.sources.base import Download

@@ -53,6 +53,19 @@ class WorkFolder(Struct, frozen=True):
         return self.path / "volumes"
 
     @property
+    def edits(self) -> Path:
+        """The folder in which each layer of an edit has a work folder of its own."""
+        return self.path / "edits"
+
+    @property
+    def edited_root(self) -> Path:
+        return self.edits / "root.nra"
+
+    @property
+    def committing(self) -> Path:
+        return self.path / "committing"
+
+    @property
     def root(self) -> Path:
         return self.volumes / "root.nra"
 

@@ -13,6 +13,7 @@ from nra_reader.errors import ArchiveError, StorageError, TransientError
 from nra_reader.format.records import Facts
 from nra_reader.limits import MiB
 from nra_reader.reading.archive import Archive, in_batches
+from nra_reader.reading.layered_index import LayeredIndex
 from nra_reader.reading.paged_index import PagedIndex
 from nra_writer.pipeline.context import BuildContext, ShardTask
 from nra_writer.pipeline.state import receipts
@@ -101,7 +102,8 @@ def _copy_samples(
 
     Raise _CannotCopy if the archive lacks the part's volume, or if a file is too large to hold in memory.
     """
-    index = archive.index
+    # The source's own samples are the first layer of an archive with edits.
+    index = archive.index.layers[0].index if isinstance(archive.index, LayeredIndex) else archive.index
     part = published.part
     if not isinstance(index, PagedIndex):
         raise _CannotCopy

@@ -11,10 +11,11 @@ from zlib_ng.zlib_ng import crc32
 
 from nra_writer.pipeline.context import BuildContext, ShardTask
 from nra_writer.pipeline.erased import drop_before_converting, drop_erased
+from nra_writer.pipeline.fitting import with_new_classes, with_new_keys
 from nra_writer.pipeline.state import receipts
 from nra_writer.pipeline.state.receipts import PartReceipt, RecordCounts
 from nra_writer.pipeline.state.record_log import RecordLog
-from nra_writer.pipeline.tasks import grouping
+from nra_writer.pipeline.tasks import grouping, layer_rows
 from nra_writer.pipeline.tasks.part_blocks import BlockFile, BufferAddress, read_blocks
 from nra_writer.pipeline.tasks.split_order import grouped_by_split
 from nra_writer.sample import RawSample, Record, Reject, Sample
@@ -108,9 +109,17 @@ def downloaded_files(context: BuildContext, shard: Shard) -> dict[str, Path]:
 
 def records_of(context: BuildContext, shard: Shard, downloaded: Mapping[str, Path]) -> Iterator[Record]:
     """Yield a shard's samples and remarks, transformed and normalized, without the samples that were purged."""
+    if shard.kind == layer_rows.KIND:
+        rows = layer_rows.read(shard, context.crypto())
+        rules = SampleRules(context.features, "upright")
+        yield from layer_rows.without_rejects(normalized(rows, context.normalize, fingerprints=True, rules=rules))
+        return
+    counts_rows = makes_up_keys(shard, context.source)
     loaded_transform = context.transform.loaded(shard.name) if context.transform else nullcontext()
     with loaded_transform as transform:
         records = read_shard(shard, context.source, downloaded, context.source_code)
+        if context.fit:
+            records = with_new_keys(records, context.fit, counts_rows=counts_rows)
         if context.erased and context.erased.source_marks:
             # A sample may have been purged from a version that stored it as the source gives it.
             records = drop_before_converting(records, context.erased, context.naming)
@@ -120,8 +129,9 @@ def records_of(context: BuildContext, shard: Shard, downloaded: Mapping[str, Pat
         records = normalized(
             records, context.normalize, fingerprints=context.fingerprints, transform=transform, rules=rules
         )
+        if context.fit:
+            records = with_new_classes(records, context.fit)
         if context.erased:
-            counts_rows = makes_up_keys(shard, context.source)
             records = drop_erased(records, context.erased, context.naming, counts_rows=counts_rows)
         yield from records
 

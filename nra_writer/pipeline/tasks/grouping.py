@@ -67,7 +67,7 @@ def _computes_keys(context: BuildContext, shard: Shard) -> bool:
 
     The answer is the same for all the shards of a source, so that a stored key can never repeat a computed one unseen.
     """
-    if context.transform or context.source_code or context.normalize.tokens:
+    if context.transform or context.source_code or context.normalize.tokens or context.fit:
         return False
     if shard.kind == "archive":
         return bool(shard.spec.get("computed_keys"))

@@ -77,6 +77,10 @@ _VOLUME_LIMITS = (
     "- Of an archive in volumes they see no file in the root, and a file that repeats one of an earlier volume "
     "only under its first name. `verify-beta` fails any file that lists none."
 )
+_LAYERS = (
+    "`{file}` has edits in layers, of which the stock tools know nothing: they would give dropped samples and old "
+    "labels. Run `nra-pipeline compact` on a copy first."
+)
 
 
 class _Example(NamedTuple):
@@ -85,6 +89,7 @@ class _Example(NamedTuple):
     encrypted: bool
     in_volumes: bool
     file: str
+    has_layers: bool
 
 
 class CardCode:
@@ -159,6 +164,9 @@ class CardCode:
         else:
             yield _STOCK_TOOLS
         for example in self._examples:
+            if example.has_layers:
+                yield _LAYERS.format(file=example.file)
+                continue
             heading = f"### `{example.file}`"
             if example.in_volumes:
                 heading += ", volume by volume"
@@ -233,12 +241,12 @@ def _choose_examples(catalogue: Catalogue, release: ReleaseRecord | None) -> lis
     """
     if release:
         candidates = [
-            _Example(bool(archive.key_fingerprint), bool(archive.first_volume), file)
+            _Example(bool(archive.key_fingerprint), bool(archive.first_volume), file, bool(archive.layers))
             for file, archive in release.archives.items()
         ]
     else:
         candidates = [
-            _Example(entry.encrypted, bool(entry.volumes), file)
+            _Example(entry.encrypted, bool(entry.volumes), file, bool(entry.counts.layers))
             for file, entry in catalogue.archives.items()
             if not is_stale(catalogue, file)
         ]

@@ -10,6 +10,7 @@ from msgspec import Struct
 from msgspec.structs import asdict, replace
 
 import nra_reader
+from nra_reader.files import sha256_of
 from nra_reader.format.described import Info
 from nra_reader.format.keys import Key
 from nra_reader.units import counted, format_size
@@ -22,7 +23,7 @@ from nra_writer.publish.catalogue.inventory import read_catalogue
 from nra_writer.publish.catalogue.provenance import key_of, provenance
 from nra_writer.publish.catalogue.schema import CatalogueEntry, CatalogueVolume, Counts, FieldSummary
 from nra_writer.publish.catalogue.sealing import sealed, unsealed
-from nra_writer.publish.targets.base import Snapshot, sha256_of
+from nra_writer.publish.targets.base import Snapshot
 
 # The catalogue is read whole by every publisher, so it describes an archive only this far.
 _MAX_FIELDS = 100
@@ -56,6 +57,7 @@ class Published(Struct):
         fields.update(
             added=counts.added or 0, archive_bytes=self.entry.total_size, volumes=len(self.entry.volumes) or 1
         )
+        fields.update(layers=counts.layers or 0)
         return Summary(**fields)
 
     def __str__(self) -> str:
@@ -88,7 +90,7 @@ def counts_of(result: Summary | Info, hiding_key: Key | None) -> Counts:
     secret.
     """
     counts = msgspec.convert(result, Counts, from_attributes=True)
-    counts = replace(counts, added=counts.added or msgspec.UNSET)
+    counts = replace(counts, added=counts.added or msgspec.UNSET, layers=counts.layers or msgspec.UNSET)
     if hiding_key and counts.splits:
         return replace(counts, splits={}, sealed_splits=sealed(msgspec.json.encode(counts.splits), hiding_key, _SPLITS))
     return counts
@@ -113,6 +115,7 @@ def entry_of(plan: Plan, built: Built) -> CatalogueEntry:
         published=now(),
         listed=plan.listed or msgspec.UNSET,
         build=provenance(plan),
+        edits=plan.edits or msgspec.UNSET,
     )
     return with_card_text(plan.manifest, with_features(entry, built.root))
 

@@ -1,6 +1,6 @@
 """The catalogue's record of purged samples. A key or a value may itself name a person, so only hashes are kept."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from msgspec import Struct, msgpack
 from msgspec.structs import replace
@@ -8,7 +8,7 @@ from msgspec.structs import replace
 import nra_reader
 from nra_reader.errors import EncryptionKeyError, PublishError
 from nra_reader.format.keys import Key, reading_key
-from nra_reader.format.records import VALUES, Entry
+from nra_reader.format.records import ONE_VALUE, VALUES, Entry
 from nra_reader.reading.archive import Archive
 from nra_writer.pipeline.erased import Erased, files_hash, is_position, key_hash, place_hash
 from nra_writer.pipeline.marks import HASH_BYTES, Mark, Matcher
@@ -17,8 +17,8 @@ from nra_writer.pipeline.signatures import signature_of
 from nra_writer.publish.catalogue.provenance import conversion_of, source_version
 from nra_writer.publish.catalogue.schema import Catalogue, CatalogueEntry, Erasure
 from nra_writer.publish.catalogue.sealing import sealed, unsealed
-from nra_writer.sample import OWN_FILE_BYTES
-from nra_writer.sources.archive import samples_of
+from nra_writer.publish.catalogue.stored_samples import stored_samples
+from nra_writer.sample import OWN_FILE_BYTES, Sample
 
 _PLAIN = "plain"
 _HASHES = "record of an erasure"
@@ -145,40 +145,43 @@ def ids_of(purges: Iterable[Purge]) -> frozenset[str]:
     return frozenset(purge.id for purge in purges)
 
 
-def purged_keys_in(
+def purged_samples_in(
     address: str, purges: Sequence[Purge], key: Key | None = None, *, or_in_doubt: bool = False
-) -> list[str]:
-    """Return the sample keys under which the archive at `address` holds purged samples.
+) -> dict[int, str]:
+    """Return the key of each purged sample that the archive at `address` holds, dropped ones too, by its slot.
 
     This reads the index, and each sample that may match a mark. With `or_in_doubt`, samples that only may be purged
     ones count too. `key` is the archive's encryption key.
     """
     if not purges:
-        return []
+        return {}
     matcher = Matcher(_marks_of(purges))
     key_hashes = frozenset().union(*(purge.hashes for purge in purges if not purge.contents))
+    verdicts = ("marked", "in doubt") if or_in_doubt else ("marked",)
     with nra_reader.open(address, key=key) as archive:
         label_field = archive.index.label_field
-        samples = samples_of(archive, iter(entries_to_read(archive, matcher)))
-        verdicts = ("marked", "in doubt") if or_in_doubt else ("marked",)
-        sample_keys = [sample.key for sample in samples if matcher.verdict(sample, label_field) in verdicts]
+        candidates = samples_that_may_match(archive, matcher)
+        found = {slot: sample.key for slot, sample in candidates if matcher.verdict(sample, label_field) in verdicts}
         if key_hashes:
-            sample_keys += (entry.key for entry in archive.entries() if _is_listed(archive, entry, key_hashes))
-    return list(dict.fromkeys(sample_keys))
+            listed = stored_samples(archive, lambda entry: _is_listed(archive, entry, key_hashes))
+            found |= {slot: sample.key for slot, sample in listed}
+    return found
 
 
-def entries_to_read(archive: Archive, matcher: Matcher) -> Iterable[Entry]:
-    """Return the index entries of the samples that may match a mark, judged by the sizes of their files.
+def samples_that_may_match(archive: Archive, matcher: Matcher) -> Iterator[tuple[int, Sample]]:
+    """Return the stored samples that may match a mark, judged by the sizes of their files, each after its slot.
 
     The index does not tell the sizes of what lies in a grouped row or among plain values, so such samples are always
     included.
     """
+    is_grouped = archive.info.rows == "grouped"
 
     def may_match(entry: Entry) -> bool:
-        may_hold_files = any(file.field == VALUES and file.size >= OWN_FILE_BYTES for file in entry.files)
-        return may_hold_files or matcher.may_match(file.size for file in entry.files)
+        value_files = (file for file in entry.files if file.field == VALUES or file.kind == ONE_VALUE)
+        may_hold_files = any(file.size >= OWN_FILE_BYTES for file in value_files)
+        return is_grouped or may_hold_files or matcher.may_match(file.size for file in entry.files)
 
-    return archive.entries() if archive.info.rows == "grouped" else filter(may_match, archive.entries())
+    return stored_samples(archive, may_match)
 
 
 def has_unfinished_purge(catalogue: Catalogue, dataset: str) -> bool:

@@ -95,7 +95,7 @@ def provenance(plan: Plan) -> Build:
         recipe=recipe_of(plan),
         limit=plan.limit,
         settings=settings,
-        withheld=[*private_paths, *secret_settings],
+        withheld=[*private_paths, *secret_settings, *manifest.edits],
         sealed_settings=sealed_settings,
         libraries=library_versions(),
         transform=transform or UNSET,
@@ -259,6 +259,7 @@ def recorded_manifest(build: Build, local: Manifest | None, where: str) -> Manif
     top_level["transform"] = (
         local_document.get("transform") if "transform" in build.withheld else build.transform or None
     )
+    top_level |= {key: local_document.get(key) for key in ("columns", "update", "drop") if key in build.withheld}
     manifest = parse_manifest(top_level | document | {"python_path": local_document.get("python_path")}, where)
     if manifest.code and (local is None or manifest.code != local.code):
         raise PublishError(

@@ -55,6 +55,8 @@ class Counts(Struct, kw_only=True):
     source_bytes: Count | None = None
     # Samples that a transform or tokenizing made, if any.
     added: Count | UnsetType = UNSET
+    # The layers of an archive that has edits which are not folded in.
+    layers: Count | UnsetType = UNSET
     # The samples in each split. When names are opaque, `splits` is empty and `sealed_splits` holds it, sealed.
     splits: dict[str, Count] = field(default_factory=dict)
     sealed_splits: str | UnsetType = UNSET
@@ -161,6 +163,8 @@ class CatalogueEntry(Struct, kw_only=True):
     stale: bool | UnsetType = UNSET
     # Set when these bytes were written by a purge, from those that `build` made.
     purged: Purged | UnsetType = UNSET
+    # The ids of the edits that were made by hand, which `build` does not account for.
+    edits: list[str] | UnsetType = UNSET
 
     @property
     def total_size(self) -> int:
@@ -205,6 +209,7 @@ class ReleasedArchive(Struct, kw_only=True):
     file_bytes: Count
     unique_bytes: Count
     reading: ReadSpeed | None
+    layers: Count | UnsetType = UNSET
     purged: Purged | UnsetType = UNSET
 
 

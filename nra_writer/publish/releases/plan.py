@@ -17,13 +17,13 @@ from nra_reader.format.keys import Key, MissingKeyError, writing_key
 from nra_reader.storage.addresses import is_remote
 from nra_reader.storage.base import PREVIOUS
 from nra_reader.units import format_size
+from nra_writer.held_keys import hold_key
 from nra_writer.manifest import Manifest, load_manifest
 from nra_writer.manifest.base import Name
 from nra_writer.manifest.load import find, load_yaml
 from nra_writer.manifest.release import Release, ReleaseDestination
 from nra_writer.pipeline.plan import Plan
-from nra_writer.pipeline.state.held_keys import hold_key
-from nra_writer.publish.builds import check_files, check_plan, current_entry, entry_of_same_recipe, plan_for
+from nra_writer.publish.builds import check_files, check_plan, current_entry, entry_of_same_recipe, guards_of, plan_for
 from nra_writer.publish.catalogue.entries import with_card_text
 from nra_writer.publish.catalogue.inventory import read_catalogue
 from nra_writer.publish.catalogue.provenance import at_commit
@@ -200,7 +200,12 @@ def plan_release(
         return same_release
     for plan in plans:
         check_plan(plan, snapshot, catalogue, replace=replace)
-    steps = [PlannedArchive(plan, current_entry(plan, snapshot, catalogue)) for plan in plans]
+        # A release can be rebuilt from its manifests, so it never takes an archive that was edited by hand.
+        guards_of(plan, replace=replace).check_edits(snapshot, catalogue.archives.get(plan.file_name), plan.edits)
+    steps = [
+        PlannedArchive(plan, None if plan.discards_edits else current_entry(plan, snapshot, catalogue))
+        for plan in plans
+    ]
     return ReleasePlan(tag, steps, snapshot, previous, None, may_repeat=same_release)
 
 

@@ -9,15 +9,16 @@ from msgspec import Struct
 
 import nra_reader
 from nra_reader.errors import PublishError
-from nra_reader.files import move_into_place
+from nra_reader.files import move_into_place, sha256_of
 from nra_reader.format.keys import key_path, reading_key
 from nra_writer.manifest import Manifest, load_manifest
 from nra_writer.manifest.load import available
 from nra_writer.manifest.release import Release
+from nra_writer.pipeline.edits.scheduled import cache_at
+from nra_writer.pipeline.edits.stack import BuildOne
 from nra_writer.pipeline.plan import Plan, Previous
 from nra_writer.pipeline.planning import plan_build
 from nra_writer.pipeline.state.places import locked
-from nra_writer.publish.builds import volume_store
 from nra_writer.publish.catalogue.erasures import dataset_of, purges_of, without_purged
 from nra_writer.publish.catalogue.history import labels_of
 from nra_writer.publish.catalogue.inventory import read_catalogue
@@ -29,9 +30,9 @@ from nra_writer.publish.catalogue.provenance import (
     source_version,
 )
 from nra_writer.publish.catalogue.schema import Build, CatalogueEntry
+from nra_writer.publish.edited_builds import build_for
 from nra_writer.publish.releases.plan import check_tag, manifests_of, own_paths
-from nra_writer.publish.releases.release import BuildOne
-from nra_writer.publish.targets.base import Target, sha256_of
+from nra_writer.publish.targets.base import Target
 from nra_writer.publish.targets.folder import FolderTarget
 
 
@@ -46,6 +47,8 @@ class RebuiltArchive(Struct):
     causes: list[str]
     # Whether a purge has rewritten the archive, so that its samples were compared instead of its bytes.
     purged: bool = False
+    # The columns whose values were taken from the published archive, and not computed again.
+    columns_taken: list[str] = []
 
 
 class Rebuilt(Struct):
@@ -65,6 +68,8 @@ class Rebuilt(Struct):
                 causes = "the source and the libraries are the same, so a withheld setting may not be"
             name = f"{archive.file} (purged, so compared by its samples)" if archive.purged else archive.file
             outcome = "matches" if archive.matches else f"differs ({causes})"
+            if archive.columns_taken:
+                outcome += f". These columns were taken as they were: {', '.join(archive.columns_taken)}"
             lines.append(f"  {name}: {outcome}")
         return "\n".join(lines)
 
@@ -131,8 +136,8 @@ def rebuild_release(
                 cut_by_name=bool(recorded.cut_by_name),
             )
             plan = without_purged(plan, purges_of(current_catalogue, dataset_of(file, entry), key))
-            if entry.purged:
-                archives.append(_compare_samples(plan, build, entry, recorded, tagged.address(file)))
+            if entry.purged or plan.changes:
+                archives.append(_compare_with_volumes(plan, build, entry, recorded, tagged.address(file)))
             else:
                 sha256 = sha256_of(build(plan, _Discard()).root)
                 archives.append(_compare_hashes(file, entry, sha256, _causes(recorded, plan)))
@@ -167,26 +172,33 @@ def _compare_hashes(file: str, entry: CatalogueEntry, sha256: str, causes: list[
     return RebuiltArchive(file, matches, entry.sha256, sha256, causes)
 
 
-def _compare_samples(
+def _compare_with_volumes(
     plan: Plan, build: BuildOne, entry: CatalogueEntry, recorded: Build, address: str
 ) -> RebuiltArchive:
-    """Rebuild an archive that a purge has rewritten, and compare its samples with those published at `address`.
+    """Rebuild an archive that has edits, or that a purge has rewritten, and compare it with the one at `address`.
 
-    The two indexes are compared, since they hold each file's hash. Reading the new index takes its volumes, so those
-    are kept in a scratch folder until the comparison ends.
+    Both kinds of build read the new volumes, so those are kept in a scratch folder until the comparison ends. A model
+    may give other values each time, so the columns take theirs from the published archive.
     """
     scratch = plan.work / "compared"
     file = plan.file_name
     key = key_of(plan)
+    cache = cache_at(address, plan, is_trusted=True) if plan.changes else None
     try:
-        root = build(plan, volume_store(plan, FolderTarget(scratch))).root
+        root = build_for(plan, FolderTarget(scratch), build, cache).root
+        (root,) = plan.context.work.local_copies([root])
         scratch.mkdir(exist_ok=True)
         move_into_place(root, scratch / file)
-        with nra_reader.open(scratch / file, key=key) as new, nra_reader.open(address, key=key) as old:
-            pairs = zip_longest(new.describe(), old.describe())
-            matches = new.features == old.features and all(rebuilt == original for rebuilt, original in pairs)
+        sha256 = sha256_of(scratch / file)
+        matches = sha256 == entry.sha256
+        if entry.purged:
+            # The two indexes are compared, since they hold each file's hash.
+            with nra_reader.open(scratch / file, key=key) as new, nra_reader.open(address, key=key) as old:
+                pairs = zip_longest(new.describe(), old.describe())
+                matches = new.features == old.features and all(rebuilt == original for rebuilt, original in pairs)
         causes = [] if matches else _causes(recorded, plan)
-        return RebuiltArchive(file, matches, entry.sha256, sha256_of(scratch / file), causes, purged=True)
+        columns = list(plan.changes.columns) if plan.changes else []
+        return RebuiltArchive(file, matches, entry.sha256, sha256, causes, bool(entry.purged), columns)
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
 

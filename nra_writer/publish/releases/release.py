@@ -12,23 +12,20 @@ from nra_reader.units import counted, format_size
 from nra_writer.manifest import Manifest
 from nra_writer.manifest.release import Release
 from nra_writer.pipeline.cleaning import clean_up
-from nra_writer.pipeline.interfaces import Built, VolumeStore
-from nra_writer.pipeline.plan import Plan
+from nra_writer.pipeline.edits.stack import BuildOne
 from nra_writer.pipeline.reuse import ERRORS_TO_MEND
 from nra_writer.pipeline.state.places import locked
-from nra_writer.publish.builds import pending_archive, unpinned_if_refused, volume_store
+from nra_writer.publish.builds import pending_archive, unpinned_if_refused
 from nra_writer.publish.catalogue.card import CARD, card_of_tag
 from nra_writer.publish.catalogue.entries import entry_of, now, with_card_text, with_features
 from nra_writer.publish.catalogue.inventory import read_catalogue
 from nra_writer.publish.catalogue.schema import CatalogueEntry, ReleasedArchive, ReleaseRecord, parse, updated
 from nra_writer.publish.commit import PendingArchive, commit_archives
+from nra_writer.publish.edited_builds import build_for
 from nra_writer.publish.guards import ReplacementRefusedError
 from nra_writer.publish.releases.plan import PlannedArchive, ReleasePlan, plan_release, taken_tag_error
 from nra_writer.publish.releases.read_benchmark import measure
 from nra_writer.publish.targets.base import CATALOGUE, Snapshot, Target
-
-# A function that runs one build, and verifies it.
-BuildOne = Callable[[Plan, VolumeStore], Built]
 
 
 class Released(Struct):
@@ -166,7 +163,7 @@ def _build_if_needed(step: PlannedArchive, target: Target, build: BuildOne, *, r
     if step.current:
         entry = with_features(step.current, target.snapshot().address(step.plan.file_name))
         return pending_archive(step.plan, with_card_text(step.plan.manifest, entry), None, replace=replace)
-    built = build(step.plan, volume_store(step.plan, target))
+    built = build_for(step.plan, target, build)
     pending = pending_archive(step.plan, entry_of(step.plan, built), built, replace=replace)
     # The commit checks the number of samples too, but only after hours may have been spent on the other archives.
     snapshot = target.snapshot()
@@ -200,6 +197,7 @@ def _released_archive(pending: PendingArchive, previous: ReleasedArchive | None,
         file_bytes=counts.file_bytes,
         unique_bytes=counts.unique_bytes,
         reading=speed,
+        layers=counts.layers,
     )
 
 

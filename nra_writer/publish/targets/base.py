@@ -1,6 +1,5 @@
 """The one interface to the places where archives are published."""
 
-import hashlib
 import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -48,9 +47,11 @@ class Change(Struct):
     removals: list[str] = field(default_factory=list)
     # These versions are put in `previous/` before anything else changes.
     replaced: list[VersionToKeep] = field(default_factory=list)
+    # Each pair is the path of a file and a second path for it. The target copies it before it is replaced.
+    copies: list[tuple[str, str]] = field(default_factory=list)
 
     def __len__(self) -> int:
-        return len(self.uploads) + len(self.texts) + len(self.removals)
+        return len(self.uploads) + len(self.texts) + len(self.removals) + len(self.copies)
 
 
 class OldCopies(Struct):
@@ -163,8 +164,3 @@ def is_file_of(path: str, roots: Sequence[str]) -> bool:
     names = "|".join(re.escape(root.removesuffix(".nra")) for root in roots)
     file = rf"({names})\.(nra|report\.html|volumes/[0-9a-f]{{32}}\.nra)"
     return bool(re.fullmatch(rf"([^/]+/)?{file}", root_name(path)))
-
-
-def sha256_of(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()

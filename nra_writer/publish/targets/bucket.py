@@ -296,6 +296,7 @@ class BucketTarget:
                 writes.copies.append((volumes, Copy(root.source, root.etag, f"{PREVIOUS}/{name}")))
                 # The volumes are copied once, ahead of the root file's first name.
                 volumes = []
+        writes.copies += [([], Copy(path, snapshot.etag(path), second_path)) for path, second_path in change.copies]
         writes.abandoned = list(self._abandoned_uploads(writes))
         return writes
 

@@ -18,7 +18,7 @@ import msgspec
 from filelock import FileLock
 
 from nra_reader.errors import PublishError, TransientError, explain_os_error
-from nra_reader.files import PARTIAL_SUFFIX, move_into_place, sync_folder, write_whole
+from nra_reader.files import PARTIAL_SUFFIX, move_into_place, sha256_of, sync_folder, write_whole
 from nra_reader.limits import MiB
 from nra_reader.storage import volume_folder
 from nra_reader.storage.base import PREVIOUS
@@ -31,7 +31,6 @@ from nra_writer.publish.targets.base import (
     Upload,
     VersionToKeep,
     Writable,
-    sha256_of,
 )
 from nra_writer.publish.targets.subfolder import Subfolder
 
@@ -171,6 +170,8 @@ class FolderTarget:
                     renames.append((staged, path))
                 for version in change.replaced:
                     self._keep_version(version)
+                for path, second_path in change.copies:
+                    _link_or_copy(self._folder / path, self._folder / second_path)
                 write_whole(self._journal, msgspec.json.encode(_Journal(renames, change.removals)))
                 self._follow_journal()
                 for folder in {(self._folder / path).parent for _, path in renames}:

@@ -7,7 +7,9 @@ from functools import partial
 
 import httpx2
 from huggingface_hub import (
+    CommitOperation,
     CommitOperationAdd,
+    CommitOperationCopy,
     CommitOperationDelete,
     HfApi,
     RepoFile,
@@ -293,7 +295,7 @@ class HubTarget:
         """Return the cache key of an upload in `_uploaded`, which every target in this process shares."""
         return constants.ENDPOINT, self._repo_id, upload
 
-    def _operations(self, change: Change, snapshot: HubSnapshot) -> list[CommitOperationAdd | CommitOperationDelete]:
+    def _operations(self, change: Change, snapshot: HubSnapshot) -> list[CommitOperation]:
         """Return the client's operations for a change, with every file uploaded and our LFS rules in `.gitattributes`.
 
         They are made anew for each try, because the client leaves out a file that was in place when it first asked
@@ -313,7 +315,8 @@ class HubTarget:
         self._preupload(text_additions)
         file_additions = [self._take_addition(upload) for upload in change.uploads]
         deletions = [CommitOperationDelete(path, is_folder=False) for path in change.removals]
-        return [*file_additions, *text_additions, *deletions]
+        copies = [CommitOperationCopy(path, second_path, snapshot.commit) for path, second_path in change.copies]
+        return [*copies, *file_additions, *text_additions, *deletions]
 
     def _take_addition(self, upload: Upload) -> CommitOperationAdd:
         """Return the operation of a file that was uploaded ahead, which serves only once, or else upload the file."""

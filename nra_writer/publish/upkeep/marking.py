@@ -25,13 +25,12 @@ from nra_writer.pipeline.marks import (
     renamed_mark,
     values_mark,
 )
-from nra_writer.publish.catalogue.erasures import PurgedContent, entries_to_read
+from nra_writer.publish.catalogue.erasures import PurgedContent, samples_that_may_match
 from nra_writer.publish.catalogue.provenance import normalizes
 from nra_writer.publish.upkeep import traits
 from nra_writer.publish.upkeep.picking import PickedSample, samples_at
 from nra_writer.publish.upkeep.purge_result import some_of
 from nra_writer.publish.upkeep.search import Version
-from nra_writer.sources.archive import samples_of
 
 # What becomes of samples that are in doubt: the purge is refused, or they stay, or they are erased too.
 InDoubt = Literal["refuse", "keep", "erase"]
@@ -390,7 +389,7 @@ def _search(version: Version, matcher: Matcher, most: int) -> tuple[_Matches, _M
     quotes: _Matches = defaultdict(dict)
     with version.open() as archive:
         label_field = archive.index.label_field
-        for sample in samples_of(archive, iter(entries_to_read(archive, matcher))):
+        for _, sample in samples_that_may_match(archive, matcher):
             content = content_of(sample, label_field)
             label = sample.fields.get(label_field or "")
             for results, marks in ((matches, matcher.marks_of(content)), (quotes, matcher.quoted_in(content))):

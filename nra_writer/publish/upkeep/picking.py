@@ -10,10 +10,10 @@ from nra_reader.storage.base import root_name
 from nra_writer.pipeline.erased import is_position, key_hash
 from nra_writer.pipeline.marks import Content, content_of
 from nra_writer.publish.catalogue.erasures import Purge
+from nra_writer.publish.catalogue.stored_samples import samples_with_keys
 from nra_writer.publish.upkeep.purge_result import some_of
 from nra_writer.publish.upkeep.search import Version
 from nra_writer.publish.upkeep.versions import CURRENT, files_named
-from nra_writer.sources.archive import samples_of
 
 
 class PickedSample(Struct):
@@ -52,11 +52,8 @@ def samples_at(version: Version, keys: Sequence[str]) -> list[PickedSample]:
     """Read the samples that a version has under any of these keys. A key that it lacks is passed over."""
     with version.open() as archive:
         label_field = archive.index.label_field
-        places = archive.index.find_keys(keys)
-        present_keys = [key for key, place in zip(keys, places, strict=True) if place is not None]
-        entries = archive.select(present_keys).entries() if present_keys else iter(())
         picked = []
-        for sample in samples_of(archive, entries):
+        for sample in samples_with_keys(archive, keys):
             label = sample.fields.get(label_field or "")
             picked.append(
                 PickedSample(sample.key, version, content_of(sample, label_field), label, named_key=sample.key)

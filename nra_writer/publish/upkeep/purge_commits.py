@@ -4,6 +4,8 @@ from msgspec.structs import replace
 
 import nra_reader
 from nra_reader.errors import PublishError, TransientError, UsageError
+from nra_reader.reading.layered_index import LayeredIndex
+from nra_reader.reading.slots import SlotSet
 from nra_writer.publish.builds import report_page
 from nra_writer.publish.catalogue.inventory import has_file, read_catalogue
 from nra_writer.publish.catalogue.schema import Catalogue, CatalogueEntry, ReleaseRecord
@@ -16,7 +18,7 @@ from nra_writer.publish.upkeep.search import Version
 
 def require_rewritable(version: Version, snapshot: Snapshot) -> None:
     """Raise if a version cannot be rewritten: it would be left empty, or its root file is not the listed one."""
-    if len(version.purged_keys) == version.info.samples:
+    if len(version.purged) >= version.info.samples and _loses_every_sample(version):
         raise UsageError(
             f"{version.address} would be left with no samples. Take it off with `nra-pipeline remove {version.file}`, "
             "or under a tag delete the tag, and purge again."
@@ -24,6 +26,14 @@ def require_rewritable(version: Version, snapshot: Snapshot) -> None:
     if version.entry and not has_file(snapshot, version.file, version.entry.size, version.entry.sha256):
         # Writing it again would make a swapped file pass the audit.
         raise PublishError(f"{version.address} is not what its catalogue lists. Run the audit, and mend that first.")
+
+
+def _loses_every_sample(version: Version) -> bool:
+    """Return whether all that a version's readers see is purged. Some of the purged samples may have been dropped."""
+    with version.open() as archive:
+        index = archive.index
+        dropped = index.dropped if isinstance(index, LayeredIndex) else SlotSet([])
+    return sum(not dropped.find(slot) for slot in version.purged) == version.info.samples
 
 
 def note_in_release(version: Version, entry: CatalogueEntry, snapshot: Snapshot) -> Change:

@@ -24,7 +24,7 @@ from nra_writer.publish.catalogue.erasures import (
     Purge,
     dataset_of,
     ids_of,
-    purged_keys_in,
+    purged_samples_in,
     purges_of,
     sealed_for,
     unseal_erasure,
@@ -33,6 +33,7 @@ from nra_writer.publish.catalogue.inventory import read_catalogue
 from nra_writer.publish.catalogue.schema import Catalogue, Erasure
 from nra_writer.publish.catalogue.texts import texts_with
 from nra_writer.publish.commit import read_back
+from nra_writer.publish.edited_archives import work_of_edits
 from nra_writer.publish.targets.base import Change, Snapshot, Target, Upload, Writable, report_name
 from nra_writer.publish.upkeep.marking import InDoubt, purged_content
 from nra_writer.publish.upkeep.picking import pick
@@ -146,8 +147,8 @@ class _Purge:
         # Every purge of the dataset is carried out, and `_new` is the one that has yet to be recorded.
         self._purges: list[Purge] = []
         self._new_purge: Purge | None = None
-        # The keys of the purged samples in each archive, by its identity.
-        self._purged_keys: dict[str, list[str]] = {}
+        # The purged samples in each archive, by its identity.
+        self._purged: dict[str, dict[int, str]] = {}
         # In a folder: what each archive was rewritten to, by its identity, so that its other names can link to that.
         self._linkable: dict[str, Rewritten] = {}
 
@@ -257,20 +258,21 @@ class _Purge:
         return resumed_keys
 
     def _with_purged_samples(self, versions: Sequence[Version]) -> list[Version]:
-        """Set each version's `purged_keys`, and return the versions that hold any purged sample.
+        """Set each version's `purged`, and return the versions that hold any purged sample.
 
         The search is cached by the archive's identity, since the same archive may lie in several locations.
         """
         for version in versions:
-            if version.info.identity not in self._purged_keys:
-                self._purged_keys[version.info.identity] = purged_keys_in(version.address, self._purges)
-            version.purged_keys = self._purged_keys[version.info.identity]
+            if version.info.identity not in self._purged:
+                self._purged[version.info.identity] = purged_samples_in(version.address, self._purges)
+            version.purged = self._purged[version.info.identity]
         return [version for version in versions if version.purged_keys]
 
     def _work_files(self) -> WorkFiles:
         """Return the work files of the dataset, and of each manifest that has built one of its versions."""
         builds = (version.entry.build for version in self._versions if version.entry)
-        return WorkFiles(self._builds, {self._name, *(build.manifest for build in builds if build)})
+        edits = [work_of_edits(self._target, file) for file in sorted(self._files)]
+        return WorkFiles(self._builds, {self._name, *(build.manifest for build in builds if build)}, edits)
 
     def _change_recording(self, snapshot: Snapshot) -> Change:
         """Return the change that adds the new purge to the catalogue as unfinished.

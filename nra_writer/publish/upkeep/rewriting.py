@@ -5,12 +5,14 @@ from pathlib import Path
 from msgspec import Struct
 from msgspec.structs import replace
 
+from nra_reader.files import sha256_of
 from nra_reader.format.keys import Key, reading_key
 from nra_reader.progress import OnProgress
 from nra_reader.storage import volume_folder
+from nra_writer.pipeline.edits.erasing import without_slots
 from nra_writer.pipeline.subtraction import without_samples
-from nra_writer.publish.catalogue.entries import entry_of, now
-from nra_writer.publish.catalogue.schema import CatalogueEntry, Purged
+from nra_writer.publish.catalogue.entries import counts_of, now
+from nra_writer.publish.catalogue.schema import CatalogueEntry, CatalogueVolume, Purged
 from nra_writer.publish.guards import Guards
 from nra_writer.publish.targets.base import Upload, Writable
 from nra_writer.publish.upkeep.search import Version
@@ -36,17 +38,32 @@ def rewrite(version: Version, place: Writable, work: Path, workers: int | None, 
     The volumes that need not change stay at `place` as they are. Each other goes there when it is finished, so the work
     folder never holds the whole archive. The root file stays in `work`, for the caller to commit.
     """
-    plan, built = without_samples(
-        version.address,
-        version.purged_keys,
-        _store(place, version.file),
-        work,
-        name=version.file,
-        checksums=_checksums(version, place),
-        workers=workers,
-        on_progress=on_progress,
+    store = _store(place, version.file)
+    checksums = _checksums(version, place)
+    if version.info.layers:
+        built = without_slots(version.address, version.purged, store, work, checksums, workers, on_progress)
+    else:
+        _, built = without_samples(
+            version.address,
+            version.purged_keys,
+            store,
+            work,
+            name=version.file,
+            checksums=checksums,
+            workers=workers,
+            on_progress=on_progress,
+        )
+    info = version.info
+    entry = CatalogueEntry(
+        size=built.root.stat().st_size,
+        sha256=sha256_of(built.root),
+        volumes=[CatalogueVolume(file.name, file.size, file.sha256 or checksums[file.name]) for file in built.volumes],
+        encrypted=info.encrypted,
+        key_fingerprint=info.key_fingerprint,
+        opaque_names=info.opaque_names,
+        counts=counts_of(built.summary, key_of_version(version) if info.opaque_names else None),
+        published=now(),
     )
-    entry = entry_of(plan, built)
     # A kept volume's receipt stays true, since it speaks only of that volume's own shards and bytes.
     listed_volumes = {volume.name: volume for volume in version.entry.volumes} if version.entry else {}
     volumes = [listed_volumes.get(volume.name, volume) for volume in entry.volumes]

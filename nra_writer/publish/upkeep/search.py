@@ -10,6 +10,7 @@ from nra_reader.format.described import Info
 from nra_reader.format.records import KEY_FIELD
 from nra_reader.reading.archive import Archive
 from nra_reader.storage.base import kept_name, root_name
+from nra_writer.edit_record import record_in
 from nra_writer.publish.catalogue.erasures import dataset_of
 from nra_writer.publish.catalogue.inventory import read_catalogue
 from nra_writer.publish.catalogue.provenance import recorded_conversion
@@ -28,12 +29,16 @@ class Version(Struct):
     # None where no catalogue describes it, as in `previous/`.
     entry: CatalogueEntry | None
     info: Info
-    # The names of its fields, without the label.
+    # The names of its fields, without the label and the computed columns.
     fields: frozenset[str]
     # As `Build.conversion`, or None if that is not known.
     conversion: str | None
-    # The keys of the purged samples that it has, once it has been searched.
-    purged_keys: list[str] = field(default_factory=list)
+    # The key of each purged sample that it has, by the sample's slot, once it has been searched.
+    purged: dict[int, str] = field(default_factory=dict)
+
+    @property
+    def purged_keys(self) -> list[str]:
+        return list(dict.fromkeys(self.purged.values()))
 
     @property
     def path(self) -> str:
@@ -68,7 +73,8 @@ def versions_in(
             entry = entries.get(root)
             with _open_for_purge(address) as archive:
                 info = archive.info
-                fields = frozenset(archive.features) - {info.label_field, KEY_FIELD}
+                columns = record_in(archive.index.features).columns
+                fields = frozenset(archive.features) - {info.label_field, KEY_FIELD, *columns}
             if entry and entry.build:
                 conversion = recorded_conversion(entry.build)
             else:

@@ -35,7 +35,7 @@ def constants_in(version: Version) -> set[bytes]:
     with version.open() as archive:
         step = max(1, len(archive) // _PROBES)
         entries = (next(archive.index.scan(place, place + 1)) for place in range(0, len(archive), step))
-        probes = [content_of(sample, archive.index.label_field) for sample in samples_of(archive, entries)]
+        probes = [content_of(sample, archive.index.label_field) for sample in samples_of(archive.access, entries)]
     counts = Counter(part.digest for content in probes for part in set(all_parts(content)) if part.kind == "text")
     return {digest for digest, count in counts.items() if 2 * count > len(probes)}
 

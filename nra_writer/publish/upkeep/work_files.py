@@ -15,9 +15,13 @@ from nra_writer.pipeline.state.work import WorkFolder
 class WorkFiles:
     """The files under a work folder that may hold one dataset's samples, and that a purge therefore removes."""
 
-    def __init__(self, root: Path, names: Collection[str]) -> None:
-        """Look under `root` for the work of `names`: the dataset's name, and those of the manifests that built it."""
+    def __init__(self, root: Path, names: Collection[str], edits: Collection[WorkFolder]) -> None:
+        """Look under `root` for the work of `names`: the dataset's name, and those of the manifests that built it.
+
+        `edits` are the folders in which an edit of the dataset would have left its work.
+        """
         self._root = root
+        self._edits = edits
         self._name_pattern = re.compile(rf"({'|'.join(map(re.escape, names))})(-first\d+)?(\.enc)?")
 
     def listed(self) -> list[str]:
@@ -56,6 +60,7 @@ class WorkFiles:
 
         The builds of a release or a rebuild lie inside that run's folder, and share its lock.
         """
+        yield from ((work.path, work) for work in self._edits if _holds_anything(work))
         for top in _folders_in(self._root):
             folders = [top]
             if top.name.startswith("release-"):
@@ -81,7 +86,7 @@ def _folders_in(folder: Path) -> list[Path]:
 
 def _folders_with_samples(work: WorkFolder) -> list[Path]:
     """Return the subfolders of a build's work folder in which samples may lie."""
-    return [work.downloads, work.parts, work.first_pass, work.volumes, work.path / "compared"]
+    return [work.downloads, work.parts, work.first_pass, work.volumes, work.edits, work.path / "compared"]
 
 
 def _holds_anything(work: WorkFolder) -> bool:

@@ -1,13 +1,16 @@
 """The headline counts of duplicates that every build reports, taken from the stats files that it wrote."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import chain, islice
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
+from nra_reader.format.described import Described
 from nra_reader.units import counted
 from nra_writer.quality.duplicates.matches import ThoroughMatches
 from nra_writer.quality.duplicates.sample_stats import DIGEST_SIZE, SampleStats, write_stats
 
-__all__ = ["count_duplicates", "describe_duplicates", "describe_search", "write_stats"]
+__all__ = ["count_among", "count_duplicates", "describe_duplicates", "describe_search", "write_stats"]
 
 _COUNTS = ("exact_groups", "near_groups", "leaks", "label_conflicts", "redundant_samples", "leaked_samples")
 # For the count of images that each search compared, the changes to an image that the search sees through.
@@ -18,6 +21,7 @@ _IMAGE_CHANGES = {
 }
 # Up to this many samples, a Python set finds that nothing repeats sooner than NumPy can be imported.
 _FEW_SAMPLES = 200_000
+_SAMPLES_A_FILE = 500_000
 
 
 def count_duplicates(paths: Sequence[Path], thorough: ThoroughMatches | None = None) -> dict[str, int]:
@@ -37,6 +41,19 @@ def count_duplicates(paths: Sequence[Path], thorough: ThoroughMatches | None = N
 
     groups.join(by_position(groups.table, thorough))
     return groups.counts() | thorough.counts
+
+
+def count_among(samples: Iterator[Described]) -> dict[str, int]:
+    """Return the counts of `count_duplicates` for the samples of a finished archive, which does not store them.
+
+    The samples' stats go through temporary files, which bounds the memory.
+    """
+    with TemporaryDirectory() as folder:
+        paths: list[Path] = []
+        for first in samples:
+            paths.append(Path(folder, str(len(paths))))
+            write_stats(paths[-1], chain([first], islice(samples, _SAMPLES_A_FILE - 1)))
+        return count_duplicates(paths)
 
 
 def describe_duplicates(counts: Mapping[str, int]) -> str:

@@ -230,7 +230,7 @@ class LayeredIndex:
         return "unlabelled" if label in (None, -1) else str(label)
 
     def _possible_owners(self, file_id: str) -> Iterator[int]:
-        """Yield the positions of the samples that may own a file, from the cheapest way of finding them to the dearest."""
+        """Yield the positions of the samples that may own a file, by the cheapest ways of finding them first."""
         ids = dict.fromkeys([file_id, *(file_id.removeprefix(f"{split}/") for split in self.contents.splits)])
         keys = [key for candidate in ids for key in names.keys_that_could_own(candidate)]
         yield from (position for position in self.find_keys(keys) if position is not None)

@@ -55,7 +55,7 @@ class OpenLayer:
         return names_each_set and len(self.slots) == self.rows and self.slots.is_within(slot_count)
 
     def row_of(self, slot: int) -> tuple[int, list[str]] | None:
-        """Return the row that has values for a slot and the fields that it replaces, or None if there is no such row."""
+        """Return the row that has values for a slot and the fields that it replaces, or None if there is none."""
         found = self.slots.find(slot)
         if found is None:
             return None
@@ -85,7 +85,9 @@ class LayeredContent(Content):
 
     def __init__(self, storage: Storage, crypto: Crypto, layers: Sequence[OpenLayer]) -> None:
         # A layer of several volumes has to fetch its list of them.
-        side_by_side(storage, lambda layer: layer.index.content, (layer for layer in layers if layer.index.head.volumes))
+        side_by_side(
+            storage, lambda layer: layer.index.content, (layer for layer in layers if layer.index.head.volumes)
+        )
         files = {
             layer.number << _VOLUME_BITS | number: name
             for layer in layers

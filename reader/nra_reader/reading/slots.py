@@ -42,6 +42,11 @@ class SlotSet:
         row = self._rows[number] + slot - self._starts[number]
         return (row, number) if row < self._rows[number + 1] else None
 
+    def count_below(self, slot: int) -> int:
+        """Return how many slots of the set are lower than this one."""
+        found = self.find(slot)
+        return found[0] if found else self._rows[bisect_right(self._starts, slot)]
+
     def other_at(self, position: int) -> int:
         """Return the slot at a position among the slots that are not in the set."""
         return position + self._rows[bisect_right(self._others_before, position)]

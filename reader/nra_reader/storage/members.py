@@ -58,3 +58,14 @@ class MemberStorage:
 
     def _outer_ranges(self, ranges: Sequence[Range]) -> list[Range]:
         return [(self._outer_name(name), offset, size) for name, offset, size in ranges]
+
+
+class RootAmongVolumes(MemberStorage):
+    """A Storage that shows the root file of `outer` as the volume `name` too, which an edit is about to make of it."""
+
+    def __init__(self, outer: Storage, name: str) -> None:
+        super().__init__(outer, name)
+        self.address = outer.address
+
+    def _outer_name(self, name: str) -> str:
+        return ROOT if name == self._name else name

@@ -11,6 +11,11 @@ def hold_key(key: Key | None) -> None:
         _held_keys[key.fingerprint] = key
 
 
+def held_key(fingerprint: str | None) -> Key | None:
+    """Return the key with this fingerprint if this process was given it, or else None."""
+    return _held_keys.get(fingerprint or "")
+
+
 def find_key(fingerprint: str, name: str | None) -> Key:
     """Return the key with this fingerprint. `name` is the manifest's name for it, which another machine may lack."""
     if fingerprint in _held_keys:
