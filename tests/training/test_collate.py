@@ -290,6 +290,17 @@ def test_a_batch_on_a_device_passes_through_pin_memory(sample):
     assert isinstance(batch, type(sample))
 
 
+def test_boxes_and_masks_keep_their_classes_when_pinned_for_a_gpu(monkeypatch):
+    from nra_reader.training.finishing import _pinned
+
+    tv_tensors = pytest.importorskip("torchvision.tv_tensors")
+    # Pinning needs a GPU. This copy stands in for it, and drops the class as torchvision 0.19 does.
+    monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: tensor.as_subclass(torch.Tensor).clone())
+    boxes = _pinned(tv_tensors.BoundingBoxes([[1, 2, 3, 4]], format="XYXY", canvas_size=(10, 20)))
+    assert (type(boxes), boxes.canvas_size, boxes.tolist()) == (tv_tensors.BoundingBoxes, (10, 20), [[1, 2, 3, 4]])
+    assert type(_pinned(tv_tensors.Mask(torch.ones(1, 10, 20)))) is tv_tensors.Mask
+
+
 @pytest.mark.parametrize("value", [40_000, np.array([40_000]), [40_000]])
 def test_a_number_that_the_chosen_type_cannot_hold_raises(value):
     with pytest.raises(UsageError, match=r"'x' has the value 40000, which torch\.int16 cannot hold"):

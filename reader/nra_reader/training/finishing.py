@@ -3,6 +3,7 @@
 Images travel as bytes, a quarter of the size of their floats.
 """
 
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Self
@@ -92,8 +93,20 @@ class Finisher:
         """Return the tensor on the device."""
         if self.device.type == "cuda" and tensor.device.type == "cpu":
             # From pinned memory the copy joins the GPU's queue, and the loop does not wait for the last step's work.
-            return tensor.pin_memory().to(self.device, non_blocking=True)
+            return _pinned(tensor).to(self.device, non_blocking=True)
         return tensor.to(self.device)
+
+
+def _pinned(tensor: torch.Tensor) -> torch.Tensor:
+    """Return the tensor in pinned memory, with its torchvision class if it has one.
+
+    Older torchvision, such as 0.19, drops the class in `pin_memory`. A v2 transform would then not move the boxes.
+    """
+    pinned = tensor.pin_memory()
+    tv_tensors = sys.modules.get("torchvision.tv_tensors")
+    if tv_tensors and isinstance(tensor, tv_tensors.TVTensor) and type(pinned) is not type(tensor):
+        pinned = tv_tensors.wrap(pinned, like=tensor)
+    return pinned
 
 
 def _for_v2_transforms(tensor: torch.Tensor, class_name: str) -> Any:
