@@ -2,6 +2,7 @@
 
 import difflib
 import re
+from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
@@ -17,7 +18,7 @@ from nra_reader.units import format_size
 
 T = TypeVar("T")
 # Inspecting a manifest's types takes milliseconds, and a build converts many documents.
-_type_info = cache(inspect.type_info)
+_type_info: Callable[[Any], inspect.Type] = cache(inspect.type_info)
 _TRUTH = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
 

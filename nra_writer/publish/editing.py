@@ -18,7 +18,6 @@ from nra_reader.units import counted
 from nra_writer.manifest.normalize import Check
 from nra_writer.net import telemetry
 from nra_writer.pipeline.changes import Changes, Column, changes_given
-from nra_writer.pipeline.draft import Draft, root_index_of
 from nra_writer.pipeline.edits import appends
 from nra_writer.pipeline.edits.columns import Cache
 from nra_writer.pipeline.edits.compaction import plan_compaction
@@ -30,6 +29,7 @@ from nra_writer.pipeline.pack import in_words_of_pack, paths_of
 from nra_writer.pipeline.reuse import ERRORS_TO_MEND
 from nra_writer.pipeline.run import PathLike, remove_work
 from nra_writer.pipeline.signatures import signature_of
+from nra_writer.pipeline.staged import Staged, root_index_of
 from nra_writer.pipeline.state.places import locked
 from nra_writer.publish.edited_archives import PublishedArchive, place_of
 
@@ -49,7 +49,7 @@ class _Opened(NamedTuple):
     """An archive that this process has locked for an edit, as it was at that moment."""
 
     stack: Stack
-    draft: Draft
+    staged: Staged
     info: Info
     # The digest and the size of its root file, if that lists layers.
     layered_root: tuple[bytes, int] | None
@@ -110,16 +110,16 @@ def edit(
             place.tidy()
             return committed.summary
 
-        summary = apply_changes(stack, changes, source=plan, cache=None if force else Cache(opened.draft))
-        if stack.draft().descriptor == opened.draft.descriptor:
+        summary = apply_changes(stack, changes, source=plan, cache=None if force else Cache(opened.staged))
+        if stack.staged().descriptor == opened.staged.descriptor:
             return convert(asdict(summary) | _counts_in(opened.info), EditSummary)
-        edit_id = stack.crypto.identity(stack.draft().version.encode()).hex()[:16]
+        edit_id = stack.crypto.identity(stack.staged().version.encode()).hex()[:16]
         stack.record.by_hand.append(edit_id)
-        stack.keep_earlier_root(opened.draft, opened.layered_root)
+        stack.keep_earlier_root(opened.staged, opened.layered_root)
         built = finish(stack, summary, place.work.edited_root)
         assert isinstance(built.summary, EditSummary)
         place.work.save(place.work.committing, _Committing(request, edit_id, built.summary))
-        place.commit(built, stack.crypto.key, opened.draft.root_name)
+        place.commit(built, stack.crypto.key, opened.staged.root_name)
     if summary.source and (summary.source.rejected or summary.source.notices):
         announce(f"What was set aside or noticed is listed in {place.work.remarks}")
     if not (opened.layered_root or opened.info.encrypted):
@@ -148,7 +148,7 @@ def compact(
         like = stack.manifest
         if volume_size is not None:
             like = replace(like, archive=replace(like.archive, volume_size=volume_size))
-        plan = plan_compaction(opened.draft.address, stack.crypto.key, like, place.work.edits / "compacted")
+        plan = plan_compaction(opened.staged.address, stack.crypto.key, like, place.work.edits / "compacted")
         built = stack.build(plan, place.store)
         if built.summary.samples != opened.info.samples:
             raise UsageError(
@@ -198,7 +198,7 @@ def _open(place: _Place, key: KeyLike | None, workers: int | None, on_progress: 
     with nra_reader.open(address, key=key) as archive:
         stack = stack_over(archive, address, place.store, place.work, workers, on_progress)
         head = root_index_of(archive).head
-        return _Opened(stack, stack.draft(), archive.info, (head.digest, head.size) if head.layered else None)
+        return _Opened(stack, stack.staged(), archive.info, (head.digest, head.size) if head.layered else None)
 
 
 def _forget_columns(stack: Stack, changes: Changes) -> None:

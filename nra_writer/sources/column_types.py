@@ -45,6 +45,8 @@ def label_converter(names: list[str], own_names: list[str] | None = None, *, num
 
         Raise ValueError if the cell is none of the classes.
         """
+        if type(value) is float and value.is_integer():
+            value = int(value)
         if type(value) is int and own_names and value >= 0:
             if value >= len(own_names):
                 raise ValueError(f"{value} is none of its file's {len(own_names)} classes")
@@ -53,8 +55,9 @@ def label_converter(names: list[str], own_names: list[str] | None = None, *, num
             value = value.strip()
             if not value:
                 return None
-            if value not in numbers and re.fullmatch(r"-1|[0-9]+", value):
-                value = int(value)
+            # Tools write `3.0` in a column of whole numbers that has gaps.
+            if value not in numbers and re.fullmatch(r"(-1|[0-9]+)(\.0)?", value):
+                value = int(value.removesuffix(".0"))
         if named_by_numbers and type(value) is int and (value != -1 or "-1" in numbers):
             value = str(value)
         if type(value) is str and value in numbers:

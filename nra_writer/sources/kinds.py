@@ -20,7 +20,7 @@ _USED_BY = {
     ),
     **dict.fromkeys(("include", "exclude", "zip_encoding"), KINDS_OF_FILES),
     **dict.fromkeys(("join", "objects", "rest_split"), ("folder",)),
-    "class_names": ("folder", "webdataset"),
+    "class_names": ("folder", "table", "webdataset"),
     "key": ("table", "arrays", "webdataset"),
     "encoding": ("folder", "table", "text", "webdataset"),
     "unit": ("folder", "text"),

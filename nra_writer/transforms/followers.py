@@ -7,6 +7,7 @@ from nra_reader.errors import UsageError
 from nra_reader.field_types import FieldType, flow, objects, type_of
 from nra_reader.field_types.maps import PixelMap, map_type_named, map_type_of, size_of_map
 from nra_reader.format.values import decode_array, is_array
+from nra_reader.media.coordinates import holds_coordinates
 from nra_reader.media.image_check import decoded_image, shape_of_picture
 from nra_reader.media.moves import Move
 from nra_reader.media.picture_shape import DrawnOn, PictureShape, Size
@@ -15,7 +16,6 @@ from nra_writer.pictures import undecided_turn
 from nra_writer.sample import Blob, Sample
 from nra_writer.transforms import image_changes
 from nra_writer.transforms.base import SampleRules, blaming, replace_content
-from nra_writer.transforms.coordinates import holds_coordinates
 from nra_writer.transforms.pfm import decode_pfm, encode_pfm
 from nra_writer.usercode.values import value_of
 

@@ -69,9 +69,11 @@ def has_deep_pixels(image: Image.Image) -> bool:
     return image.mode[0] in "IF" or (image.format in ("PNG", "TIFF") and "16" in _raw_mode(image))
 
 
-def may_keep_depth(settings: ImageSettings) -> bool:
-    """Return whether the settings allow more than 8 bits: they name no mode, no colour space and no lossy format."""
-    return not settings.modes and not settings.srgb and settings.format in (None, "png")
+def may_keep_depth(image: Image.Image, settings: ImageSettings) -> bool:
+    """Return whether the settings allow more than 8 bits: they name no mode, no colour space and no narrower format."""
+    # Pillow's PNG holds 16 bits only in one band.
+    fits_the_format = settings.format is None or (settings.format == "png" and image.mode.startswith("I;16"))
+    return fits_the_format and not settings.modes and not settings.srgb
 
 
 def converted_deep(content: bytes | Path, settings: ImageSettings) -> tuple[bytes, tuple[str, ...]]:

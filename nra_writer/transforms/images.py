@@ -52,7 +52,7 @@ def _convert_picture(settings: ImageSettings, blob: Blob, sample: Sample) -> lis
             if getattr(image, "is_animated", False):
                 topics.append("an image of several frames, of which converting keeps the first")
             if image_changes.has_deep_pixels(image):
-                if image_changes.may_keep_depth(settings):
+                if image_changes.may_keep_depth(image, settings):
                     replace_content(blob, sample, *image_changes.converted_deep(blob.content, settings))
                     return topics
                 topics.append("an image of more than 8 bits, which converting scales to 8")

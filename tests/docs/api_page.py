@@ -20,7 +20,7 @@ and `nra_writer.training` is the same as `nra_reader.training`.
 _MODULES = {
     nra_reader: ["open", "verify", "Archive"],
     training: training.__all__,
-    nra_writer: ["pack", "write"],
+    nra_writer: ["pack", "write", "edit", "Column", "compact"],
     publish: ["audit", "open_target"],
     report: ["make_report", "render_html"],
 }

@@ -74,11 +74,8 @@ class Model:
         drop = [sample["__key__"] for sample in self.some(2)]
         self.samples = [sample for sample in self.samples if sample["__key__"] not in drop]
         self.dropped_keys += drop
-        appended = [
-            self.new_sample(self.random.choice(["train", "test"])) for _ in range(self.random.choice([0, 0, 3]))
-        ]
-        # A shard's samples are stored split by split.
-        appended.sort(key=lambda sample: sample["__split__"])
+        split = self.random.choice(["train", "test"])
+        appended = [self.new_sample(split) for _ in range(self.random.choice([0, 0, 3]))]
         self.samples += map(dict, appended)
         columns = {}
         for name in self.random.sample(list(FUNCTIONS), self.random.choice([0, 0, 1, 2])):
@@ -141,7 +138,7 @@ def test_an_archive_is_a_list_of_dicts(seed, request, project, in_folder, tmp_pa
             keys = [sample["__key__"] for sample in model.some(2)]
             if keys:
                 publish.purge_samples(
-                    "set", keys, in_folder.target, project.work / "purge", dry_run=False, in_doubt="keep"
+                    "set", keys, in_folder.target, project.work / "purge", dry_run=False, in_doubt="erase"
                 )
                 model.samples = [sample for sample in model.samples if sample["__key__"] not in keys]
         else:

@@ -94,7 +94,7 @@ def test_nothing_discards_edits_unless_it_is_told_to(project, in_folder, tmp_pat
     edit(address, drop="train/cat/0")
     with pytest.raises(ReplacementRefusedError, match="edited by hand"):
         project.release(project.release_file("set", plain=["set"]), "v1", in_folder)
-    with pytest.raises(ReplacementRefusedError, match="set.enc.nra was edited by hand"):
+    with pytest.raises(ReplacementRefusedError, match=r"set\.enc\.nra was edited by hand"):
         project.publish(project.manifest("set", archive={"encrypt": False}), in_folder)
     nra_writer.pack(project.folder / "sources/set", tmp_path / "set.nra")
     with pytest.raises(ReplacementRefusedError, match="edited by hand"):

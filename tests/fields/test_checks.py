@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import nra_writer
-from nra_writer import Reject
+from nra_writer import Reject, UsageError
 from tests.support.archives import files_of, samples_of
 from tests.support.sources import build, picture, write
 
@@ -206,3 +206,13 @@ def test_a_new_type_is_one_module(tmp_path):
     write(tmp_path, {"types/points.py": NEW_TYPE, "set/a.xyz": "1 2 3", "set/b.xyz": "1 2"})
     done = subprocess.run([sys.executable, "-c", USES_NEW_TYPE], cwd=tmp_path, capture_output=True, text=True)
     assert done.stdout == "1 {'cloud': {'type': 'points'}} [1, 2, 3] [1] a cloud of points\n", done.stderr
+
+
+def test_numbers_that_are_the_names_of_classes_are_not_taken_for_their_places(tmp_path):
+    stars = ["1", "2", "3"]
+    with pytest.raises(UsageError, match="is a class's name"):
+        nra_writer.write([{"text": "t", "label": n} for n in (1, 2, 3)], tmp_path / "a.nra", label_names=stars)
+    # pandas writes a column of whole numbers with a gap like this.
+    (tmp_path / "rows.csv").write_text("text,label\none,1.0\nthree,3.0\nnone,\n")
+    nra_writer.pack(tmp_path / "rows.csv", tmp_path / "a.nra", label_names=stars)
+    assert nra_writer.open(tmp_path / "a.nra").column("label") == [0, 2, None]

@@ -236,3 +236,34 @@ def test_objects_with_and_without_masks_come_back_from_an_export(sets, tmp_path,
     marked = {names_in(copy, sample)[0]: sample["objects"] for sample in copy if len(sample["objects"]["boxes"])}
     assert (set(marked["yolo"]), marked["yolo"]["boxes"].tolist()) == ({"boxes", "labels"}, [list(BOX)])
     assert np.array_equal(marked["coco"]["masks"], [mask_of()])
+
+
+def test_the_hubs_own_form_of_objects_keeps_its_classes_and_never_goes_stale(tmp_path):
+    import datasets
+
+    objects = {"bbox": datasets.List(datasets.List(datasets.Value("float32")))}
+    objects["category"] = datasets.List(datasets.ClassLabel(names=["mask", "kite"]))
+    rows = {"image": [{"bytes": photo(), "path": None}], "objects": [{"bbox": [[8, 8, 9, 9]], "category": [1]}]}
+    features = datasets.Features({"image": datasets.Image(), "objects": objects})
+    datasets.Dataset.from_dict(rows, features).to_parquet(tmp_path / "train.parquet")
+    nra_writer.pack(tmp_path / "train.parquet", root := tmp_path / "a.nra")
+    nra_writer.open(root).to_parquet(tmp_path / "out")
+    nra_writer.pack(tmp_path / "out", tmp_path / "back.nra")
+    assert nra_writer.open(tmp_path / "back.nra").features["objects"]["names"] == ["mask", "kite"]
+
+    shrunk = nra_writer.open(root, decode=True, transform=lambda sample: sample | {"image": sample["image"].reduce(2)})
+    for read in (
+        lambda: shrunk[0],
+        lambda: Collate(size=16)([nra_writer.open(root, decode=True)[0]]),
+        lambda: ImageBatches(16)([nra_writer.open(root)[0]]),
+    ):
+        with pytest.raises(UsageError, match="cannot be moved with it"):
+            read()
+
+    def typed(sample):
+        boxes = [[x, y, x + width, y + height] for x, y, width, height in sample["objects"]["bbox"]]
+        return sample | {"objects": {"boxes": boxes, "labels": sample["objects"]["category"]}}
+
+    nra_writer.pack(tmp_path / "train.parquet", root, transform=typed)
+    data = nra_writer.open(root)
+    assert names_in(data, data[0]) == ["kite"]

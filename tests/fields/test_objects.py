@@ -332,3 +332,20 @@ def test_a_detectors_results_beside_coco_are_left_out(tmp_path, settings):
     source = write(dataset(tmp_path / "set", "coco"), {"test_det_AP_40.json": json.dumps(results)})
     data, _ = decoded(source, **settings)
     assert [sample["objects"]["boxes"].tolist() for sample in data] == [[list(BOX)], []]
+
+
+def test_cocos_panoptic_rows_find_their_photos_past_the_masks_beside_them(tmp_path):
+    segments = [{"id": 7, "category_id": 1, "bbox": [1, 2, 3, 4]}]
+    document = {
+        "images": [{"id": number, "file_name": f"{number}.jpg"} for number in (1, 2)],
+        "annotations": [{"image_id": n, "file_name": f"{n}.png", "segments_info": segments} for n in (1, 2)],
+        "categories": [{"id": 1, "name": "kite"}],
+    }
+    files = {"annotations/panoptic_val2017.json": json.dumps(document)}
+    for number in (1, 2):
+        files[f"val2017/{number}.jpg"] = photo()
+        files[f"annotations/panoptic_val2017/{number}.png"] = encoded(Image.new("RGB", SIZE, (number, 0, 0)))
+    summary = nra_writer.pack(write(tmp_path / "in", files), tmp_path / "a.nra")
+    data = nra_writer.open(tmp_path / "a.nra")
+    assert (summary.rejected, [sample["panoptic"][0]["segments_info"] for sample in data]) == (0, [segments] * 2)
+    assert (data.features["panoptic"]["names"], data.features["annotations"]) == (["", "kite"], {"type": "image"})

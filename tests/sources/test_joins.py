@@ -20,9 +20,15 @@ def coco(name, number):
 
 
 def found(result):
-    return {key: (result.samples[key].split, values) for key, values in result.values.items()}
+    """Return each sample's split and values, with its objects as lists."""
+    samples = {key: (result.samples[key].split, dict(values)) for key, values in result.values.items()}
+    for _, values in samples.values():
+        if "objects" in values:
+            values["objects"] = {name: item.astype(float).round(1).tolist() for name, item in values["objects"].items()}
+    return samples
 
 
+YOLO_OBJECTS = {"boxes": [[9.6, 6.4, 14.4, 9.6]], "labels": [1]}
 LAYOUTS = {
     "by name": (
         {"img/1.jpg": A, "img/2.jpg": B, "labels.csv": "Filename;Kind\r\n2.JPG;dog\r\n\r\n1.jpg;cat\r\n"},
@@ -66,7 +72,7 @@ LAYOUTS = {
     ),
     "YOLO": (
         {"images/train/1.jpg": A, "labels/train/1.txt": BOX, "data.yaml": "names: [cat]"},
-        {"images/train/1": ("train", {"image": A, "labels": BOX.encode()})},
+        {"images/train/1": ("train", {"image": A, "labels": BOX.encode(), "objects": YOLO_OBJECTS})},
     ),
     "Pascal VOC": (
         {

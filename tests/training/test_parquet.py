@@ -88,7 +88,7 @@ def test_values_keep_their_types_across_files(tmp_path, load, monkeypatch):
     ],
 )
 def test_values_that_arrow_would_change_become_json(values):
-    found = arrow.ColumnType()
+    found = arrow.ColumnType({})
     found.add(values)
     assert found.type == arrow.JSON
     assert len(arrow.array_of(values, found.type)) == len(values)
@@ -99,7 +99,7 @@ def test_values_that_arrow_would_change_become_json(values):
     [np.full((2, 1), 1.5, ml_dtypes.bfloat16), np.array(3), np.array(["a", "bc"]), np.eye(3, 2, order="F", dtype=bool)],
 )
 def test_arrays_become_lists(array):
-    found = arrow.ColumnType()
+    found = arrow.ColumnType({})
     found.add([array, None])
     assert arrow.array_of([array, None], found.type).to_pylist() == [array.tolist(), None]
 

@@ -153,7 +153,7 @@ def _fitted(stack: Stack, plan: Plan) -> Plan:
     features, renumbered = _merged_features(ours, theirs)
     fit = Fit(
         # The digits let a purge tell that the key is still a position.
-        key_suffix=f"-{int(stack.draft().version, 16) % 10**9:09d}",
+        key_suffix=f"-{int(stack.staged().version, 16) % 10**9:09d}",
         renumbered=renumbered,
         label_field=label_field,
         spelt_classes=spelt_classes,
@@ -181,7 +181,7 @@ def _merged_features(ours: Features, theirs: Features) -> tuple[Features, dict[s
             names = _joined_classes(ours[name]["names"], feature["names"])
             features[name]["names"] = names
             if names[: len(feature["names"])] != feature["names"]:
-                renumbered[name] = feature, [names.index(class_name) for class_name in feature["names"]]
+                renumbered[name] = features[name], [names.index(class_name) for class_name in feature["names"]]
     return features, renumbered
 
 

@@ -18,10 +18,10 @@ from nra_reader.reading.archive_access import ArchiveAccess
 from nra_reader.reading.columns import SPLIT, is_media
 from nra_writer.edit_record import ColumnRecord, record_in
 from nra_writer.pipeline.changes import ColumnCode
-from nra_writer.pipeline.draft import Draft
 from nra_writer.pipeline.edits.stack import Stack, batches_of
 from nra_writer.pipeline.edits.updates import require_field_name
 from nra_writer.pipeline.signatures import signature_of
+from nra_writer.pipeline.staged import Staged
 from nra_writer.pipeline.tasks import layer_rows
 from nra_writer.pipeline.tasks.column_calls import UndeclaredInput
 from nra_writer.pipeline.tasks.layer_rows import COMPUTED, ColumnRows
@@ -39,7 +39,7 @@ _MOST_ROWS_A_SHARD = 2048
 class Cache(NamedTuple):
     """An archive whose columns' values may be taken over."""
 
-    draft: Draft
+    staged: Staged
     # Whether they are taken even if the code has another version, as a rebuild of a release does.
     is_trusted: bool = False
 
@@ -83,13 +83,13 @@ def add_column(
     stack: Stack, name: str, column: ColumnCode, cache: Cache | None, changed_columns: Collection[str]
 ) -> ColumnCounts:
     """Give every sample its value of the column. `changed_columns` are those that this edit has written before."""
-    cached = record_in(cache.draft.descriptor.features).columns.get(name) if cache else None
+    cached = record_in(cache.staged.descriptor.features).columns.get(name) if cache else None
     if cache and cached and (cache.is_trusted or cached.version == column.version):
         wanted = cached
     else:
         wanted = ColumnRecord(column.version, _first_inputs(stack, name, column))
     while True:
-        usable_cache = cache.draft if cache and cached == wanted else None
+        usable_cache = cache.staged if cache and cached == wanted else None
         try:
             return _write_column(stack, name, column, wanted, usable_cache, changed_columns)
         except UndeclaredInput as asked:
@@ -115,7 +115,7 @@ def _write_column(
     name: str,
     column: ColumnCode,
     wanted: ColumnRecord,
-    cache: Draft | None,
+    cache: Staged | None,
     changed_columns: Collection[str],
 ) -> ColumnCounts:
     """Add the layers that give a value to each sample that lacks a current one.
@@ -124,7 +124,7 @@ def _write_column(
     """
     import numpy as np
 
-    survey = _survey(stack.draft(), stack.crypto, name, wanted.inputs)
+    survey = _survey(stack.staged(), stack.crypto, name, wanted.inputs)
     is_current = stack.record.columns.get(name) == wanted and set(changed_columns).isdisjoint(wanted.inputs)
     positions = np.flatnonzero(~survey.has_value) if is_current else np.arange(len(survey.digests))
     if not len(positions):
@@ -141,7 +141,7 @@ def _write_column(
     else:
         stack.contents.fields[name] = kind, count
     if not is_first.all():
-        _, count = writer.add_layer("duplicates", positions[~is_first], first_of_each[~is_first], stack.draft())
+        _, count = writer.add_layer("duplicates", positions[~is_first], first_of_each[~is_first], stack.staged())
         stack.contents.add_field(name, "null", count)
     if not is_current:
         # Every sample has a new value, so the layers that held nothing but the old values can go.
@@ -163,16 +163,16 @@ class _ColumnWriter:
         self._survey = survey
 
     def add_layer(
-        self, verb: str, positions: "NDArray[Any]", origins: "NDArray[Any]", cache: Draft | None
+        self, verb: str, positions: "NDArray[Any]", origins: "NDArray[Any]", cache: Staged | None
     ) -> tuple[str, int]:
         """Add a layer for the samples at `positions`. Return the type of its values, and how many are not None."""
         name = self._name
-        draft = self._stack.draft()
+        staged = self._stack.staged()
         in_shared_file = self._survey.in_shared_file
         batch_size = self._column.batch_size
         batches_a_shard = max(min(len(positions) // _SHARDS_WANTED, _MOST_ROWS_A_SHARD) // batch_size, 1)
         rows_a_shard = batches_a_shard * batch_size
-        draft_version = draft.version
+        staged_version = staged.version
         shards: list[Shard] = []
         for start in range(0, len(positions), rows_a_shard):
             own = positions[start : start + rows_a_shard]
@@ -181,13 +181,13 @@ class _ColumnWriter:
                 name=name,
                 column=self._column,
                 inputs=self._wanted.inputs,
-                draft=draft,
+                staged=staged,
                 positions=own.tolist(),
                 origins=own_origins.tolist(),
                 cache=cache,
                 in_shared_file=own[in_shared_file[own]].tolist(),
             )
-            version = version_of(draft_version, self._wanted, spec.positions)
+            version = version_of(staged_version, self._wanted, spec.positions)
             # The progress of a build is measured in its source's bytes.
             size = int(self._survey.sizes[own].sum())
             shards.append(Shard(f"{name}-{len(shards):05}", layer_rows.KIND, None, size, version, spec))
@@ -202,7 +202,7 @@ class _ColumnWriter:
 
 
 def _origins_in(
-    cache: Draft | None, crypto: Crypto, name: str, inputs: list[str], digests: "NDArray[Any]"
+    cache: Staged | None, crypto: Crypto, name: str, inputs: list[str], digests: "NDArray[Any]"
 ) -> "NDArray[Any]":
     """Return, for each digest, the position of a sample of `cache` that has those inputs and a value, or COMPUTED."""
     import numpy as np
@@ -220,7 +220,7 @@ def _origins_in(
     return origins
 
 
-def _survey(draft: Draft, crypto: Crypto, name: str, inputs: list[str]) -> _Survey:
+def _survey(staged: Staged, crypto: Crypto, name: str, inputs: list[str]) -> _Survey:
     """Go through an archive's index, and through those of its plain values that are inputs. No media is fetched."""
     import numpy as np
 
@@ -228,7 +228,7 @@ def _survey(draft: Draft, crypto: Crypto, name: str, inputs: list[str]) -> _Surv
     has_value = []
     in_shared_file = []
     sizes = []
-    with draft.opened(crypto) as index:
+    with staged.opened(crypto) as index:
         fields = [field for field in (*inputs, name) if field in index.contents.fields]
         access = ArchiveAccess(index.storage, index, None, fields, decode=False)
         described = index.describe()

@@ -9,13 +9,13 @@ from nra_reader.errors import BrokenRuleError, BuildError, EncryptionKeyError, U
 from nra_reader.reading.archive_access import ArchiveAccess
 from nra_writer.edit_record import record_in
 from nra_writer.pipeline.changes import Changes
-from nra_writer.pipeline.draft import Draft, descriptor_over, draft_of
 from nra_writer.pipeline.edits.columns import Cache
 from nra_writer.pipeline.edits.editor import apply_changes, finish
 from nra_writer.pipeline.edits.stack import BuildOne, LayerStore, Stack, batches_of, send_layer
 from nra_writer.pipeline.erased import is_position, key_hash
 from nra_writer.pipeline.interfaces import Built, Summary
 from nra_writer.pipeline.plan import Plan
+from nra_writer.pipeline.staged import Staged, descriptor_over, staged_of
 from nra_writer.quality.duplicates import policy
 
 # The hex digits of a key's hash at the start of each of `EditRecord.rows`.
@@ -32,7 +32,7 @@ def build_layered(plan: Plan, changes: Changes, store: LayerStore, build: BuildO
     work = plan.context.work
     crypto = plan.context.crypto()
     layer, files = send_layer(base, store, work, crypto)
-    stack = Stack(Draft(store.address(), descriptor_over(layer)), plan.manifest, crypto, store, work, build)
+    stack = Stack(Staged(store.address(), descriptor_over(layer)), plan.manifest, crypto, store, work, build)
     stack.new_files = files
     updated_keys = [key for updates in changes.updates for key in updates.values]
     purged_keys = plan.context.erased.former_keys if plan.context.erased else frozenset()
@@ -67,7 +67,7 @@ def cache_at(address: str, plan: Plan, *, is_trusted: bool = False) -> Cache | N
     """Return the archive at `address` as the cache of the plan's columns, or None if it has another key."""
     try:
         with nra_reader.open(address, key=plan.context.crypto().key) as archive:
-            return Cache(draft_of(archive, address), is_trusted)
+            return Cache(staged_of(archive, address), is_trusted)
     except EncryptionKeyError:
         return None
 
@@ -98,7 +98,7 @@ def _require_none_purged(stack: Stack, keys: Sequence[str]) -> None:
 
 def _record_rows(stack: Stack, keys: Sequence[str], cache: Cache | None) -> None:
     """Record the content of the rows that these keys name by position. Raise if the last build saw other rows."""
-    earlier_rows = record_in(cache.draft.descriptor.features).rows if cache else []
+    earlier_rows = record_in(cache.staged.descriptor.features).rows if cache else []
     earlier = {row[:_KEY_DIGITS]: row for row in earlier_rows}
     hash_of = stack.crypto.chunk_hash
     with stack.opened() as index:

@@ -28,12 +28,12 @@ from nra_writer.edit_record import EditRecord, record_in, with_record
 from nra_writer.held_keys import hold_key
 from nra_writer.manifest import Manifest
 from nra_writer.manifest.source import SourceSettings
-from nra_writer.pipeline.draft import Draft, draft_of, head_of, layer_of, plain_values, root_index_of
 from nra_writer.pipeline.interfaces import Built, VolumeFile, VolumeStore
 from nra_writer.pipeline.plan import Plan
 from nra_writer.pipeline.planning import plan_build
 from nra_writer.pipeline.rekey import manifest_of_copy
 from nra_writer.pipeline.run import build_here
+from nra_writer.pipeline.staged import Staged, head_of, layer_of, plain_values, root_index_of, staged_of
 from nra_writer.pipeline.state.work import WorkFolder
 from nra_writer.sources.base import Listing, Shard
 from nra_writer.writer.output import Output
@@ -57,10 +57,10 @@ class Stack:
     """An archive's layers, with those that an edit has added so far. No reader sees these until the root's commit."""
 
     def __init__(
-        self, draft: Draft, manifest: Manifest, crypto: Crypto, store: LayerStore, work: WorkFolder, build: BuildOne
+        self, staged: Staged, manifest: Manifest, crypto: Crypto, store: LayerStore, work: WorkFolder, build: BuildOne
     ) -> None:
-        """Start from `draft`. The layers get the name, and the `archive` and `run` sections, of `manifest`."""
-        self.descriptor = copy.deepcopy(draft.descriptor)
+        """Start from `staged`. The layers get the name, and the `archive` and `run` sections, of `manifest`."""
+        self.descriptor = copy.deepcopy(staged.descriptor)
         self.layers = self.descriptor.layers = list(self.descriptor.layers or ())
         self.contents = self.descriptor.contents = copy.deepcopy(self.descriptor.contents)
         self.record: EditRecord = record_in(self.descriptor.features)
@@ -71,8 +71,8 @@ class Stack:
         self.build = build
         # The files that this edit has put in the store, by name.
         self.new_files: dict[str, VolumeFile] = {}
-        self._address = draft.address
-        self._root_name = draft.root_name
+        self._address = staged.address
+        self._root_name = staged.root_name
 
     @property
     def features(self) -> Features:
@@ -80,13 +80,13 @@ class Stack:
         declared = self.descriptor.features
         return {name: {"type": kind} | declared.get(name, {}) for name, (kind, _) in self.contents.fields.items()}
 
-    def draft(self) -> Draft:
+    def staged(self) -> Staged:
         """Return the archive as it stands, in a form that later steps do not change."""
         self.descriptor.features = with_record(self.descriptor.features, self.record)
-        return Draft(self._address, copy.deepcopy(self.descriptor), self._root_name)
+        return Staged(self._address, copy.deepcopy(self.descriptor), self._root_name)
 
     def opened(self) -> AbstractContextManager[LayeredIndex]:
-        return self.draft().opened(self.crypto)
+        return self.staged().opened(self.crypto)
 
     def add_classes(self, names: Sequence[str]) -> None:
         """Add classes after those that the label has. Raise if the archive numbers no classes."""
@@ -155,7 +155,7 @@ class Stack:
                 slot += length
         self.contents.totals.samples = slot - len(dropped)
 
-    def keep_earlier_root(self, earlier: Draft, layered_root: tuple[bytes, int] | None) -> None:
+    def keep_earlier_root(self, earlier: Staged, layered_root: tuple[bytes, int] | None) -> None:
         """Keep the root file that this edit replaces, and the last few before it, for those who are reading them.
 
         `layered_root` is its digest and size. Any other root file is the first layer, and stays as that.
@@ -175,7 +175,7 @@ class Stack:
             files = index.files()
         if len(self.layers) > MAX_LAYERS or len(files) > MAX_VOLUMES:
             raise UsageError(f"{self.manifest.name} has too many layers for another edit. Compact it first.")
-        descriptor = self.draft().descriptor
+        descriptor = self.staged().descriptor
         heads = list(map(head_of, self.layers))
         descriptor.manifest_hash = b""
         descriptor.volume_bytes = sum(size for _, size in files)
@@ -196,7 +196,7 @@ def stack_over(
     archive: Archive, address: str, store: LayerStore, work: WorkFolder, workers: int | None, on_progress: OnProgress
 ) -> Stack:
     """Return a stack that starts as this archive. Its new layers are built on this machine, with like settings."""
-    draft = draft_of(archive, address)
+    staged = staged_of(archive, address)
     crypto = root_index_of(archive).crypto
     hold_key(crypto.key)
     manifest = manifest_of_copy(address, archive)
@@ -205,7 +205,7 @@ def stack_over(
         raise UsageError(f"`workers` is {workers!r}. Give a whole number, 1 or more.")
     run = replace(manifest.run, workers=workers)
     manifest = replace(manifest, name=archive.address.rpartition("/")[2], archive=settings, run=run)
-    return Stack(draft, manifest, crypto, store, work, partial(build_here, key=crypto.key, on_progress=on_progress))
+    return Stack(staged, manifest, crypto, store, work, partial(build_here, key=crypto.key, on_progress=on_progress))
 
 
 def send_layer(

@@ -20,9 +20,9 @@ from nra_reader.reading.layered_index import LayeredIndex
 from nra_reader.units import counted
 from nra_writer.edit_record import RECORD
 from nra_writer.pipeline.changes import Updates
-from nra_writer.pipeline.draft import plain_values
 from nra_writer.pipeline.edits.stack import Stack, batches_of, fields_with_values
 from nra_writer.pipeline.edits.values import ValueChecker, is_same_value, type_of_value
+from nra_writer.pipeline.staged import plain_values
 from nra_writer.pipeline.state.receipts import hash_of_file
 from nra_writer.pipeline.tasks import layer_rows
 from nra_writer.sample import Blob, Sample

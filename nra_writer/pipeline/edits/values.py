@@ -43,7 +43,7 @@ class ValueChecker:
             value = self._parsed(value, old_value)
         value = make_sample(key, None, {self._name: value}).fields[self._name]
         if self._to_class:
-            return self._to_class(int(value) if type(value) is float and value.is_integer() else value)
+            return self._to_class(value)
         if type(value) is not Blob:
             value = self._as_stored_type(key, value, old_value)
         if self._stored_type not in (*_ANY_TYPE, type_of_value(value)):

@@ -13,7 +13,7 @@ from nra_reader.errors import UsageError
 from nra_reader.format.crypto import Crypto
 from nra_reader.reading.archive_access import ArchiveAccess
 from nra_writer.pipeline.changes import ColumnCode
-from nra_writer.pipeline.draft import Draft, plain_values
+from nra_writer.pipeline.staged import Staged, plain_values
 from nra_writer.pipeline.tasks.column_calls import ColumnCall
 from nra_writer.sample import Record, Reject, Sample
 from nra_writer.sources.base import Shard
@@ -32,16 +32,16 @@ class GivenRows(Struct):
 
 
 class ColumnRows(Struct):
-    """The spec of a shard whose rows are one column's values, for the samples of `draft` at `positions`."""
+    """The spec of a shard whose rows are one column's values, for the samples of `staged` at `positions`."""
 
     name: str
     column: ColumnCode
     inputs: list[str]
-    draft: Draft
+    staged: Staged
     positions: list[int]
     # For each row, the position in `cache` of a sample that has its value already, or COMPUTED.
     origins: list[int]
-    cache: Draft | None
+    cache: Staged | None
     # The positions of the samples whose file of values has an old value of the column. Their rows replace that file.
     in_shared_file: list[int]
 
@@ -54,7 +54,7 @@ def read(shard: Shard, crypto: Crypto) -> Iterator[Record]:
         yield from (replace(row, fields=dict(row.fields)) for row in spec.rows)
         return
     with ExitStack() as stack:
-        index = stack.enter_context(spec.draft.opened(crypto))
+        index = stack.enter_context(spec.staged.opened(crypto))
         pairs = list(zip(spec.positions, spec.origins, strict=True))
         call = ColumnCall(spec.name, spec.column, spec.inputs, index, shard.name)
         computed = call.values([position for position, origin in pairs if origin == COMPUTED])

@@ -118,7 +118,9 @@ def _coco(source: _Source, tables: list[SourceFile] | None = None) -> Convention
         if annotated:
             classes = _coco_categories(source, [file for file in own_files if "categories" in sections[file.name]])
             names = _names_by_number(classes, own_files[0])
-            field = "annotations" if kind in ("", "instances") or len(files_by_kind) == 1 else kind
+            # The panoptic rows describe masks, which lie in the folder `annotations` and so have that field.
+            is_only_kind = len(files_by_kind) == 1 and kind != "panoptic"
+            field = "annotations" if kind in ("", "instances") or is_only_kind else kind
             joins.append(
                 JoinSettings(annotated, column="image_id", to="id", field=field, records="annotations", names=names)
             )

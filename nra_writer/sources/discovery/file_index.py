@@ -47,6 +47,11 @@ class FileIndex:
         for folder in media_folders or self._splits:
             parts = folder.split("/")
             self._folders.update("/".join(parts[:end]) for end in range(len(parts) + 1))
+        # Each folder, with the extension of each file in or below it.
+        self._extensions: set[tuple[str, str]] = set()
+        for folder, extension in {(posixpath.dirname(path), split_extension(path)[1]) for path in self._by_path}:
+            parts = folder.split("/")
+            self._extensions.update(("/".join(parts[:end]), extension) for end in range(len(parts) + 1))
         self._folder_names = {part for folder in self._splits for part in folder.split("/")}
 
     def find(self, cell: Any, table: str, split: str | None) -> list[str]:
@@ -79,8 +84,10 @@ class FileIndex:
         if path.isascii() and path.isdecimal() and len(path) < 19:
             endings.append(int(path))
         matches = next(filter(None, map(self._ending_in, endings)), [])
-        # A table that lies among media files names only the files in its own folder and below.
-        if folder and folder in self._folders and not path.startswith(".."):
+        # A table that lies among such files as it names means only those in its own folder and below.
+        extension = split_extension(path)[1]
+        has_like_files = (folder, extension) in self._extensions or field_of(path) not in MEDIA_FIELDS
+        if folder and folder in self._folders and has_like_files and not path.startswith(".."):
             matches = [match for match in matches if match.startswith(f"{folder}/") or match == path]
         if len(matches) > 1:
             matches = self._likeliest(matches, path, table, split)

@@ -164,7 +164,9 @@ class TableJoin:
             self._merge(group_id, rows, tables[0])
         self._listing.joined.append(_join_in_words(join, tables, new_rows.values()))
         if join.names and join.field:
-            self._listing.features[join.field] = {"names": join.names}
+            # The rows give way to a field of files that has their name.
+            is_taken = any(field == join.field for group in self._groups for field, _, _, _ in group.files)
+            self._listing.features[f"metadata_{join.field}" if is_taken else join.field] = {"names": join.names}
 
     def _files_by_value(self, column: str, table: SourceFile) -> dict[str, list[FileGroup]]:
         """Return the samples by the value that earlier joined rows have in `column`, such as COCO's image id.

@@ -75,6 +75,11 @@ def list_shards(found: SourceFiles, settings: SourceSettings) -> Listing:
             names = _class_names(feature["labels"].get("feature"))
             if names:
                 listing.features[name] = {"type": "objects", "names": names}
+        elif named_members := _members_with_classes(item_feature or feature):
+            member, names = next(iter(named_members.items()))
+            listing.features[name] = {"names": names, "class_member": member}
+    for name, names in (settings.class_names or {}).items():
+        listing.features[name] = listing.features.get(name, {}) | {"names": names}
     listing.split_in_ids = settings.key is None
     listing.example = (
         f"the first row of {preview.name}, with {', '.join(preview.columns[:12])}" if preview.columns else ""
@@ -250,6 +255,17 @@ def _could_be_label(feature: Any) -> bool:
     return isinstance(feature, dict) and (
         feature.get("_type") == "ClassLabel" or any(word in str(feature.get("dtype")) for word in ("int", "string"))
     )
+
+
+def _members_with_classes(feature: Any) -> dict[str, list[str]]:
+    """Return the class names of each member of a `datasets` struct that holds classes, as the Hub's `objects` do."""
+    members = {}
+    for member, inner in feature.items() if isinstance(feature, dict) else ():
+        items = inner[0] if isinstance(inner, list) and inner else inner
+        names = _class_names(items) or _class_names(items.get("feature")) if isinstance(items, dict) else None
+        if names:
+            members[member] = names
+    return members
 
 
 def _class_names(feature: Any) -> list[str] | None:

@@ -105,7 +105,7 @@ class FieldType:
 
     def class_names_by_member(self, feature: Feature) -> dict[str, list[str]]:
         """Return the names of the class numbers in each member of a dict value, for its `datasets` feature."""
-        return {}
+        return {feature["class_member"]: feature["names"]} if "class_member" in feature else {}
 
     def for_torchvision(self, value: Any, picture_size: "Size") -> Any:
         """Return a decoded value as torchvision's v2 transforms need it, in order to move it with its picture."""

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from nra_reader.errors import BadValue
+from nra_reader.errors import BadValue, UsageError
 from nra_reader.field_types.base import Feature, FieldType
 
 _NO_LABEL = -1
@@ -19,6 +19,12 @@ class LabelType(FieldType):
         # A column of pandas that has a missing value holds its whole numbers as floats.
         if type(value) is float and value.is_integer() and _NO_LABEL <= value < len(names):
             return int(value)
+        if type(value) in (int, float) and f"{value:g}" in names:
+            # The labels that are in range may be names too, and would each stand for the wrong class.
+            raise UsageError(
+                f"The label {value!r} is a class's name, and no number of one, since those count from 0. "
+                "Give every label as text, or as its number among the classes."
+            )
         raise BadValue(f"its label, {value!r:.60}, is none of the {len(names)} classes")
 
 

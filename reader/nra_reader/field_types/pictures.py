@@ -7,6 +7,7 @@ from nra_reader.errors import BadValue, UsageError
 from nra_reader.field_types import FieldType, flow, image, objects
 from nra_reader.field_types.base import DecodeOptions, Feature
 from nra_reader.field_types.maps import map_type_of, picture_field_among, size_of_map
+from nra_reader.media.coordinates import holds_coordinates
 from nra_reader.media.picture_shape import Size
 
 if TYPE_CHECKING:
@@ -109,22 +110,44 @@ def transformed_with_objects(sample: dict[str, Any], transform: Callable[[Any], 
     """Return what a reader's transform makes of a sample. Raise if it resizes the picture and leaves the objects."""
     given = sample[objects.FIELD]
     picture_field = picture_field_among([field for field, value in sample.items() if hasattr(value, "getbands")])
-    if picture_field is None or not isinstance(given, objects.Objects) or not len(given["boxes"]):
+    old_boxes = _boxes_in(given)
+    if picture_field is None or not old_boxes:
         return transform(sample)
     old_size = Size(*sample[picture_field].size)
-    old_boxes = given["boxes"].tolist()
     result = transform(sample)
     if not isinstance(result, Mapping) or result.get(objects.FIELD) is not given:
         return result
-    new_boxes = given.get("boxes")
-    are_unmoved = hasattr(new_boxes, "tolist") and new_boxes.tolist() == old_boxes
-    if are_unmoved and _has_another_size(result.get(picture_field), old_size):
+    if _boxes_in(given) == old_boxes and _has_another_size(result.get(picture_field), old_size):
+        if not isinstance(given, objects.Objects):
+            raise unmovable_objects("The transform")
         raise UsageError(
             f'The transform changed the size of "{picture_field}", and left the boxes as they were. Give `open` a v2 '
             "transform itself, or call one on `for_torchvision(sample)`. If the boxes are still right, as after "
             'padding, return them as `dict(sample["objects"])`.'
         )
     return result
+
+
+def has_untyped_objects(sample: Mapping[Any, Any]) -> bool:
+    """Return whether a sample's `objects` are in pixels of its picture, in a form that is not the type's."""
+    value = sample.get(objects.FIELD)
+    return value is not None and not objects.are_objects(objects.FIELD, value) and holds_coordinates("", value)
+
+
+def unmovable_objects(mover: str) -> UsageError:
+    """Return the refusal for something that moves a picture whose `objects` are of no known form."""
+    return UsageError(
+        f"{mover} resizes the picture, and its `objects` are in a form that cannot be moved with it. Give them as "
+        "`boxes` (left, top, right, bottom) and `labels` in a transform, or leave them out with `fields`."
+    )
+
+
+def _boxes_in(value: Any) -> Any:
+    """Return a copy of the places in a sample's `objects` that can be compared later, or None if it has none."""
+    if isinstance(value, objects.Objects):
+        boxes: Any = value.get("boxes")
+        return boxes.tolist() if hasattr(boxes, "tolist") else None
+    return repr(value) if has_untyped_objects({objects.FIELD: value}) else None
 
 
 def _has_another_size(picture: Any, size: Size) -> bool:

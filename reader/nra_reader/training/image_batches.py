@@ -103,6 +103,10 @@ class CroppingStacker(Stacker):
         # The epoch from `set_epoch`, for batches that do not carry their own.
         self.epoch: int | None = None
 
+    @property
+    def moves_pictures(self) -> bool:
+        return True
+
     def stack_field(self, values: Sequence[Any], field: Field, path: str, batch: BatchInProgress) -> Any:
         """Crop and stack a field of images, and leave any other field to `Stacker`. Raise for a decoded mask."""
         samples = batch.samples

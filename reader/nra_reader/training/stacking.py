@@ -11,6 +11,7 @@ import torch
 from nra_reader.errors import UsageError
 from nra_reader.field_types.maps import map_type_named
 from nra_reader.field_types.objects import are_objects
+from nra_reader.field_types.pictures import has_untyped_objects, unmovable_objects
 from nra_reader.media.moves import Move
 from nra_reader.media.picture_shape import Size
 from nra_reader.training import detection, pixels
@@ -56,10 +57,16 @@ class Stacker:
     dtypes: dict[Field, FieldType] = dataclasses.field(default_factory=dict)
     _types: FieldTypes = dataclasses.field(default_factory=FieldTypes, init=False)
 
+    @property
+    def moves_pictures(self) -> bool:
+        return self.size is not None
+
     def stack(self, samples: Sequence[Any]) -> Any:
         """Return the samples stacked, in the form of one sample. Raise if a setting finds nothing to act on."""
         batch = BatchInProgress(samples, set(), self._object_fields(samples))
         stacked = self.stack_field(samples, _WHOLE_SAMPLE, "", batch)
+        if self.moves_pictures and any(has_untyped_objects(fields_of(sample)) for sample in samples):
+            raise unmovable_objects("The collate function")
         fields_with_a_fill = self.pad_value if isinstance(self.pad_value, Mapping) else ()
         for field in (*self.mask_fields, *self.padded_fields, *fields_with_a_fill, *self.dtypes):
             if field not in batch.fields_met:

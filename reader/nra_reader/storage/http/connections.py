@@ -117,6 +117,8 @@ class _Connection(asyncio.BufferedProtocol):
         self._answer: asyncio.Future[Answer] | None = None
         self._timer: asyncio.TimerHandle | None = None
         self._reused = self._closed = False
+        # The server may close the connection before any request is sent.
+        self._partial_head = b""
         # The answer's status, headers and Content-Length, once its whole head has arrived.
         self._head: tuple[int, CIMultiDict[str], int] | None = None
         # A body that takes several reads gets this buffer of its own, and the reads go straight into it.

@@ -20,7 +20,7 @@ from nra_reader.storage import open_storage
 from nra_reader.storage.members import RootAmongVolumes
 
 
-class Draft(Struct, frozen=True):
+class Staged(Struct, frozen=True):
     """The descriptor that the archive's next root file will have. It is all that a worker needs to read the archive."""
 
     # The address of the root file, beside which the volumes lie. There may be no such file yet.
@@ -40,19 +40,19 @@ class Draft(Struct, frozen=True):
 
     @contextmanager
     def opened(self, crypto: Crypto) -> Iterator[LayeredIndex]:
-        """Yield the index that a reader would get if the draft were committed."""
+        """Yield the index that a reader would get if the edit were committed now."""
         with closing(RootAmongVolumes(open_storage(self.address), self.root_name)) as storage:
-            # A draft has no head of its own, so that of its first layer stands in.
+            # The next root file has no head yet, so that of the first layer stands in.
             yield LayeredIndex(PagedIndex(storage, head_of(self.layers[0]), crypto, descriptor=self.descriptor))
 
 
-def draft_of(archive: Archive, address: str) -> Draft:
-    """Return the draft that holds just what this archive does. One that was never edited becomes its first layer."""
+def staged_of(archive: Archive, address: str) -> Staged:
+    """Return this archive as an edit starts from it. One that was never edited becomes its first layer."""
     root = root_index_of(archive)
     descriptor = root.descriptor
     if not root.head.layered:
         descriptor = descriptor_over(layer_of(root))
-    return Draft(address, descriptor, volume_name(root.head.digest))
+    return Staged(address, descriptor, volume_name(root.head.digest))
 
 
 def root_index_of(archive: Archive) -> PagedIndex:
