@@ -11,10 +11,11 @@ from pathlib import Path
 from typing import Any
 
 import lance
+import numpy as np
 import pyarrow as pa
 from PIL import Image
 
-from benchmarks.contenders import BATCH, S3_LOGIN, S3_REGION, Place
+from benchmarks.contenders import BATCH, S3_LOGIN, S3_REGION, Place, editing
 from benchmarks.contenders.loose import read
 
 # This many batches keep as many samples in flight as our Loader has.
@@ -26,6 +27,29 @@ def write_photos(photos: list[tuple[str, int]], folder: Path, shard: int, typed:
     pieces = (photos[start : start + 1024] for start in range(0, len(photos), 1024))
     columns = ([[read(path) for path, _ in piece], [label for _, label in piece]] for piece in pieces)
     _write(columns, schema, folder)
+
+
+def write_numbered_photos(photos: list[tuple[str, int]], folder: Path) -> None:
+    """Write the photos with a column of ids, by which an edit names its rows."""
+    contents = [read(path) for path, _ in photos]
+    table = pa.table({"id": range(len(photos)), "image": contents, "label": [label for _, label in photos]})
+    lance.write_dataset(table, folder)
+
+
+def edit(folder: Path, kind: str, photos: list[tuple[str, int]]) -> None:
+    data = lance.dataset(folder)
+    ids = random.Random(0).sample(range(len(photos)), editing.CORRECTED)
+    if kind == "column":
+        numbers = pa.array(np.random.default_rng(0).random(len(photos) * editing.DIMENSIONS, np.float32))
+        data.add_columns(pa.table({"embedding": pa.FixedSizeListArray.from_arrays(numbers, editing.DIMENSIONS)}))
+    elif kind == "update":
+        data.merge_insert("id").when_matched_update_all().execute(pa.table({"id": ids, "label": [0] * len(ids)}))
+    elif kind == "drop":
+        data.delete(f"id in {tuple(ids[: editing.DROPPED])}")
+    else:
+        contents = editing.new_photos(photos, 0)
+        new_ids = range(len(photos), len(photos) + len(contents))
+        data.insert(pa.table({"id": new_ids, "image": contents, "label": [0] * len(contents)}))
 
 
 def write_lines(lines: Path, folder: Path) -> None:

@@ -1,6 +1,6 @@
 """Each section is a function that takes a Bench and fills its tables. docs/benchmarks.md gives their methods."""
 
-from benchmarks.sections import changes, flow, loading, packing, reading, sizes, weights, writing
+from benchmarks.sections import changes, edits, flow, loading, packing, reading, sizes, weights, writing
 
 SECTIONS = {
     "photos": packing.photos,
@@ -13,6 +13,7 @@ SECTIONS = {
     "flow": flow.against_pack,
     "tenfold": packing.tenfold,
     "changes": changes.one_photo,
+    "edits": edits.costs,
     "sizes": sizes.archives,
     "reading": reading.shuffled,
     "loader": loading.decoded_images,

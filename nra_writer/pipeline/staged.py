@@ -101,3 +101,11 @@ def plain_values(index: Index, entries: Sequence[Entry], *, only_shared: bool = 
             sample |= values.decode_values(b"".join(next(chunks) for _ in file.extents))
         samples.append(sample)
     return samples
+
+
+def carried_over(shared_values: dict[str, Any]) -> dict[str, Any]:
+    """Return what a row takes from the file of values that it replaces.
+
+    A None is left out. A layer may have given that field a value since, and the row is read after that layer.
+    """
+    return {name: value for name, value in shared_values.items() if value is not None}

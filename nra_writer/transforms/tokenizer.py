@@ -123,9 +123,9 @@ def load_for_documents(settings: TokenSettings) -> tuple[Encoder, int]:
     """Load a tokenizer, and return an encoder that neither cuts nor pads, and the id of the token between documents."""
     definition, config = _load(settings.tokenizer, settings.revision, "tokens")
     encoder = _encoder(settings.tokenizer, definition)
-    # Without a config, an end that could be a word counts only if it is marked as special: `</s>` is a tag of HTML too.
-    unmistakable = {_USUAL_ENDS[0], *_special_tokens(definition, {})}
-    usual_ends = [token for token in (*_USUAL_ENDS, "[SEP]") if token in unmistakable]
+    # Without a config, an end that is marked as special comes first. Unmarked, `</s>` may be a tag of HTML.
+    special_tokens = _special_tokens(definition, {})
+    usual_ends = [*(token for token in (*_USUAL_ENDS, "[SEP]") if token in special_tokens), "<|endoftext|>"]
     usual = [_configured_token(config, "eos_token"), _configured_token(config, "sep_token"), *usual_ends]
     candidates = [settings.separator] if settings.separator else usual
     separator = _first_known(encoder, candidates)

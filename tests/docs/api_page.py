@@ -2,6 +2,8 @@
 
 import inspect
 
+import msgspec
+
 import nra_reader
 import nra_writer
 from nra_reader import training
@@ -53,6 +55,9 @@ def _entry(name, value):
         yield from (_call(name, value), _text(value))
         return
     members = members_of(value)
+    if issubclass(value, msgspec.Struct):
+        yield from (_call(name, value), _text(value))
+        return
     if f"{name}.__init__" not in INTERNAL:
         yield _call(name, members["__init__"])
     yield from (_text(value), "" if f"{name}.__init__" in INTERNAL else _text(members["__init__"]))

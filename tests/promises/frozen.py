@@ -5,7 +5,6 @@ released, they stand for what users have stored.
 """
 
 import io
-import json
 import os
 import shutil
 import tempfile
@@ -16,9 +15,10 @@ import pytest
 from PIL import Image
 from safetensors.numpy import save
 
+import nra_writer
 from nra_reader.format.head import FORMAT_VERSION
 from tests.conftest import TEST_KEY
-from tests.support.archives import pack, write_files, write_tar
+from tests.support.archives import pack, write_tar
 from tests.support.builds import build
 from tests.support.hub import HubStandIn
 
@@ -42,15 +42,6 @@ def rows(split):
     """Enough for two groups. The third has a label that is no class, so it leaves a gap among the numbers."""
     labels = [0, 1, 7, None, *[1] * 96]
     return [{"id": f"{split[1]}{n}", "text": f"é {n} " * 30, "label": label} for n, label in enumerate(labels)]
-
-
-def write_grouped(folder, scratch):
-    tables = {f"{split}.jsonl": "\n".join(map(json.dumps, rows(split))).encode() for split in ("train", "test")}
-    source = write_files(scratch, tables)
-    for name, (keys, settings) in GROUPED.items():
-        if not (path := folder / f"{name}.nra").exists():
-            pack(source, path, source_keys=keys | {"label_names": CLASSES}, archive=settings | {"rows": "grouped"})
-            shutil.rmtree(folder / f".{name}.nra.work")
 
 
 def picture(number):
@@ -87,18 +78,29 @@ def build_from_the_hub(folder, executor=None):
         build("hf://datasets/me/frozen", folder, executor, normalize={}, archive=ARCHIVES["encrypted-volumes"])
 
 
+def squares(samples):
+    return [np.array([len(sample["txt"] or "") ** 2], "int16") for sample in samples]
+
+
+def write_edited(folder, scratch):
+    """Write an archive of each kind with every kind of layer, and with an earlier root."""
+    source = write_source(scratch)
+    for name in ("plain", "encrypted-volumes"):
+        if not (path := folder / f"edited-{name}.nra").exists():
+            pack(source, path, normalize={}, archive=ARCHIVES[name])
+            update = {"s000/000": {"txt": "new"}, "s000/003": {"json": {"n": 9}}}
+            nra_writer.edit(path, update=update, drop=["s001/001"], append=[{"__key__": "more", "txt": "added"}])
+            nra_writer.edit(path, columns={"square": nra_writer.Column(squares, fields=["txt"])})
+            shutil.rmtree(folder / f".edited-{name}.nra.work", ignore_errors=True)
+
+
 def main():
     os.environ["NRA_ENCRYPTION_KEY"] = TEST_KEY
     folder = FIXTURES / f"format-{FORMAT_VERSION}"
     folder.mkdir(exist_ok=True)
     (folder / "test.key").write_text(TEST_KEY + "\n")
     with tempfile.TemporaryDirectory() as name:
-        write_grouped(folder, Path(name, "rows"))
-        source = write_source(Path(name, "in"))
-        for archive, settings in ARCHIVES.items():
-            if "volume_size" in settings and not (path := folder / f"{archive}.nra").exists():
-                pack(source, path, normalize={}, archive=settings)
-                shutil.rmtree(folder / f".{archive}.nra.work")
+        write_edited(folder, Path(name, "in"))
 
 
 if __name__ == "__main__":

@@ -63,6 +63,24 @@ def test_a_frozen_archive(path):
     assert (archive.info.duplicates, len(archive.info.volumes)) == (2, 2 if "volumes" in name else 0)
 
 
+@each_frozen("edited-plain.nra", "edited-encrypted-volumes.nra")
+def test_a_frozen_edited_archive(path, tmp_path):
+    nra_writer.verify(path, "full", key=path.with_name("test.key")).require()
+    archive = opened(path)
+    texts = {f"s{shard:03}/{row:03}": f"caption é {shard} {row}" for shard in range(2) for row in range(3)}
+    texts |= {"s000/000": "new", "s000/003": None, "s001/003": None, "more": "added"}
+    del texts["s001/001"]
+    assert {sample["__key__"]: sample["txt"] for sample in archive} == texts
+    assert [sample["square"].tolist() for sample in archive] == [[len(sample["txt"] or "") ** 2] for sample in archive]
+    assert (archive["s000/003"]["json"], archive["s001/002"]["bmp"]) == ({"n": 9}, members(1)["002.bmp"])
+
+    # It can be edited further, and compacted.
+    copy = shutil.copy(path, tmp_path)
+    shutil.copytree(path.with_suffix(".volumes"), tmp_path / f"{path.stem}.volumes")
+    assert nra_writer.edit(copy, update={"more": {"txt": "changed"}}).cleared == {"square": 1}
+    assert nra_writer.compact(copy).samples == len(texts)
+
+
 @each_frozen("weights.nra")
 def test_frozen_weights(path):
     tensors = nra_writer.open(path, key=path.with_name("test.key")).tensors

@@ -22,7 +22,7 @@ from nra_writer.edit_record import RECORD
 from nra_writer.pipeline.changes import Updates
 from nra_writer.pipeline.edits.stack import Stack, batches_of, fields_with_values
 from nra_writer.pipeline.edits.values import ValueChecker, is_same_value, type_of_value
-from nra_writer.pipeline.staged import plain_values
+from nra_writer.pipeline.staged import carried_over, plain_values
 from nra_writer.pipeline.state.receipts import hash_of_file
 from nra_writer.pipeline.tasks import layer_rows
 from nra_writer.sample import Blob, Sample
@@ -123,7 +123,7 @@ class _RowMaker:
             # A reader takes a row's one plain value for its one field. Any other row has all of the plain values.
             if len(changed) > 1 or not shared.keys().isdisjoint(changed):
                 replaced = [VALUES, *replaced]
-                changed = shared | changed
+                changed = carried_over(shared) | changed
             yield _Row(
                 index.dropped.other_at(position), Sample(entry.key, None, _with_own_ids(entry, changed)), replaced
             )

@@ -13,7 +13,7 @@ from nra_reader.errors import UsageError
 from nra_reader.format.crypto import Crypto
 from nra_reader.reading.archive_access import ArchiveAccess
 from nra_writer.pipeline.changes import ColumnCode
-from nra_writer.pipeline.staged import Staged, plain_values
+from nra_writer.pipeline.staged import Staged, carried_over, plain_values
 from nra_writer.pipeline.tasks.column_calls import ColumnCall
 from nra_writer.sample import Record, Reject, Sample
 from nra_writer.sources.base import Shard
@@ -65,7 +65,7 @@ def read(shard: Shard, crypto: Crypto) -> Iterator[Record]:
             copied = _values_at(access, spec.name, [origin for origin in spec.origins if origin != COMPUTED])
         keys_only = index.for_fields([])
         shared = plain_values(index, index.entries(spec.in_shared_file), only_shared=True)
-        carried = dict(zip(spec.in_shared_file, shared, strict=True))
+        carried = dict(zip(spec.in_shared_file, map(carried_over, shared), strict=True))
         for (position, origin), entry in zip(pairs, keys_only.entries(spec.positions), strict=True):
             value = next(computed if origin == COMPUTED else copied)
             row = make_sample(entry.key, None, {spec.name: value})
