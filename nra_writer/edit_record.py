@@ -23,10 +23,17 @@ class EditRecord(Struct, omit_defaults=True):
     """The columns that were computed for an archive, and the edits that no manifest knows of."""
 
     columns: dict[str, ColumnRecord] = field(default_factory=dict)
+    # The columns whose values were given, and not computed.
+    given: list[str] = field(default_factory=list)
     # The id of each edit that was made with `edit`, oldest first.
     by_hand: list[str] = field(default_factory=list)
     # For each row that a manifest names by its position: a hash of its key, and then a hash of its content.
     rows: list[str] = field(default_factory=list)
+
+    @property
+    def added_fields(self) -> set[str]:
+        """The fields that edits have added. The search for duplicates passes over them."""
+        return {*self.columns, *self.given}
 
     def computed_from(self, fields: Collection[str]) -> list[str]:
         """Return the columns that depend on any of these fields, directly or through other columns."""

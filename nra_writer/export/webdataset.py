@@ -14,6 +14,7 @@ from nra_reader.files import write_whole, written_aside
 from nra_reader.format.records import VALUES
 from nra_reader.progress import OnProgress, Progress, ignore_progress
 from nra_reader.reading.archive import Archive, Fetched, in_batches
+from nra_reader.reading.columns import Features
 
 SHARD_BYTES = 1_000_000_000
 SHARD_SAMPLES = 100_000
@@ -52,7 +53,7 @@ def extract_webdataset(archive: Archive, folder: Path, on_progress: OnProgress =
                 shard_counts[split] += 1
                 shard_split = split
                 shard_bytes = shard_samples = 0
-            sample_bytes = writer.write(_members(fetched, archive.index.label_field))
+            sample_bytes = writer.write(_members(fetched, archive.index.label_field, archive.features))
             shard_bytes += sample_bytes
             shard_samples += 1
             done_bytes += sample_bytes
@@ -87,11 +88,11 @@ def _samples(archive: Archive) -> Iterator[tuple[str, Fetched]]:
     return zip(names, samples, strict=True)
 
 
-def _members(fetched: Fetched, label_field: str | None) -> dict[str, Any]:
+def _members(fetched: Fetched, label_field: str | None, features: Features) -> dict[str, Any]:
     """Return a sample as WebDataset's writer takes it: its key, and the bytes of each file and the label by extension.
 
     WebDataset decodes a member by how its name ends, so each file keeps its extension. The field's name goes before an
-    extension that is `npy`, or that several files share.
+    extension that is `npy` or that several files share, and before that of a mask whose classes have names.
     """
     entry, contents = fetched
     members: dict[str, Any] = {"__key__": _escaped(entry.key)}
@@ -105,7 +106,8 @@ def _members(fetched: Fetched, label_field: str | None) -> dict[str, Any]:
             files_with_extension = sum(
                 other.id(entry.key).lower().endswith(f".{extension.lower()}") for other in entry.files
             )
-            if files_with_extension > 1 or extension == "npy":
+            is_mask_of_classes = file.kind == "image" and "names" in features.get(file.field, {})
+            if files_with_extension > 1 or extension == "npy" or is_mask_of_classes:
                 extension = f"{file.field or 'fields'}.{extension}"
         members[_unused_extension(extension, members)] = content
     if type(entry.label) is int:

@@ -9,7 +9,7 @@ from blake3 import blake3
 from msgspec import Struct, field
 from msgspec.structs import asdict
 
-from nra_reader.errors import SourceError, UsageError
+from nra_reader.errors import NraError, SourceError, UsageError
 from nra_reader.format.records import KEY_FIELD
 from nra_reader.reading.columns import listed
 from nra_reader.text import decode_text
@@ -242,8 +242,13 @@ def _rows_in(table: SourceFile) -> Iterator[dict[str, Any]]:
     from nra_writer.sources.folder.join import rows_of
     from nra_writer.sources.table.rows import BadRow
 
-    for row in rows_of(table, JoinSettings(table.name), SourceSettings()):
-        if isinstance(row, BadRow):
-            raise SourceError(f"{table.name} has a row that cannot be read: {row.reason}. Nothing was changed.")
-        if isinstance(row, dict):
-            yield row
+    try:
+        for row in rows_of(table, JoinSettings(table.name), SourceSettings()):
+            if isinstance(row, BadRow):
+                raise SourceError(f"{table.name} has a row that cannot be read: {row.reason}.")
+            if isinstance(row, dict):
+                yield row
+    except NraError as error:
+        raise type(error)(
+            f"{error}\nNothing was changed. An edit takes no settings for its table: save it as UTF-8, with a header."
+        ) from None

@@ -32,6 +32,8 @@ from nra_writer.pipeline.signatures import signature_of
 from nra_writer.pipeline.staged import Staged, root_index_of
 from nra_writer.pipeline.state.places import locked
 from nra_writer.publish.edited_archives import PublishedArchive, place_of
+from nra_writer.quality.duplicates.counts import count_among
+from nra_writer.quality.duplicates.edited import comparable
 
 _Place = PackedArchive | PublishedArchive
 
@@ -156,6 +158,9 @@ def compact(
                 f"left as it was. The causes are listed in {built.remarks}.",
                 path=str(built.remarks),
             )
+        with stack.opened() as index:
+            # A build would compare the fields that edits have added too.
+            built.summary.quality = count_among(comparable(index, index.describe()))
         place.commit(built, stack.crypto.key, old_root_name="")
         return replace(built.summary, read_as=[f"Folded in {counted(opened.info.layers, 'layer')}"], source_notes=[])
 

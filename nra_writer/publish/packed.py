@@ -29,6 +29,7 @@ from nra_writer.publish.guards import Guards
 from nra_writer.publish.targets.base import MAX_FILES_A_COMMIT, Snapshot, Target, Upload
 from nra_writer.publish.volumes import TargetVolumes
 from nra_writer.quality.duplicates.counts import count_among
+from nra_writer.quality.duplicates.edited import comparable
 
 # Volumes are committed in batches of about this size, since the Hub may collect uploads that wait too long.
 _BYTES_A_COMMIT = 32_000_000_000
@@ -87,7 +88,9 @@ def publish_packed(
         guards.check_succession(snapshot, None, entry.key_fingerprint, None)
     verify(root, "full", key=key, on_progress=on_progress).require()
     with nra_reader.open(root, key=key) as archive:
-        counts = msgspec.structs.replace(entry.counts, quality=count_among(archive.describe()))
+        counts = msgspec.structs.replace(
+            entry.counts, quality=count_among(comparable(archive.index, archive.describe()))
+        )
     entry = msgspec.structs.replace(entry, counts=counts)
 
     _send_volumes(TargetVolumes(target, guards), folder, guards.file, entry, on_progress)

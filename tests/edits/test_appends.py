@@ -97,12 +97,14 @@ def test_made_up_keys_never_meet(tmp_path, rows, kind):
         assert all(archive[key] == sample for key, sample in samples.items())
 
 
-def test_the_classes_of_objects_are_renumbered(tmp_path):
+@pytest.mark.parametrize("given_as", ["samples", "archive"])
+def test_the_classes_of_objects_are_renumbered(tmp_path, given_as):
     nra_writer.pack(drawings.dataset(tmp_path / "kites", "coco", name="kite"), root := tmp_path / "a.nra")
-    nra_writer.pack(drawings.dataset(tmp_path / "birds", "coco", name="bird"), birds := tmp_path / "b.nra")
-    edit(
-        root, append=nra_writer.open(birds, transform=lambda sample: sample | {"__key__": f"bird/{sample['__key__']}"})
+    source = drawings.dataset(tmp_path / "birds", "coco", name="bird")
+    nra_writer.pack(
+        source, birds := tmp_path / "b.nra", transform=lambda sample: sample | {"__key__": f"bird/{sample['__key__']}"}
     )
+    edit(root, append=nra_writer.open(birds) if given_as == "samples" else birds)
     with nra_writer.open(root) as archive:
         assert [drawings.names_in(archive, sample) for sample in archive] == [["kite"], [], ["bird"], []]
 

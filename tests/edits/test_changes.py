@@ -163,6 +163,7 @@ def test_boxes_are_checked_and_must_follow_a_new_picture(tmp_path):
     edit(root, update={key: {"objects": {"boxes": [[1, 2, 3, 4]], "labels": [1]}}})
     objects = nra_writer.open(root)[key]["objects"]
     assert comparable(objects) == {"boxes": ("float32", [[1, 2, 3, 4]]), "labels": ("int64", [1])}
+    assert "annotations" not in by_key(root)[key]
 
 
 @pytest.mark.parametrize("name", ["keys.txt", "keys.csv"])
@@ -244,3 +245,19 @@ def test_a_key_that_is_given_reaches_the_workers(tmp_path):
     edit(root, update={"train/cat/0": {"label": 1}}, key=key, workers=2)
     compact(root, key=key, workers=2)
     assert by_key(root, key=key)["train/cat/0"]["label"] == 1
+
+
+@pytest.mark.parametrize("form", ["frame", "parquet", "csv"])
+def test_an_archives_own_table_goes_back_as_an_update(tmp_path, form):
+    samples = [{"__key__": key, "ids": [1, 2], "tags": ["a"], "meta": {"pages": [3]}, "n": 1} for key in "ab"]
+    nra_writer.write(samples, root := tmp_path / "a.nra")
+    frame = nra_writer.open(root).to_arrow().to_pandas()
+    frame.at[1, "ids"] = np.array([7, 8])
+    frame.at[1, "n"] = 5
+    update = frame if form == "frame" else tmp_path / f"new.{form}"
+    if form == "parquet":
+        frame.to_parquet(update, index=True)
+    elif form == "csv":
+        frame.assign(ids=["[1, 2]", "[7, 8]"])[["__key__", "ids", "n"]].to_csv(update)
+    assert edit(root, update=update).updated == 1
+    assert read(root) == [samples[0], samples[1] | {"ids": [7, 8], "n": 5}]

@@ -8,6 +8,7 @@ import pytest
 import nra_writer
 from nra_reader.errors import UsageError, UserCodeError
 from nra_writer import Column, compact, edit
+from nra_writer.quality.report import make_report
 from tests.support.archives import write_files
 from tests.support.edits import by_key, embed, info_of, log, read, stored_files, vector_of, write_photos
 from tests.support.made_data import picture
@@ -205,3 +206,17 @@ def test_a_column_that_failed_half_way_resumes(tmp_path, calls, monkeypatch):
     assert calls.samples() < 10
     assert progress[-1].fraction == 1
     assert_embedded(root)
+
+
+@pytest.mark.parametrize("rows", ["files", "grouped"])
+def test_a_column_hides_no_leak(tmp_path, rows):
+    splits = {
+        split: [{"__key__": f"{split}{n}", "text": f"{split} {n}"} for n in range(2)] for split in ("train", "test")
+    }
+    nra_writer.write(splits, root := tmp_path / "a.nra", rows=rows)
+    columns = {"length": lambda batch: [len(sample["text"]) for sample in batch], "score": {"test0": 0.5}}
+    assert edit(root, columns=columns).quality["leaks"] == 0
+    assert edit(root, update={"train1": {"text": "test 0"}}).quality["leaks"] == 1
+    assert make_report(nra_writer.open(root), name="a").findings.counts["leaks"] == 1
+    assert compact(root).quality["leaks"] == 1
+    assert make_report(nra_writer.open(root), name="a").findings.counts["leaks"] == 1

@@ -216,3 +216,11 @@ def test_numbers_that_are_the_names_of_classes_are_not_taken_for_their_places(tm
     (tmp_path / "rows.csv").write_text("text,label\none,1.0\nthree,3.0\nnone,\n")
     nra_writer.pack(tmp_path / "rows.csv", tmp_path / "a.nra", label_names=stars)
     assert nra_writer.open(tmp_path / "a.nra").column("label") == [0, 2, None]
+
+
+def test_names_in_a_field_of_classes_become_their_numbers(tmp_path):
+    samples = [{"one": "road", "many": ["road", "car"]}, {"one": 2, "many": [0]}, {"one": "boat"}, {"one": 3}]
+    names = ["sky", "road", "car"]
+    summary = nra_writer.write(samples, tmp_path / "a.nra", class_names={"one": names, "many": names})
+    data = nra_writer.open(tmp_path / "a.nra")
+    assert (data.column("one"), data.column("many"), summary.rejected) == ([1, 2], [[1, 2], [0]], 2)

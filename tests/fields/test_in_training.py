@@ -267,3 +267,15 @@ def test_the_hubs_own_form_of_objects_keeps_its_classes_and_never_goes_stale(tmp
     nra_writer.pack(tmp_path / "train.parquet", root, transform=typed)
     data = nra_writer.open(root)
     assert names_in(data, data[0]) == ["kite"]
+
+
+def test_a_mask_keeps_its_classes_through_an_export_and_is_no_plain_field(tmp_path):
+    sample = {"image": photo(), "mask": Image.new("L", (320, 160), 1)}
+    nra_writer.write([sample], root := tmp_path / "a.nra", class_names={"mask": ["sky", "tree"]})
+    data = nra_writer.open(root)
+    assert "mask" not in data.to_arrow().column_names
+    data.to_parquet(tmp_path / "parquet")
+    extract_webdataset(data, tmp_path / "tars")
+    for export, field in (("parquet", "mask"), ("tars", "mask.png")):
+        nra_writer.pack(tmp_path / export, tmp_path / "back.nra")
+        assert nra_writer.open(tmp_path / "back.nra").features[field] == {"type": "image", "names": ["sky", "tree"]}

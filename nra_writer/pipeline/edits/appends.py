@@ -62,11 +62,10 @@ def plan_append(stack: Stack, given: Any, options: AppendOptions, own_paths: Seq
             plan = plan_with(defaults)
         if label_field and not plan.listing.label_field and "label" not in options.source:
             _require_no_lone_class(partial(plan_with, defaults | {"label": label_field}), label_field)
-    if plan.listing.label_field not in (None, label_field) and not options.transform:
-        has = f"its label in {label_field!r}" if label_field else "no label"
+    if label_field and plan.listing.label_field not in (None, label_field) and not options.transform:
         raise UsageError(
-            f"Nothing was changed: the source has its label in {plan.listing.label_field!r}, and the archive has "
-            f"{has}. Set `label` to the field that holds the class, or to false."
+            f"Nothing was changed: the source has its label in {plan.listing.label_field!r}, and the archive has its "
+            f"own in {label_field!r}. Give the source's that name, with `rename`."
         )
     return plan
 
@@ -150,7 +149,10 @@ def _fitted(stack: Stack, plan: Plan) -> Plan:
     spelt_classes = None
     if label_field and their_classes and not our_classes:
         spelt_classes = list(map(str, theirs.pop(label_field)["names"]))
-    features, renumbered = _merged_features(ours, theirs)
+    features, new_numbers = _merged_features(ours, theirs)
+    renumbered = {
+        name: (stack.features.get(name, {}) | features[name], numbers) for name, numbers in new_numbers.items()
+    }
     fit = Fit(
         # The digits let a purge tell that the key is still a position.
         key_suffix=f"-{int(stack.staged().version, 16) % 10**9:09d}",
@@ -171,7 +173,7 @@ def _fitted(stack: Stack, plan: Plan) -> Plan:
     return replace(plan, listing=listing, context=context, tasks=tasks)
 
 
-def _merged_features(ours: Features, theirs: Features) -> tuple[Features, dict[str, Any]]:
+def _merged_features(ours: Features, theirs: Features) -> tuple[Features, dict[str, list[int]]]:
     """Return the source's features with the archive's classes first, and the new numbers where those differ."""
     features = {}
     renumbered = {}
@@ -181,7 +183,7 @@ def _merged_features(ours: Features, theirs: Features) -> tuple[Features, dict[s
             names = _joined_classes(ours[name]["names"], feature["names"])
             features[name]["names"] = names
             if names[: len(feature["names"])] != feature["names"]:
-                renumbered[name] = features[name], [names.index(class_name) for class_name in feature["names"]]
+                renumbered[name] = [names.index(class_name) for class_name in feature["names"]]
     return features, renumbered
 
 
@@ -232,4 +234,4 @@ def _require_new_keys(index: LayeredIndex, entries: Iterator[Entry]) -> None:
 
 def version_of_source(plan: Plan) -> str:
     """Return a hash that changes whenever the samples of the planned source could."""
-    return signature_of([(shard.name, shard.split, shard.version) for shard in plan.listing.shards])
+    return signature_of([shard.version for shard in plan.listing.shards])

@@ -21,6 +21,7 @@ from nra_writer.pipeline.edits.updates import MayBeGone, positions_of, update
 from nra_writer.pipeline.interfaces import Built, Summary
 from nra_writer.pipeline.plan import Plan
 from nra_writer.quality.duplicates.counts import count_among, describe_duplicates
+from nra_writer.quality.duplicates.edited import comparable
 
 
 class EditSummary(Summary):
@@ -119,8 +120,8 @@ def finish(stack: Stack, summary: EditSummary, root: Path) -> Built:
     """Count the edited archive's files, duplicates and leaks, write its root file at `root`, and sum it all up."""
     start_time = time.monotonic()
     with stack.opened() as index:
-        tally = _FileTally(index, set(stack.record.columns))
-        quality = count_among(tally.samples())
+        tally = _FileTally(index)
+        quality = count_among(comparable(index, tally.samples()))
         stack.contents.totals = tally.totals()
     volumes = stack.write_root(root)
     contents = stack.contents
@@ -139,19 +140,17 @@ def finish(stack: Stack, summary: EditSummary, root: Path) -> Built:
 class _FileTally:
     """Counts the files of an edited archive's samples, as the search for duplicates goes through them."""
 
-    def __init__(self, index: LayeredIndex, columns: set[str]) -> None:
+    def __init__(self, index: LayeredIndex) -> None:
         self._index = index
-        self._columns = columns
         self._digests = bytearray()
         self._sizes = array("Q")
 
     def samples(self) -> Iterator[Described]:
-        """Yield each sample without its computed columns, which do not tell whether it repeats another."""
+        """Yield each sample, once its files are counted."""
         for sample in self._index.describe():
             for file in sample.files:
                 self._digests += file.digest[:8]
                 self._sizes.append(file.size)
-            sample.files = [file for file in sample.files if file.field not in self._columns]
             yield sample
 
     def totals(self) -> Totals:

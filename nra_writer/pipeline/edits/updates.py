@@ -9,7 +9,7 @@ from blake3 import blake3
 
 from nra_reader.batching import batched_by_size
 from nra_reader.errors import BadValue, UsageError
-from nra_reader.field_types import type_of
+from nra_reader.field_types import objects, type_of
 from nra_reader.field_types.maps import picture_field_among
 from nra_reader.format import values
 from nra_reader.format.records import KEY_FIELD, VALUES, Entry
@@ -32,6 +32,7 @@ from nra_writer.sources.base import Shard, some_of
 MayBeGone = Callable[[str], bool]
 _SHARD_BYTES = 8 * MiB
 _SHARD_ROWS = 4096
+_INDEX_COLUMNS = {"column_1", "Unnamed: 0", "__index_level_0__"}
 
 
 class Updated(NamedTuple):
@@ -78,6 +79,8 @@ def update(stack: Stack, step: str, updates: Updates, may_be_gone: MayBeGone, sk
         stack.add_values(
             step, _shards_of(step, [row.sample for row in rows]), [(row.slot, row.replaced) for row in rows]
         )
+        new_names = dict.fromkeys(name for name, _ in maker.gained if name not in stack.contents.fields)
+        stack.record.given += new_names
         for (name, kind), count in maker.gained.items():
             stack.contents.add_field(name, kind, count)
     return Updated(len(rows), dict(maker.cleared))
@@ -91,7 +94,10 @@ class _RowMaker:
         self._updates = updates
         self._record = stack.record
         self._features = stack.features
-        names = list(dict.fromkeys(name for new in updates.values.values() for name in new if name != KEY_FIELD))
+        names = list(dict.fromkeys(name for new in updates.values.values() for name in new))
+        # pandas saves a table's index as a first column, with no name or with one of these.
+        self._ignored = {KEY_FIELD, *(_INDEX_COLUMNS - self._features.keys() if updates.are_cells else ())}
+        names = [name for name in names if name not in self._ignored]
         self._checkers = {name: self._checker_for(name) for name in names if name != SPLIT}
         self._old_names = [name for name in names if name == SPLIT or name in self._features]
         self._access = ArchiveAccess(index.storage, index, None, None, decode=False)
@@ -113,6 +119,10 @@ class _RowMaker:
             if not changed:
                 continue
             self._require_maps_still_fit(entry, changed, old, had)
+            if objects.FIELD in changed:
+                # The source's own annotation would still tell of the old boxes.
+                annotations = (name for name in had if self._features[name].get("role") == "annotation")
+                changed = dict.fromkeys(sorted(annotations)) | changed
             for name in self._record.computed_from(changed):
                 if name in had:
                     changed[name] = None
@@ -150,7 +160,7 @@ class _RowMaker:
             refusal = f"Nothing was changed: {self._updates.origin} cannot set the {name} of {key!r}"
             if name == SPLIT and value != old[SPLIT]:
                 raise UsageError(f"{refusal}, since a sample stays in its split. Drop it, and append it to the other.")
-            if name in (SPLIT, KEY_FIELD):
+            if name == SPLIT or name in self._ignored:
                 continue
             try:
                 stored = self._checkers[name].stored(key, value, old.get(name))

@@ -41,6 +41,8 @@ class ValueChecker:
             return None
         if self._are_cells and not self._to_class:
             value = self._parsed(value, old_value)
+        if self._stored_type in ("list", "dict", "json"):
+            value = _with_lists(value, old_value)
         value = make_sample(key, None, {self._name: value}).fields[self._name]
         if self._to_class:
             return self._to_class(value)
@@ -88,6 +90,21 @@ def is_same_value(stored: Any, old_value: Any) -> bool:
     if isinstance(value, bytes) or isinstance(old_value, bytes):
         return type(value) is type(old_value) and bool(value == old_value)
     return values.encode_values({"": value}) == values.encode_values({"": old_value})
+
+
+def _with_lists(value: Any, old_value: Any) -> Any:
+    """Return a value with each array in it as a list, since Arrow and pandas give lists so. An old array stays one."""
+    if values.is_array(old_value):
+        return value
+    if values.is_array(value):
+        value = value.tolist()
+    if isinstance(value, list):
+        old_item = old_value[0] if isinstance(old_value, list) and old_value else None
+        return [_with_lists(item, old_item) for item in value]
+    if isinstance(value, dict):
+        old_members = old_value if isinstance(old_value, dict) else {}
+        return {name: _with_lists(member, old_members.get(name)) for name, member in value.items()}
+    return value
 
 
 def _as_array(value: Any, old_value: Any) -> Any:

@@ -23,6 +23,7 @@ from nra_reader.progress import OnProgress, Progress
 from nra_reader.threads import map_ahead, usable_cores
 from nra_writer.quality import media
 from nra_writer.quality.duplicates import identity
+from nra_writer.quality.duplicates.edited import comparable
 from nra_writer.quality.duplicates.sample_stats import Featured, SampleStats, write_stats
 from nra_writer.quality.duplicates.thorough.features import wanted_files, with_features
 from nra_writer.quality.report.findings import Unreadable
@@ -186,7 +187,9 @@ class Scan:
     def _save(self, stretch: list[Described]) -> None:
         """Write the stats file of some consecutive samples, and beside it their descriptions, for `recall`."""
         path = self._folder / f"{len(self.all_stats)}.stats"
-        write_stats(path, map(self._as_compared, stretch))
+        # Samples that are compared with another archive's are known by their files alone.
+        compared = stretch if self._rehash else comparable(self._archive.index, stretch, are_all=False)
+        write_stats(path, map(self._as_compared, compared))
         start = self._starts[-1] + self.all_stats[-1].samples if self._starts else 0
         self._starts.append(start)
         self.all_stats.append(SampleStats(path))

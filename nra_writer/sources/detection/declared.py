@@ -9,7 +9,6 @@ import msgspec
 from msgspec.structs import replace
 
 from nra_reader.errors import SourceError
-from nra_reader.field_types import objects
 from nra_reader.format.values import decode_json
 from nra_reader.limits import MAX_YAML_BYTES
 from nra_writer.export.webdataset import NO_SPLIT
@@ -149,9 +148,15 @@ def _webdataset_export(
     if label_field and settings.label is None:
         classes = settings.label_names or features[label_field].get("names") or None
         settings = replace(settings, label="cls", label_names=classes)
-    object_names = features.get(objects.FIELD, {}).get("names")
-    if object_names and settings.class_names is None:
-        settings = replace(settings, class_names={objects.FIELD: object_names})
+    class_names = {}
+    for name, feature in features.items():
+        # The export names a mask's member after its field, and a source names a field after its member.
+        ending = {"objects": "", "image": ".png", "tensor": ".npy"}.get(feature["type"])
+        if ending is not None and feature.get("names"):
+            is_member_name = f".{name}".endswith(ending)
+            class_names[name if is_member_name else name.lower() + ending] = feature["names"]
+    if class_names and settings.class_names is None:
+        settings = replace(settings, class_names=class_names)
     return Candidate(settings, shards, layout_name="an export")
 
 

@@ -9,10 +9,12 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from nra_reader.limits import MiB
+from nra_reader.reading.arrow import DECLARED
 from nra_writer.formats import inner_extension
 from nra_writer.sources.containers.streams import unpacked
 from nra_writer.sources.files import SourceFile, damaged
@@ -100,6 +102,14 @@ class ArrowTable:
         if rest != ending:
             cause = "more data follows its end" if rest.startswith(ending) else "it is cut short"
             raise pa.ArrowInvalid(cause)
+
+    @property
+    def declared(self) -> dict[str, dict[str, Any]]:
+        """What our own export noted about the columns, such as the classes of a mask."""
+        try:
+            return msgspec.json.decode(self.schema.metadata[DECLARED.encode()], type=dict[str, dict[str, Any]])
+        except (KeyError, TypeError, ValueError, RecursionError):
+            return {}
 
     @property
     def features(self) -> dict[str, Any]:

@@ -66,9 +66,11 @@ class TableReader:
         # The columns' names, or None for JSON and XML, whose rows need not agree.
         self.columns: list[str] | None = None
         self.features: dict[str, Any] = {}
+        self.declared: dict[str, dict[str, Any]] = {}
         if not isinstance(source, TextFile):
             self.columns = source.schema.names
             self.features = source.features
+            self.declared = source.declared
             if len(set(source.schema.names)) < len(source.schema.names):
                 raise SourceError(f"{file.name} has two columns of one name. Rename one of them.")
         elif format_of(file, source) == "csv" and settings.delimiter == WHITESPACE:

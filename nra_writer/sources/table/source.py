@@ -42,6 +42,7 @@ class TablePreview(msgspec.Struct):
     features: dict[str, Any] = {}
     label_columns: list[str] = []
     rows: list[dict[str, Any]] = []
+    declared: dict[str, dict[str, Any]] = {}
 
 
 def list_shards(found: SourceFiles, settings: SourceSettings) -> Listing:
@@ -78,6 +79,8 @@ def list_shards(found: SourceFiles, settings: SourceSettings) -> Listing:
         elif named_members := _members_with_classes(item_feature or feature):
             member, names = next(iter(named_members.items()))
             listing.features[name] = {"names": names, "class_member": member}
+    for name, declared in preview.declared.items():
+        listing.features[name] = declared | listing.features.get(name, {})
     for name, names in (settings.class_names or {}).items():
         listing.features[name] = listing.features.get(name, {}) | {"names": names}
     listing.split_in_ids = settings.key is None
@@ -213,7 +216,9 @@ def preview_table(found: SourceFiles, files: list[SourceFile], settings: SourceS
             for name, feature in (found.features or table.features).items():
                 column = name if name in names else spelling.get(name.lower(), name)
                 features[column] = feature
-            return TablePreview(file.name, names, table.columns is not None, features, label_columns, rows)
+            return TablePreview(
+                file.name, names, table.columns is not None, features, label_columns, rows, table.declared
+            )
     return TablePreview()
 
 

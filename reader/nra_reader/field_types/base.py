@@ -1,6 +1,7 @@
 """What a field's type can do. The defaults are those of a plain value, such as a number or a list."""
 
 import json
+import re
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
@@ -78,9 +79,16 @@ class FieldType:
 
     def check(self, value: Any, feature: Feature) -> Any:
         """Return a value that is no file in the form in which it is stored. Raise BadValue if it does not fit."""
-        if "names" in feature and _is_list_of_integers(value):
-            for number in value:
-                require_class(int(number), feature["names"])
+        names = feature.get("names")
+        if not names:
+            return value
+        if _is_class_name(value):
+            return _number_of(value, names)
+        if isinstance(value, list | tuple) and value and all(map(_is_class_name, value)):
+            return [_number_of(name, names) for name in value]
+        if type(value) is int or _is_list_of_integers(value):
+            for number in [value] if type(value) is int else value:
+                require_class(int(number), names)
         return value
 
     def parse(self, content: bytes) -> Any:
@@ -168,6 +176,19 @@ def short_text(value: Any) -> str:
     if len(text) <= PREVIEW_CHARACTERS:
         return text
     return text[:PREVIEW_CHARACTERS] + "\N{HORIZONTAL ELLIPSIS}"
+
+
+def _is_class_name(value: Any) -> bool:
+    """Return whether a value is one short text. Lines, markup or several numbers are a document."""
+    if not isinstance(value, str) or len(value) > PREVIEW_CHARACTERS:
+        return False
+    return not re.search(r"[\n<]|\A\s*\Z|\A[\d.eE+-]+(\s+[\d.eE+-]+)+\s*\Z", value)
+
+
+def _number_of(name: str, names: Sequence[str]) -> int:
+    if name not in names:
+        raise BadValue(f"its class {name!r:.60} is none of the {len(names)} classes")
+    return names.index(name)
 
 
 def _is_list_of_integers(value: Any) -> bool:

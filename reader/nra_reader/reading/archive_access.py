@@ -234,7 +234,7 @@ class ArchiveAccess(SampleAccess):
             is_needed = needs_values if file.field == VALUES else file.field in fields
             if not is_needed:
                 continue
-            if media or not columns.is_media(file.kind) or "names" in self.features[file.field]:
+            if media or not columns.is_media(file.kind) or columns.holds_labels(self.features[file.field]):
                 files.append(file)
         return Entry(entry.key, entry.label, files)
 

@@ -20,6 +20,8 @@ from nra_reader.field_types.base import Feature
 from nra_reader.format.values import encode_values
 from nra_reader.reading.columns import Features
 
+# The key of a schema's metadata that holds what our features declare beyond their types.
+DECLARED = "nra-features"
 JSON = pa.json_()
 _ROWS_A_BATCH = 65_536
 _SIMPLE = {
@@ -108,7 +110,14 @@ def schema_of(types: dict[str, pa.DataType], features: Features, media: Features
     `media` has the `datasets` features of the columns of images and audio. `features` gives the label names.
     """
     described = {name: media.get(name) or _column_feature(kind, features.get(name, {})) for name, kind in types.items()}
-    return pa.schema(list(types.items()), {"huggingface": json.dumps({"info": {"features": described}})})
+    metadata = {"huggingface": json.dumps({"info": {"features": described}})}
+    # `datasets` has no place for the classes of a mask, or for a field's role.
+    declared = {
+        name: {key: value for key, value in feature.items() if key != "type"}
+        for name, feature in features.items()
+        if name in types and feature["type"] != "label" and len(feature) > 1
+    }
+    return pa.schema(list(types.items()), metadata | ({DECLARED: json.dumps(declared)} if declared else {}))
 
 
 def _column_feature(kind: pa.DataType, feature: Feature) -> dict[str, Any]:

@@ -32,7 +32,12 @@ def listed(names: str | Iterable[str]) -> list[str]:
 
 def plain_fields(features: Features) -> list[str]:
     """Return the fields that are not media. An array of several labels a sample still counts as plain."""
-    return [name for name, feature in features.items() if not is_media(feature["type"]) or "names" in feature]
+    return [name for name, feature in features.items() if not is_media(feature["type"]) or holds_labels(feature)]
+
+
+def holds_labels(feature: dict[str, Any]) -> bool:
+    """Return whether a field's arrays are lists of classes. A mask has the names of classes too, and is media."""
+    return feature["type"] == "tensor" and "names" in feature
 
 
 def is_media(kind: str) -> bool:
