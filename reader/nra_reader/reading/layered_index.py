@@ -78,7 +78,7 @@ class LayeredIndex:
     def entries(self, positions: Sequence[int]) -> list[Entry]:
         """Return the entry at each position, with every later value laid over it."""
         wanted = self._rows_at(positions)
-        fetched = side_by_side(self.storage, lambda rows: rows.layer.entries(rows.rows), wanted)
+        fetched = self._entries_of(wanted)
         entries: dict[int, Entry] = {}
         first_labels: dict[int, Label] = {}
         for (layer, _, places, replaced), layer_entries in zip(wanted, fetched, strict=True):
@@ -195,6 +195,16 @@ class LayeredIndex:
     def _require_same_sample(self, sample_key: str, row_key: str) -> None:
         if sample_key != row_key:
             raise damaged(self.storage.address, f"a layer has the values of {row_key!r} for {sample_key!r}")
+
+    def _entries_of(self, wanted: list[_Rows]) -> list[list[Entry]]:
+        """Return the entries of each layer's rows, in as few rounds of requests as one layer would take."""
+        if self.layers[0].index.head.grouped:
+            return side_by_side(self.storage, lambda rows: rows.layer.entries(rows.rows), wanted)
+        if self.storage.remote:
+            # Making the reader of the blocks fetches each layer's list of volumes, side by side.
+            _ = self.content
+            self.root.cache_pages_of((rows.layer.index, rows.rows) for rows in wanted)
+        return [rows.layer.entries(rows.rows) for rows in wanted]
 
     def _rows_at(self, positions: Sequence[int]) -> list[_Rows]:
         """Return the rows that make the samples at these positions: first their own, and then each layer's values."""

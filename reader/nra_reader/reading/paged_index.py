@@ -2,7 +2,7 @@
 
 from array import array
 from bisect import bisect_right
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from itertools import accumulate, chain, islice, repeat
 from typing import Literal, NamedTuple, Self, TypeVar
 
@@ -164,6 +164,21 @@ class PagedIndex:
             return entries
         except (FailedCheck, IndexError):
             raise damaged(self.storage.address, "an entry of its index is missing or malformed") from None
+
+    def cache_pages_of(self, wanted: Iterable[tuple["PagedIndex", Sequence[int]]]) -> None:
+        """Fetch together the pages of entries that several indexes over this one's storage lack for some positions."""
+        missing = {}
+        for index, positions in wanted:
+            # An index that is too large for its cache keeps its pages in another way.
+            if index._entry_pages.has_overflowed:
+                continue
+            for member, position in zip(index.members_at(positions), positions, strict=True):
+                page_number = (position - member.first) // ENTRIES_PER_PAGE
+                if not index._entry_pages.get(member.first + page_number):
+                    missing[index, member.first + page_number] = member.entries, page_number
+        fetched = self.pages.read(list(missing.values()), _with_offsets) if missing else ()
+        for (index, cache_key), page in zip(missing, fetched, strict=True):
+            index._entry_pages.put(cache_key, page, len(page[0]) + _PAGE_OVERHEAD_BYTES)
 
     def scan(self, start: int, end: int) -> Iterator[Entry]:
         """Yield the entries from position `start` up to `end`, volume by volume, without caching their pages."""
