@@ -242,6 +242,8 @@ def _rows_in(table: SourceFile) -> Iterator[dict[str, Any]]:
     from nra_writer.sources.folder.join import rows_of
     from nra_writer.sources.table.rows import BadRow
 
+    if not table.size and not table.remote:
+        raise SourceError(f"{table.name} is empty, as a failed export leaves a file. A table of no rows has a header.")
     try:
         for row in rows_of(table, JoinSettings(table.name), SourceSettings()):
             if isinstance(row, BadRow):

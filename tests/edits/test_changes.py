@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 
 import nra_writer
-from nra_reader.errors import AlreadyRunningError, UsageError
+from nra_reader.errors import AlreadyRunningError, SourceError, UsageError
 from nra_writer import compact, edit
 from nra_writer.pipeline.run import work_folder_of
 from nra_writer.pipeline.state.places import locked
@@ -261,3 +261,9 @@ def test_an_archives_own_table_goes_back_as_an_update(tmp_path, form):
         frame.assign(ids=["[1, 2]", "[7, 8]"])[["__key__", "ids", "n"]].to_csv(update)
     assert edit(root, update=update).updated == 1
     assert read(root) == [samples[0], samples[1] | {"ids": [7, 8], "n": 5}]
+
+
+def test_an_empty_file_is_no_table(photos, tmp_path):
+    (tmp_path / "labels.csv").touch()
+    with pytest.raises(SourceError, match="is empty"):
+        edit(photos, update=tmp_path / "labels.csv")
