@@ -1,6 +1,7 @@
 """What an edit asks for, read and made ready: the keys to drop, the values to set, and the code of the columns."""
 
 import os
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -221,10 +222,10 @@ def _keys_in(path: str) -> list[str]:
         return [_key_of_row(row, number, path) for number, row in enumerate(_rows_in(file), 1)]
     try:
         with file.open() as stream:
-            lines = decode_text(stream.read()).splitlines()
+            lines = re.split(r"\r\n?|\n", decode_text(stream.read()))
     except UnicodeDecodeError as error:
         raise SourceError(f"{path}: byte {error.start} is not valid {error.encoding}. Save it as UTF-8.") from None
-    return [line.strip() for line in lines if line.strip()]
+    return [line for line in lines if line.strip()]
 
 
 def _file_at(path: str) -> SourceFile:

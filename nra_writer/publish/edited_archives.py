@@ -18,6 +18,7 @@ from nra_writer.edit_record import record_in
 from nra_writer.manifest.publish import DEFAULT_KEEP
 from nra_writer.pipeline.edits.packed import PackedArchive, changed_meanwhile
 from nra_writer.pipeline.interfaces import Built
+from nra_writer.pipeline.marks import Mark
 from nra_writer.pipeline.plan import Plan
 from nra_writer.pipeline.run import output_path, work_folder_of
 from nra_writer.pipeline.state.work import WorkFolder
@@ -27,6 +28,7 @@ from nra_writer.publish.catalogue.erasures import (
     dataset_of,
     has_unfinished_purge,
     ids_of,
+    marks_of,
     purges_of,
     without_purged,
 )
@@ -66,6 +68,9 @@ class PublishedArchive:
         if has_unfinished_purge(self._catalogue, self._dataset):
             raise PublishError(f"A purge of {self._dataset} has not finished. Run it again, and then edit.")
         return snapshot.address(self._file)
+
+    def purged_marks(self, key: Key | None) -> list[Mark]:
+        return marks_of(purges_of(self._catalogue, self._dataset, key))
 
     def allow_append(self, plan: Plan) -> Plan:
         """Return the plan without the samples that were purged. Raise if the archive's build converts its samples."""

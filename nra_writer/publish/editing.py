@@ -202,6 +202,7 @@ def _open(place: _Place, key: KeyLike | None, workers: int | None, on_progress: 
     address = place.begin()
     with nra_reader.open(address, key=key) as archive:
         stack = stack_over(archive, address, place.store, place.work, workers, on_progress)
+        stack.purged_marks = place.purged_marks(stack.crypto.key)
         head = root_index_of(archive).head
         return _Opened(stack, stack.staged(), archive.info, (head.digest, head.size) if head.layered else None)
 

@@ -13,7 +13,7 @@ from nra_writer import compact, edit
 from nra_writer.pipeline.run import work_folder_of
 from nra_writer.pipeline.state.places import locked
 from tests.support import drawings
-from tests.support.archives import write_files
+from tests.support.archives import write_files, write_tar
 from tests.support.edits import by_key, comparable, info_of, read, stored_files, write_photos
 from tests.support.made_data import picture
 
@@ -137,8 +137,6 @@ def test_files_of_every_kind_are_replaced(tmp_path):
     files = {f"{n}.{kind}": content for n in "ab" for kind, content in [("txt", b"old"), ("json", b'{"n": 1}')]}
     np.save(array := io.BytesIO(), np.zeros(3, "float32"))
     files |= {"a.jpg": picture(1), "b.jpg": picture(2), "a.npy": array.getvalue(), "b.npy": array.getvalue()}
-    from tests.support.archives import write_tar
-
     write_tar(tmp_path / "in/s.tar", dict(sorted(files.items())))
     nra_writer.pack(tmp_path / "in", root := tmp_path / "a.nra")
     first, second = read(root)
@@ -267,3 +265,29 @@ def test_an_empty_file_is_no_table(photos, tmp_path):
     (tmp_path / "labels.csv").touch()
     with pytest.raises(SourceError, match="is empty"):
         edit(photos, update=tmp_path / "labels.csv")
+
+
+def test_a_file_keeps_its_kind_and_its_name_whatever_its_new_bytes(tmp_path):
+    from safetensors.numpy import save
+
+    model = {"config.json": b"{}", "model.safetensors": save({"w": np.zeros(3, "float32")})}
+    nra_writer.pack(write_files(tmp_path / "model", model), root := tmp_path / "a.nra")
+    (new := tmp_path / "new.safetensors").write_bytes(save({"w": np.ones(3, "float32")}))
+    with pytest.raises(UsageError, match=r"model\.safetensors"):
+        edit(root, update={"model.safetensors": {"file": new.read_bytes()[:-4]}})
+    edit(root, update={"model.safetensors": {"file": new}})
+    write_tar(tmp_path / "in/s.tar", {"1.seg.bin": bytes(range(256)) * 8, "1.txt": b"text"})
+    nra_writer.pack(tmp_path / "in", tars := tmp_path / "b.nra")
+    edit(tars, update={"s/1": {"seg.bin": b"\0short"}})
+    for _ in range(2):
+        assert nra_writer.open(root).tensors["w"].tolist() == [1, 1, 1]
+        assert nra_writer.open(tars).read_file("s/1.seg.bin") == b"\0short"
+        compact(root)
+        compact(tars)
+
+
+def test_white_space_counts_only_in_a_key_that_has_it(tmp_path):
+    nra_writer.write([{"__key__": key, "n": 1} for key in ("cat", "cat ", "dog", "fox")], root := tmp_path / "a.nra")
+    (tmp_path / "drop.txt").write_text("cat \n dog \n")
+    edit(root, drop=tmp_path / "drop.txt")
+    assert list(by_key(root)) == ["cat", "fox"]

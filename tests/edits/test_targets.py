@@ -151,6 +151,8 @@ def test_a_purge_reaches_into_every_layer(project, place, tmp_path):
             assert b"train/cat/1" not in content
     assert_sound(place)
 
-    # A purged sample does not come back by an append.
+    # A purged sample does not come back by an append or an update.
     again = write_files(tmp_path / "again", {"test/cat/a.jpg": erased[1], "test/dog/b.jpg": picture("other")})
     assert edit(address, append=again).appended == 1
+    with pytest.raises(UsageError, match="those of a purged sample"):
+        edit(address, update={"test/cat/0": {"image": erased[0]}})

@@ -17,7 +17,7 @@ from nra_writer.pipeline.changes import Changes
 from nra_writer.pipeline.edits.appends import append
 from nra_writer.pipeline.edits.columns import Cache, add_column, require_column_names
 from nra_writer.pipeline.edits.stack import Stack
-from nra_writer.pipeline.edits.updates import MayBeGone, positions_of, update
+from nra_writer.pipeline.edits.updates import MayBeGone, as_meant, positions_of, update
 from nra_writer.pipeline.interfaces import Built, Summary
 from nra_writer.pipeline.plan import Plan
 from nra_writer.quality.duplicates.counts import count_among, describe_duplicates
@@ -84,7 +84,7 @@ def apply_changes(
     summary = EditSummary()
     require_column_names(stack, changes.columns)
     with stack.opened() as index:
-        to_drop = positions_of(index, changes.drop, "`drop`", may_be_gone)
+        to_drop = positions_of(index, as_meant(index, changes.drop), "`drop`", may_be_gone)
     cleared: Counter[str] = Counter()
     # The values that are set for new fields may be those of appended samples.
     corrections = [updates for updates in changes.updates if not updates.may_add_fields]

@@ -5,6 +5,7 @@ from pathlib import Path
 from nra_reader.errors import AlreadyRunningError
 from nra_reader.format.keys import Key
 from nra_writer.pipeline.interfaces import Built
+from nra_writer.pipeline.marks import Mark
 from nra_writer.pipeline.plan import Plan
 from nra_writer.pipeline.run import store_for, work_folder_of
 
@@ -24,6 +25,9 @@ class PackedArchive:
         """Note which version the edit starts from, and return its address."""
         self._version = self.store.version_of_root()
         return self.name
+
+    def purged_marks(self, key: Key | None) -> list[Mark]:
+        return []
 
     def allow_append(self, plan: Plan) -> Plan:
         return plan

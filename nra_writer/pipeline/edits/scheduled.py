@@ -12,6 +12,7 @@ from nra_writer.pipeline.changes import Changes
 from nra_writer.pipeline.edits.columns import Cache
 from nra_writer.pipeline.edits.editor import apply_changes, finish
 from nra_writer.pipeline.edits.stack import BuildOne, LayerStore, Stack, batches_of, send_layer
+from nra_writer.pipeline.edits.updates import as_meant
 from nra_writer.pipeline.erased import is_position, key_hash
 from nra_writer.pipeline.interfaces import Built, Summary
 from nra_writer.pipeline.plan import Plan
@@ -34,6 +35,9 @@ def build_layered(plan: Plan, changes: Changes, store: LayerStore, build: BuildO
     layer, files = send_layer(base, store, work, crypto)
     stack = Stack(Staged(store.address(), descriptor_over(layer)), plan.manifest, crypto, store, work, build)
     stack.new_files = files
+    stack.purged_marks = plan.context.erased.marks if plan.context.erased else ()
+    with stack.opened() as index:
+        changes = replace(changes, drop=as_meant(index, changes.drop))
     updated_keys = [key for updates in changes.updates for key in updates.values]
     purged_keys = plan.context.erased.former_keys if plan.context.erased else frozenset()
     _require_none_purged(

@@ -1,6 +1,7 @@
 """The stack of layers that an edit adds to, and the root file that ends the edit."""
 
 import copy
+import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, closing
 from functools import partial
@@ -11,7 +12,7 @@ from typing import Protocol
 from msgspec import msgpack
 from msgspec.structs import replace
 
-from nra_reader.errors import UsageError
+from nra_reader.errors import BrokenRuleError, UsageError
 from nra_reader.files import link_or_copy, sha256_of, written_aside
 from nra_reader.format.crypto import Crypto
 from nra_reader.format.head import LAYERED_VERSION, Head, volume_name
@@ -29,6 +30,7 @@ from nra_writer.held_keys import hold_key
 from nra_writer.manifest import Manifest
 from nra_writer.manifest.source import SourceSettings
 from nra_writer.pipeline.interfaces import Built, VolumeFile, VolumeStore
+from nra_writer.pipeline.marks import Mark
 from nra_writer.pipeline.plan import Plan
 from nra_writer.pipeline.planning import plan_build
 from nra_writer.pipeline.rekey import manifest_of_copy
@@ -71,6 +73,8 @@ class Stack:
         self.build = build
         # The files that this edit has put in the store, by name.
         self.new_files: dict[str, VolumeFile] = {}
+        # The marks of the samples that were purged from the archive's target. No new value may match one.
+        self.purged_marks: Sequence[Mark] = ()
         self._address = staged.address
         self._root_name = staged.root_name
 
@@ -133,7 +137,14 @@ class Stack:
         plan = plan_build(manifest, self.work.edits / step, self.crypto.key, listing=listing)
         # The rows are checked against the archive's classes, which the layer need not repeat.
         plan = replace(plan, context=replace(plan.context, features=self.descriptor.features))
-        layer = self.send(self.build(plan, self.store))
+        try:
+            layer = self.send(self.build(plan, self.store))
+        except BrokenRuleError as error:
+            if not error.path:
+                raise
+            # The writer has rejected a row, such as one that is too large for a group.
+            first = json.loads(Path(error.path).read_bytes().partition(b"\n")[0])
+            raise UsageError(f"Nothing was changed: {first['key']!r} cannot be stored: {first['reason']}.") from None
         self.layers.append(with_rows(layer, rows))
         return layer.descriptor.contents
 

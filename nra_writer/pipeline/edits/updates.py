@@ -1,8 +1,10 @@
 """Setting some samples' values, as one layer. Every value is checked before anything is written."""
 
 import difflib
+import os
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from blake3 import blake3
@@ -11,8 +13,10 @@ from nra_reader.batching import batched_by_size
 from nra_reader.errors import BadValue, UsageError
 from nra_reader.field_types import objects, type_of
 from nra_reader.field_types.maps import picture_field_among
+from nra_reader.files import opened
 from nra_reader.format import values
-from nra_reader.format.records import KEY_FIELD, VALUES, Entry
+from nra_reader.format.records import KEY_FIELD, VALUES, Entry, File
+from nra_reader.format.safetensors_header import read_tensors
 from nra_reader.limits import MiB
 from nra_reader.reading.archive_access import ArchiveAccess
 from nra_reader.reading.columns import SPLIT
@@ -22,16 +26,20 @@ from nra_writer.edit_record import RECORD
 from nra_writer.pipeline.changes import Updates
 from nra_writer.pipeline.edits.stack import Stack, batches_of, fields_with_values
 from nra_writer.pipeline.edits.values import ValueChecker, is_same_value, type_of_value
+from nra_writer.pipeline.marks import Matcher
 from nra_writer.pipeline.staged import carried_over, plain_values
 from nra_writer.pipeline.state.receipts import hash_of_file
 from nra_writer.pipeline.tasks import layer_rows
 from nra_writer.sample import Blob, Sample
 from nra_writer.sources.base import Shard, some_of
+from nra_writer.usercode.values import file_at
 
 # A function that says whether a key may be missing from the archive.
 MayBeGone = Callable[[str], bool]
 _SHARD_BYTES = 8 * MiB
 _SHARD_ROWS = 4096
+# New bytes do not show that they are of these kinds.
+_KINDS_OF_ANY_BYTES = ("binary", "weights")
 _INDEX_COLUMNS = {"column_1", "Unnamed: 0", "__index_level_0__"}
 
 
@@ -60,6 +68,13 @@ def positions_of(index: LayeredIndex, keys: Sequence[str], origin: str, may_be_g
             f"{some_of([repr(key) for key in unknown])}. A key is a sample's {KEY_FIELD}, such as {example.key!r}."
         )
     return {key: position for key, position in found.items() if position is not None}
+
+
+def as_meant(index: LayeredIndex, keys: Sequence[str]) -> list[str]:
+    """Return each key once, without the white space around it unless a sample has the key just as it was typed."""
+    padded = [key for key in keys if key != key.strip()]
+    exact = {key for key, position in zip(padded, index.find_keys(padded), strict=True) if position is not None}
+    return list(dict.fromkeys(key if key in exact else key.strip() for key in keys))
 
 
 def require_field_name(name: Any) -> None:
@@ -94,6 +109,7 @@ class _RowMaker:
         self._updates = updates
         self._record = stack.record
         self._features = stack.features
+        self._purged = Matcher(stack.purged_marks) if stack.purged_marks else None
         names = list(dict.fromkeys(name for new in updates.values.values() for name in new))
         # pandas saves a table's index as a first column, with no name or with one of these.
         self._ignored = {KEY_FIELD, *(_INDEX_COLUMNS - self._features.keys() if updates.are_cells else ())}
@@ -115,9 +131,12 @@ class _RowMaker:
         for position, entry, old, shared, had in zip(
             positions, entries, old_rows, shared_values, had_values, strict=True
         ):
-            changed = self._changed_values(entry.key, old)
+            changed = self._changed_values(entry, old)
             if not changed:
                 continue
+            new_sample = Sample(entry.key, None, shared | changed)
+            if self._purged and self._purged.verdict(new_sample, index.label_field) == "marked":
+                raise UsageError(f"Nothing was changed: the new values of {entry.key!r} are those of a purged sample.")
             self._require_maps_still_fit(entry, changed, old, had)
             if objects.FIELD in changed:
                 # The source's own annotation would still tell of the old boxes.
@@ -153,8 +172,10 @@ class _RowMaker:
         feature = self._features.get(name, {"type": stored_type})
         return ValueChecker(name, feature, stored_type, are_cells=self._updates.are_cells)
 
-    def _changed_values(self, key: str, old: dict[str, Any]) -> dict[str, Any]:
+    def _changed_values(self, entry: Entry, old: dict[str, Any]) -> dict[str, Any]:
         """Return those of a sample's new values that differ from its old ones, as a Sample holds them."""
+        key = entry.key
+        old_files = {file.field: file for file in entry.files}
         changed = {}
         for name, value in self._updates.values[key].items():
             refusal = f"Nothing was changed: {self._updates.origin} cannot set the {name} of {key!r}"
@@ -163,6 +184,8 @@ class _RowMaker:
             if name == SPLIT or name in self._ignored:
                 continue
             try:
+                if name in old_files and old_files[name].kind in _KINDS_OF_ANY_BYTES:
+                    value = _as_file_like(old_files[name], key, value)
                 stored = self._checkers[name].stored(key, value, old.get(name))
             except ValueError as error:
                 advice = " Add a class with `new_classes`." if self._features.get(name, {}).get("names") else ""
@@ -198,11 +221,34 @@ class _RowMaker:
             )
 
 
+def _as_file_like(old: File, key: str, value: Any) -> Any:
+    """Return bytes or a path as a file of the kind and the name of the one that it replaces, whatever its size.
+
+    Raise ValueError if the path cannot be read, or if weights are damaged.
+    """
+    if isinstance(value, os.PathLike):
+        try:
+            value = file_at(value).content
+        except OSError as error:
+            raise ValueError(f"{error.filename}: {error.strerror}") from None
+    if not isinstance(value, bytes | Path):
+        return value
+    if old.kind == "weights":
+        with opened(value) as file:
+
+            def read(offset: int, size: int) -> bytes:
+                file.seek(offset)
+                return file.read(size)
+
+            read_tensors(read, file.seek(0, os.SEEK_END))
+    return Blob(old.kind, old.id(key), value)
+
+
 def _with_own_ids(entry: Entry, fields: dict[str, Any]) -> dict[str, Any]:
     """Return a row's fields with each file named as the one that it replaces, or else after its field."""
     old_ids = {file.field: file.id(entry.key) for file in entry.files}
     for name, value in fields.items():
-        if type(value) is Blob:
+        if type(value) is Blob and value.id != old_ids.get(name):
             stem = old_ids[name].rpartition(".")[0] if name in old_ids else ""
             value.id = f"{stem or f'{entry.key}.{name}'}.{value.id.rpartition('.')[2]}"
     return fields

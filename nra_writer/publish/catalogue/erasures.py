@@ -126,11 +126,11 @@ def without_purged(plan: Plan, purges: Sequence[Purge]) -> Plan:
     # A transform may cut a record into several samples, and a purge of one of them must not take the whole record.
     unconverted = [purge for purge in purges if purge.contents and "" in purge.contents.conversions]
     source_purges = unconverted if plan.context.transform else purges
-    source_marks = _marks_of(source_purges) if plan.context.converts else []
+    source_marks = marks_of(source_purges) if plan.context.converts else []
     # The places of converted samples hold only while the source's files are those that the purge saw.
     version_with_places = version if place_hash(version) in hashes else ""
     erased = Erased(
-        marks=tuple(_marks_of(purges)),
+        marks=tuple(marks_of(purges)),
         source_marks=tuple(source_marks),
         hashes=frozenset(hashes),
         source_version=version_with_places,
@@ -155,7 +155,7 @@ def purged_samples_in(
     """
     if not purges:
         return {}
-    matcher = Matcher(_marks_of(purges))
+    matcher = Matcher(marks_of(purges))
     key_hashes = frozenset().union(*(purge.hashes for purge in purges if not purge.contents))
     verdicts = ("marked", "in doubt") if or_in_doubt else ("marked",)
     with nra_reader.open(address, key=key) as archive:
@@ -214,7 +214,7 @@ def require_purges_honoured(
         )
 
 
-def _marks_of(purges: Sequence[Purge]) -> list[Mark]:
+def marks_of(purges: Sequence[Purge]) -> list[Mark]:
     return [mark for purge in purges if purge.contents for mark in purge.contents.marks]
 
 

@@ -319,6 +319,8 @@ def _names_by_number(classes: list[tuple[Any, Any]], file: SourceFile) -> list[s
     for number, name in classes:
         if not str(number).isdecimal() or int(number) > _MOST_CLASSES:
             return None
+        # A class with no name is known by its number.
+        name = number if name is None else name
         first_name = names.setdefault(int(number), str(name))
         if first_name != str(name):
             raise SourceError(
