@@ -15,7 +15,7 @@ if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
 
 os.environ.update(QUICK_START)
 
-pytest_plugins = ["tests.support.s3", "tests.support.skips"]
+pytest_plugins = ["tests.support.browser", "tests.support.s3", "tests.support.skips"]
 
 SHARED_DATA = Path(os.environ.get("NRA_SAMPLE_DATA") or Path(__file__).parents[2] / "shared" / "data")
 TEST_KEY = bytes(range(32)).hex()

@@ -86,7 +86,7 @@ def _require_scratch(target: publish.Target) -> None:
     snapshot = target.snapshot()
     if snapshot.is_public(f"{_NAME}-{_VOLUMES}.nra"):
         raise PublishError(f"{target.address} is public, and some sources' terms forbid that. Name a private repo.")
-    allowed_prefixes = ("README.md", "catalogue.json", ".gitattributes", f"{_NAME}-")
+    allowed_prefixes = ("README.md", "catalogue.json", "croissant.json", ".gitattributes", f"{_NAME}-")
     for name in (*snapshot.sizes(), *read_catalogue(snapshot).archives):
         if not name.startswith(allowed_prefixes):
             raise PublishError(f"{target.address} holds {name}, so it is no scratch target. Name a new one.")

@@ -14,6 +14,7 @@ _EXTRAS = {
     "soxr": ("soxr", "resample"),
     "torch": ("PyTorch", "torch"),
     "pyarrow": ("PyArrow", "arrow"),
+    "datasets": ("the datasets library", "datasets"),
     "botocore": ("botocore", "s3"),
     "huggingface_hub": ("huggingface_hub", "hub"),
 }

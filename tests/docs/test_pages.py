@@ -19,6 +19,7 @@ from tests.conftest import TEST_KEY
 from tests.promises.frozen import ARCHIVES, FIXTURES
 from tests.support import drawings
 from tests.support.docs import PROJECT, snippets
+from tests.support.surveys import scene
 
 PAGES = [*sorted(PROJECT.glob("*.md")), *sorted(PROJECT.glob("docs/*.md"))]
 
@@ -92,6 +93,18 @@ def test_the_page_on_typed_fields(tmp_path, monkeypatch, capsys):
     assert "kite [240.0, 80.0, 320.0, 160.0]" in capsys.readouterr().out
     assert page["batch"]["objects"][0]["boxes"].tolist() in ([[384, 128, 512, 256]], [[128, 128, 256, 256]])
     assert nra_writer.open("kites.nra")[0]["objects"]["labels"].tolist() == [1]
+
+
+def test_the_page_on_queries(tmp_path, monkeypatch):
+    pytest.importorskip("duckdb")
+    pytest.importorskip("polars")
+    monkeypatch.chdir(tmp_path)
+    photos = ({"image": scene(n, (60 + 10 * n, 40)), "label": n % 2} for n in range(5))
+    nra_writer.write(photos, "photos.nra", split="train")
+    exec(snippets("looking.md", "python")[0], page := {})
+    assert page["counts"] == [("train", 0, 3), ("train", 1, 2)]
+    assert page["wide"].column("width") == page["same"].column("width") == [90, 100]
+    assert page["sizes"]["height"].tolist() == [40] * 5
 
 
 def test_packing_in_volumes(as_a_new_user, tmp_path):

@@ -8,6 +8,7 @@ import json
 import math
 import os
 import re
+import shlex
 import sys
 from pathlib import Path
 
@@ -17,14 +18,14 @@ import soundfile
 from PIL import Image
 
 import nra_writer
-from tests.support import drawings
+from tests.support import commands, drawings
 from tests.support.docs import PROJECT, blocks
+from tests.support.models import DIGITS, save_model
 from tests.support.servers import serve_folder
 
 torch = pytest.importorskip("torch")
 
 SCRIPTS = {block.heading: block.text for block in blocks("recipes.md") if block.language == "python"}
-DIGITS = ["zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine"]
 
 
 def words_of(heading):
@@ -65,28 +66,6 @@ def save_picture(path, size, channel):
     pixels[:, :, channel] += 100
     Path(path).parent.mkdir(parents=True, exist_ok=True)
     Image.fromarray(pixels).save(path)
-
-
-def save_model(dtype=torch.float32):
-    """Save a tiny GPT-2 in `model/`, with a chat template and a tokenizer that has a token for each digit's word."""
-    transformers = pytest.importorskip("transformers")
-    import tokenizers
-
-    vocabulary = {word: number for number, word in enumerate(["unknown", "end", "user", "assistant", *DIGITS])}
-    by_word = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, unk_token="unknown"))
-    by_word.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
-    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=by_word, eos_token="end")
-    tokenizer.chat_template = (
-        "{% for message in messages %}{{ message.role }} {{ message.content }} end {% endfor %}"
-        "{% if add_generation_prompt %}assistant {% endif %}"
-    )
-    tokenizer.save_pretrained("model")
-    config = transformers.GPT2Config(
-        vocab_size=len(vocabulary), n_positions=128, n_embd=16, n_layer=1, n_head=1, bos_token_id=1, eos_token_id=1
-    )
-    model = transformers.GPT2LMHeadModel(config).to(dtype)
-    model.save_pretrained("model")
-    return model
 
 
 def test_classification(run_recipe):
@@ -158,6 +137,32 @@ def test_chat_data(run_recipe):
     replies = [result["tokenizer"].decode(labels[labels != -100]) for labels in batch["labels"]]
     assert sorted(replies) == ["five end", "six end", "three four end", "two end"]
     assert sorted(batch["attention_mask"].sum(1).tolist()) == [6, 6, 8, 12]
+
+
+def run_commands(heading, place):
+    """Run one of a recipe's blocks of commands."""
+    lines = [block.text for block in blocks("recipes.md") if (block.heading, block.language) == (heading, "sh")][place]
+    for line in lines.splitlines():
+        commands.run(*shlex.split(line, comments=True)[1:])
+
+
+def test_chat_data_with_trl(run_recipe, monkeypatch):
+    pytest.importorskip("trl")
+    before = save_model().state_dict()
+    with open("chats.jsonl", "w") as file:
+        for word in DIGITS:
+            messages = [{"role": "user", "content": word}, {"role": "assistant", "content": f"{word} {word}"}]
+            print(json.dumps({"messages": messages}), file=file)
+    run_commands("Chat data with TRL", 0)
+
+    with serve_folder("published") as server:
+        monkeypatch.setattr("sys.argv", ["train.py", f"{server.url}/chats.enc.nra"])
+        trainer = run_recipe("Chat data with TRL")["trainer"]
+
+    # Each of the ten chats has seven tokens.
+    assert (trainer.state.global_step, trainer.state.log_history[-1]["num_tokens"]) == (3, 70)
+    trained = type(trainer.model).from_pretrained("chat-model").state_dict()
+    assert any(not torch.equal(trained[name], before[name]) for name in before)
 
 
 def test_tokens(run_recipe):

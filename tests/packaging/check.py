@@ -12,8 +12,10 @@ import tempfile
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from urllib.request import urlopen
 
 from nra_writer.net import telemetry
+from tests.support.browser import viewing
 from tests.support.docs import PROJECT
 from tests.support.hub import HubStandIn
 from tests.support.hub_datasets import SAMPLES, fill_hub
@@ -97,6 +99,10 @@ def check_use(venv, folder):
         assert api.ended(served)["type"] == "COMPLETED", serve.output
         check_shipped_manifests(program, user, folder / "stand-in")
     call(program, "report", "published/synthetic-first50.enc.nra", "-o", "report.html", **options)
+    with viewing([program, "view", "published/synthetic-first50.enc.nra", "--no-browser"], **options) as viewer:
+        for file in PROJECT.glob("nra_writer/viewer/page/*"):
+            with urlopen(viewer.url + file.name.removesuffix("index.html")) as served:
+                assert served.read() == file.read_bytes()
     assert (folder / "published/gpt2-weights.enc.nra").stat().st_size > 400_000_000
 
 

@@ -64,7 +64,7 @@ def assert_purged(place, before):
     assert (found.problems, found.unchecked) == ([], [])
     for tag in (None, "v1"):
         listed = {path for file, entry in place.catalogue(tag).archives.items() for path in entry.files(file)}
-        assert place.files(tag).keys() == listed | {"README.md", "catalogue.json"}
+        assert place.files(tag).keys() == listed | {"README.md", "catalogue.json", "croissant.json"}
     if place.hub:
         assert (list(place.repo.branches), place.tags()) == (["main"], ["v1"])
     else:

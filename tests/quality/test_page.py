@@ -2,7 +2,6 @@
 
 import io
 import json
-import shutil
 
 import numpy as np
 import pytest
@@ -16,17 +15,6 @@ pytestmark = pytest.mark.slow
 
 MARKUP = """"'><img src=x onerror=alert(1)><b id=planted>&amp;{{7*7}}"""
 CAPTION = f"</p></style><script>alert(2)</script>{MARKUP} 猫"
-
-
-@pytest.fixture(scope="module")
-def browser():
-    playwright = pytest.importorskip("playwright.sync_api", reason="Playwright is not installed")
-    if not (program := shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")):
-        pytest.skip("Chromium is not installed")
-    with playwright.sync_playwright() as driver:
-        # No name resolves, so the browser's own services reach nothing either.
-        flags = ["--host-resolver-rules=MAP * ~NOTFOUND", "--autoplay-policy=no-user-gesture-required"]
-        yield driver.chromium.launch(executable_path=program, args=flags)
 
 
 @pytest.fixture

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -17,6 +18,7 @@ import nra_writer
 from nra_reader.training import Loader
 from tests.support.docs import PROJECT
 from tests.support.servers import serve_folder
+from tests.training import stock_trainers
 
 pytestmark = pytest.mark.slow
 
@@ -89,7 +91,9 @@ def under_torchrun(packed, tmp_path_factory):
     """The ranks' log, and the folder that they worked in."""
     folder = tmp_path_factory.mktemp("torchrun")
     torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
-    return launch(torchrun, "torchrun", ["accelerate", "transformers"], packed[0], folder), folder
+    site = shutil.copytree(packed[0], folder / "site")
+    stock_trainers.write_inputs(site, folder)
+    return launch(torchrun, "torchrun", ["accelerate", "transformers", "trl"], site, folder), folder
 
 
 def test_an_epoch_stopped_on_two_gloo_ranks_and_resumed_on_one_sees_each_sample_once(under_torchrun, url, photos):
@@ -123,3 +127,16 @@ def test_torchrun_accelerate_and_the_trainer(under_torchrun, photos, train):
     assert_resumed_example(log, "transformers", train)
     assert set(seen(log["plain trainer"])) == set(photos)
     assert "right of 21" in log["plain trainer printed"][0]
+
+
+def epochs_of(ranks, steps):
+    return [[rank[start : start + steps] for rank in ranks] for start in range(0, len(ranks[0]), steps)]
+
+
+def test_the_stock_trainer_and_trl_see_each_sample_once_an_epoch(under_torchrun):
+    log, _ = under_torchrun
+    for name in ("stock trainer", "stock trainer on stored tokens"):
+        assert_epochs(epochs_of(log[name], 2), range(stock_trainers.TEXTS))
+    assert seen(log["trl"]) == list(range(stock_trainers.CHATS))
+    assert [list(map(len, rank)) for rank in log["trl"]] == [[8, 8, 7], [8, 8, 6]]
+    assert_epochs(epochs_of(log["trl for two epochs"], 3), range(stock_trainers.CHATS))

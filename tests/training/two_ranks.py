@@ -124,6 +124,7 @@ def under_torchrun(address):
     from accelerate import Accelerator
 
     from examples.frameworks import with_accelerate, with_torchrun, with_transformers
+    from tests.training import stock_trainers
 
     imports_are_done()
     accelerator = Accelerator(cpu=True)
@@ -147,6 +148,7 @@ def under_torchrun(address):
     run_example("transformers resumed", with_transformers, address, "checkpoints/checkpoint-4")
     with_transformers.StreamingTrainer = with_transformers.Trainer
     run_example("plain trainer", with_transformers, address)
+    stock_trainers.run(address.rpartition("/")[0], log)
 
 
 KINDS = (Loader, DataLoader)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import typer
 
-from nra_flows.cli import archives, diff, init, packing, report, running, upkeep
+from nra_flows.cli import archives, diff, init, packing, report, running, upkeep, view
 from nra_flows.cli.common import note, show
 from nra_reader.errors import NraError, UsageError, explain_os_error
 from nra_reader.text import decode_text
@@ -32,7 +32,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for module in (running, upkeep, init, packing, archives, diff, report):
+for module in (running, upkeep, init, packing, archives, diff, report, view):
     app.add_typer(module.app)
 
 

@@ -67,13 +67,13 @@ def report(
     ):
         full_report = make_report(
             archive,
-            name=_file_name_of(address),
+            name=file_name_of(address),
             previews=as_page,
             index_only=index_only,
             on_progress=on_progress,
             thorough=thorough,
             against=other,
-            against_name=_file_name_of(against or ""),
+            against_name=file_name_of(against or ""),
         )
     findings = full_report.findings
     if output:
@@ -90,7 +90,7 @@ def report(
         note("Add --thorough to look for cropped images and edited text too.")
 
 
-def _file_name_of(address: str) -> str:
+def file_name_of(address: str) -> str:
     """Return the file name at the end of an archive's address, as valid UTF-8 and without any token."""
     from nra_reader.storage.addresses import is_remote, public_address
 

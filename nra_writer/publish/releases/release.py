@@ -18,6 +18,7 @@ from nra_writer.pipeline.reuse import ERRORS_TO_MEND
 from nra_writer.pipeline.state.places import locked
 from nra_writer.publish.builds import pending_archive, unpinned_if_refused, volume_store
 from nra_writer.publish.catalogue.card import CARD, card_of_tag
+from nra_writer.publish.catalogue.croissant import CROISSANT, croissant_of, plain_archives
 from nra_writer.publish.catalogue.entries import entry_of, now, with_card_text, with_features
 from nra_writer.publish.catalogue.inventory import read_catalogue
 from nra_writer.publish.catalogue.schema import CatalogueEntry, ReleasedArchive, ReleaseRecord, parse, updated
@@ -246,5 +247,7 @@ def _tag_release(
         for path, (_, sha256) in entry.files(file).items():
             hashes_by_path[path] = sha256
     catalogue = updated(None, {file: copy_with(entry, report=False) for file, entry in entries.items()}, record)
-    card = card_of_tag(parse(catalogue), snapshot.address(f"{record.tag}/{CARD}"))
-    target.tag(record.tag, snapshot, hashes_by_path, {CARD: card, CATALOGUE: catalogue})
+    parsed = parse(catalogue)
+    texts = {CROISSANT: croissant_of(parsed, snapshot)} if plain_archives(parsed) else {}
+    texts |= {CARD: card_of_tag(parsed, snapshot.address(f"{record.tag}/{CARD}")), CATALOGUE: catalogue}
+    target.tag(record.tag, snapshot, hashes_by_path, texts)

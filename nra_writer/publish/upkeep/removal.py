@@ -7,6 +7,7 @@ from msgspec import Struct
 from nra_reader.errors import PublishError
 from nra_reader.units import counted
 from nra_writer.publish.builds import check_files
+from nra_writer.publish.catalogue.croissant import CROISSANT, plain_archives
 from nra_writer.publish.catalogue.inventory import read_catalogue
 from nra_writer.publish.catalogue.texts import texts_with
 from nra_writer.publish.targets.base import Change, Snapshot, Target, report_name
@@ -105,6 +106,10 @@ def _change_unlisting(files: list[str], snapshot: Snapshot) -> Change:
     if listed_files:
         # An entry of None, and an empty list of kept versions, take the archive out of the catalogue.
         change.texts = texts_with(snapshot, dict.fromkeys(listed_files), kept={file: [] for file in listed_files})
+        if CROISSANT in change.texts and set(plain_archives(read_catalogue(snapshot))) <= set(listed_files):
+            # The last plain archive is going, and so its metadata goes too.
+            del change.texts[CROISSANT]
+            change.removals.append(CROISSANT)
     return change
 
 

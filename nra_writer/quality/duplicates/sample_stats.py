@@ -50,6 +50,11 @@ class Featured(Described, gc=False):
 
 def write_stats(path: Path, samples: Iterable[Described]) -> None:
     """Write the stats file of these samples: each one's digest, split, label, key, fingerprint and features."""
+    _save(path, *_columns_of(samples))
+
+
+def _columns_of(samples: Iterable[Described]) -> tuple[dict[str, bytes | bytearray], StatsHeader]:
+    """Return the columns of these samples' stats file, and its header without the columns' sizes."""
     digests = bytearray()
     fingerprints = bytearray()
     features = bytearray()
@@ -100,7 +105,7 @@ def write_stats(path: Path, samples: Iterable[Described]) -> None:
     }
     if features:
         columns |= {"feature_kind": feature_kinds, "feature_end": feature_ends.tobytes(), "features": features}
-    _save(path, columns, StatsHeader(sample_count, images, fingerprinted, list(splits), _checksums(labels), {}))
+    return columns, StatsHeader(sample_count, images, fingerprinted, list(splits), _checksums(labels), {})
 
 
 def write_grouped_stats(path: Path, parts: Iterable[tuple[list[tuple[str | None, int]], GroupedRows]]) -> None:
@@ -179,6 +184,12 @@ class SampleStats:
             header, start = self._read_header(size)
         except (struct.error, MsgspecError) as error:
             raise self._damaged() from error
+        self._take_header(header, start)
+        if start + sum(header.column_sizes.values()) != size:
+            raise self._damaged()
+
+    def _take_header(self, header: StatsHeader, start: int) -> None:
+        """Set the attributes that the header gives. `start` is the offset of the first column."""
         self.samples = header.samples
         self.images = header.images
         self.fingerprinted = header.fingerprinted
@@ -189,8 +200,6 @@ class SampleStats:
         for name, length in header.column_sizes.items():
             self.places[name] = start, length
             start += length
-        if start != size:
-            raise self._damaged()
 
     def column(self, name: str) -> bytes:
         """Read the bytes of one column from the file."""
@@ -218,3 +227,16 @@ class SampleStats:
 
     def _damaged(self) -> BuildError:
         return BuildError(f"{self.path} is damaged. Delete this build's work folder, and run it again.")
+
+
+class HeldStats(SampleStats):
+    """The stats of some samples, held in memory, for a search that may write nothing. They have no features."""
+
+    def __init__(self, samples: Iterable[Described]) -> None:
+        self._columns, header = _columns_of(samples)
+        sizes = {name: len(column) for name, column in self._columns.items()}
+        self._take_header(replace(header, column_sizes=sizes), 0)
+        self._columns = {name: bytes(column) for name, column in self._columns.items()}
+
+    def column(self, name: str) -> bytes:
+        return bytes(self._columns[name])

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nra_writer.quality.duplicates.identity import FINGERPRINT_SIZE
-from nra_writer.quality.duplicates.sample_stats import SampleStats
+from nra_writer.quality.duplicates.sample_stats import HeldStats, SampleStats
 
 Positions = NDArray[np.integer[Any]]
 Mask = NDArray[np.bool_]
@@ -144,5 +144,7 @@ def _read_features(file: BinaryIO, stats: SampleStats, row: int) -> bytes:
 
 def _mapped_fingerprints(stats: SampleStats) -> Fingerprints:
     """Return a stats file's fingerprints as a memory-mapped array, with a row of bytes for each sample."""
+    if isinstance(stats, HeldStats):
+        return np.frombuffer(stats.column("fingerprint"), np.uint8).reshape(-1, FINGERPRINT_SIZE)
     start, length = stats.places["fingerprint"]
     return np.asarray(np.memmap(stats.path, np.uint8, "r", start, (length // FINGERPRINT_SIZE, FINGERPRINT_SIZE)))

@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable
+from functools import partial
 from itertools import chain, islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -10,6 +11,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from nra_reader.errors import UsageError
+from nra_reader.field_types.base import class_name
 from nra_reader.format.described import Info
 from nra_reader.progress import OnProgress, ignore_progress
 from nra_reader.units import counted
@@ -248,14 +250,7 @@ def _member_keys(table: StatsTable, members: Members) -> dict[str, list[list[str
 
 def _label_namer(archive: "Archive") -> Callable[[int | str], str]:
     """Return a function that gives a label as text: a class number's name if there is one, or else the label itself."""
-    names = archive.features.get(archive.info.label_field or "", {}).get("names") or []
-
-    def label_name(label: int | str) -> str:
-        if isinstance(label, int) and 0 <= label < len(names):
-            return str(names[label])
-        return str(label)
-
-    return label_name
+    return partial(class_name, feature=archive.features.get(archive.info.label_field or "", {}))
 
 
 def _space(info: Info) -> SpaceUsage:

@@ -2,6 +2,7 @@
 
 from msgspec import Struct
 
+from nra_reader.field_types.chats import Turn
 from nra_writer.quality.report.statistics import Bin
 
 
@@ -110,6 +111,7 @@ class PreviewField(Struct):
     text: str
     image: bytes = b""
     audio: bytes = b""
+    turns: tuple[Turn, ...] = ()
 
 
 class SamplePreview(Struct):

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from nra_reader.reading.archive import Archive
 
 # A larger sample, such as a model's weights, is named but not read.
-_LARGEST_SHOWN = 32 << 20
+LARGEST_SHOWN = 32 << 20
 _AT_ONCE = 16
 _MOST_FIELDS = 8
 # A passage is sought by several phrases from its first characters, since some of its words may have been changed.
@@ -43,11 +43,11 @@ def make_previews(
     small_positions = []
     for position, sample in samples.items():
         label = None if sample.label is None else label_name(sample.label)
-        captions = [PreviewField(file.field, _caption(file)) for file in sample.files]
+        captions = [PreviewField(file.field, caption_of(file)) for file in sample.files]
         previews[position] = SamplePreview(sample.key, sample.split, label, captions)
-        if sum(file.size for file in sample.files) <= _LARGEST_SHOWN:
+        if sum(file.size for file in sample.files) <= LARGEST_SHOWN:
             small_positions.append(position)
-    label_field = archive.info.label_field
+    label_field = archive.index.label_field
     for start in range(0, len(small_positions), _AT_ONCE):
         positions = small_positions[start : start + _AT_ONCE]
         for position, fetched in zip(positions, archive.fetch(positions), strict=True):
@@ -85,7 +85,7 @@ def at_passage(document: SamplePreview, values: dict[str, Any], quoted: dict[str
 def values_at(archive: "Archive", position: int, sample: Described) -> dict[str, Any]:
     """Read the fields of the sample at a position, or return {} if it is too large to show or cannot be read."""
     with suppress(ArchiveError):
-        if sum(file.size for file in sample.files) <= _LARGEST_SHOWN:
+        if sum(file.size for file in sample.files) <= LARGEST_SHOWN:
             return dict(archive[position])
     return {}
 
@@ -121,11 +121,11 @@ def _preview_field(field: str, value: Any, feature: Feature, file: DescribedFile
         preview = kind.preview(value, feature)
     except BadValue as error:
         return PreviewField(field, f"does not decode: {error}")
-    text = _caption(file) if file and isinstance(value, bytes) and not preview.text else preview.text
-    return PreviewField(field, text, preview.image, preview.audio)
+    text = caption_of(file) if file and isinstance(value, bytes) and not preview.text else preview.text
+    return PreviewField(field, text, preview.image, preview.audio, preview.turns)
 
 
-def _caption(file: DescribedFile) -> str:
+def caption_of(file: DescribedFile) -> str:
     """Return a short description of a file: its format, its size in pixels or its duration if known, and its bytes."""
     facts = file.facts or {}
     words = [str(facts.get("format") or file.kind).lower()]

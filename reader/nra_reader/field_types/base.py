@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from nra_reader.errors import BadValue
+from nra_reader.field_types.chats import Turn, turns_of
 from nra_reader.format.values import is_array
 
 if TYPE_CHECKING:
@@ -47,11 +48,12 @@ class DecodeOptions(NamedTuple):
 
 
 class Preview(NamedTuple):
-    """A value as a page shows it: some text, and perhaps a JPEG or an MP3."""
+    """A value as a page shows it: some text, and perhaps a JPEG, an MP3 or a chat's messages."""
 
     text: str = ""
     image: bytes = b""
     audio: bytes = b""
+    turns: tuple[Turn, ...] = ()
 
 
 class FieldType:
@@ -113,7 +115,7 @@ class FieldType:
 
     def preview(self, value: Any, feature: Feature) -> Preview:
         """Return an undecoded value in a form for a page. Raise BadValue if it is damaged."""
-        return Preview(short_text(value))
+        return Preview(short_text(value), turns=turns_of(value, whole_text))
 
     def draw(self, value: Any, feature: Feature, canvas: "Canvas") -> None:
         """Draw a decoded value over the preview of its picture."""
@@ -143,6 +145,16 @@ def require_class(number: int, names: Sequence[str]) -> None:
     """Raise BadValue unless the number is that of a class, or is negative, which means no class."""
     if number >= len(names):
         raise BadValue(f"its class number {number} is none of the {len(names)} classes")
+
+
+def class_name(label: Any, feature: Feature) -> str:
+    """Return a label as text: a class number's name if it has one, and several labels with commas between them."""
+    if is_array(label):
+        label = label.tolist()
+    if isinstance(label, list | tuple):
+        return ", ".join(class_name(one, feature) for one in label)
+    names = feature.get("names") or ()
+    return str(names[label] if type(label) is int and 0 <= label < len(names) else label)
 
 
 def whole_text(value: Any) -> str:

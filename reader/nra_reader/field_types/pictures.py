@@ -46,7 +46,9 @@ def turn_maps_with_picture(sample: dict[str, Any], image_files: Mapping[str, byt
             sample[field] = kind.moved(value, Move.turning(shape.stored, shape.orientation), {})
 
 
-def drawn_preview(sample: Mapping[str, Any], image_fields: list[str], features: Mapping[str, Feature]) -> bytes | None:
+def drawn_preview(
+    sample: Mapping[str, Any], image_fields: list[str], features: Mapping[str, Feature], side: int | None = None
+) -> bytes | None:
     """Return a JPEG of an undecoded sample's picture with its masks and objects on it, or None if it has neither.
 
     Raise BadValue if one of its images is damaged.
@@ -62,7 +64,7 @@ def drawn_preview(sample: Mapping[str, Any], image_fields: list[str], features: 
     size = shape_of_picture(sample[picture_field]).upright
     decoded = dict(sample) | {field: decoded_image(sample[field]) for field in image_fields if field != picture_field}
     turn_maps_with_picture(decoded, {picture_field: sample[picture_field]})
-    canvas = Canvas(thumbnail(sample[picture_field]), size)
+    canvas = Canvas(thumbnail(sample[picture_field], side), size)
     maps = [(value, map_type_of(field, value, size)) for field, value in decoded.items() if field in image_fields]
     # Of a mask of classes and one of instances, only the first is drawn. Both would hide the picture.
     for value, kind in [(value, kind) for value, kind in maps if kind][:1]:

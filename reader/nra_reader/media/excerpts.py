@@ -6,7 +6,7 @@ EXCERPT_SECONDS = 10
 _EXCERPT_RATE = 22_050
 
 
-def excerpt(content: bytes) -> bytes:
+def excerpt(content: bytes, seconds: int = EXCERPT_SECONDS) -> bytes:
     """Return the start of a clip as a mono MP3. Raise BadValue if it is damaged.
 
     Every browser plays MP3, and few play mu-law, RF64 or big-endian WAV.
@@ -20,7 +20,7 @@ def excerpt(content: bytes) -> bytes:
 
     with open_clip(content) as clip:
         blocks = [np.empty((0, clip.channels), np.float32)]
-        frames_left = EXCERPT_SECONDS * clip.rate
+        frames_left = seconds * clip.rate
         for block in clip.blocks("float32"):
             blocks.append(block[:frames_left])
             frames_left -= len(block)

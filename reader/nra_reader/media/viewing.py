@@ -26,12 +26,13 @@ def grey_picture(content: bytes, pixels: int) -> Image.Image:
     return small
 
 
-def thumbnail(content: bytes) -> Image.Image:
+def thumbnail(content: bytes, side: int | None = None) -> Image.Image:
     """Decode an image to a small picture for a page, without its metadata. Raise BadValue if it is damaged."""
+    side = side or _THUMBNAIL_SIDE
     with open_image(content) as image:
-        image.draft(None, (_THUMBNAIL_SIDE, _THUMBNAIL_SIDE))
+        image.draft(None, (side, side))
         image.load()
-        scale = min(1, _THUMBNAIL_SIDE / max(image.size))
+        scale = min(1, side / max(image.size))
         small = shrunk(image, (max(1, round(image.width * scale)), max(1, round(image.height * scale))))
     small.info.clear()
     return small

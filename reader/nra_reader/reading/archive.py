@@ -192,6 +192,14 @@ class Archive(Samples):
     def __repr__(self) -> str:
         return f"<Archive {self.access.name}: {len(self):,} samples of {', '.join(self.features)}>"
 
+    def _repr_html_(self) -> str:
+        from nra_reader.reading.notebook import summary_html
+
+        undecoded = copy.copy(self.access)
+        undecoded.decode = False
+        is_whole = self.split is None and self.access.selection is None
+        return summary_html(undecoded, self.splits if is_whole else {})
+
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickle the arguments that open the archive again, and not its index or its connections."""
         # An encryption key that was found rather than given is found again, and so stays out of the pickle.

@@ -4,6 +4,7 @@ PyArrow's own guess at a type turns True into 1, text into bytes and one time zo
 no Arrow type holds together become JSON.
 """
 
+import copy
 import datetime
 import json
 from collections.abc import Iterable, Iterator, Sequence
@@ -57,6 +58,13 @@ class ColumnType:
         if self._has_optional_members:
             values = self._with_every_member(values)
         self._type_so_far = _merged(self._type_so_far, _type_of_all(values))
+
+    def holds(self, value: Any) -> bool:
+        """Return whether the type, as it is, holds this value too."""
+        widened = copy.copy(self)
+        widened._members = dict(self._members)
+        widened.add([value])
+        return bool(widened.type == self.type)
 
     @property
     def type(self) -> pa.DataType:

@@ -13,6 +13,9 @@ SPLIT = "__split__"
 SOURCE = "__source__"
 # The one fact that every file has.
 BYTES = "bytes"
+# Every other fact is a whole number.
+TEXT_FACTS = ("format", "mode", "encoding")
+FRACTIONAL_FACTS = ("duration",)
 
 
 class Row(dict[str, Any]):

@@ -5,13 +5,17 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, Self, SupportsIndex, TypeVar
 
 from nra_reader.errors import UsageError
+from nra_reader.extras import require
 from nra_reader.format.records import KEY_FIELD
 from nra_reader.reading import columns
 from nra_reader.reading.access import SampleAccess
 from nra_reader.reading.columns import Features, Row
 
 if TYPE_CHECKING:
+    import datasets
     import pyarrow as pa
+
+    from nra_reader.reading.arrow_stream import ArrowStream
 
 Transform = Callable[[dict[str, Any]], Any]
 S = TypeVar("S", bound="Samples")
@@ -23,6 +27,8 @@ class Samples(ABC):
     features: Features
     transform: Transform | None
     access: SampleAccess
+    # The stream that queries read. It is kept, since finding its types may take a pass over the data.
+    _default_stream: "ArrowStream | None" = None
 
     def __len__(self) -> int:
         return len(self.access)
@@ -60,14 +66,17 @@ class Samples(ABC):
             return [parse(item, None) for item in fetched]
         return [transformed(parse(item, None), transform) for item in fetched]
 
-    def select(self, which: Iterable[SupportsIndex | str]) -> Self:
-        """Return a view of these positions or keys, in this order. One boolean for each sample works too."""
+    def select(self, which: Iterable[SupportsIndex | str] | Any) -> Self:
+        """Return a view of these positions or keys, in this order. One boolean for each sample works too, and so
+        does the result of a query that has the keys."""
+        from nra_reader.reading.query_results import keys_in
         from nra_reader.reading.selection import positions_of
 
+        which = keys_in(which)
         if isinstance(which, str) or not isinstance(which, Iterable):
             raise UsageError(f"select takes a list or a range of positions or keys, not {which!r}.")
         if not isinstance(which, range) and not hasattr(which, "__array__"):
-            which = list(which)
+            which = keys_in(list(which))
         positions = positions_of(which, len(self), self.access.name)
         if positions is None:
             # Some are keys, which have to be looked up in the index.
@@ -108,6 +117,32 @@ class Samples(ABC):
         facts = columns.fact_names(self.features)
         return table_of(self.access.scan(fields + facts, media=False), fields, facts, self.features)
 
+    def arrow_stream(self, fields: str | Iterable[str] | None = None) -> "ArrowStream":
+        """Return the keys, the splits and these columns, arrays included, for DuckDB, Polars or pandas to query.
+        Without `fields` it has the plain fields and the recorded facts, as the data itself does in a query."""
+        columns.require_arrow("A query")
+        from nra_reader.reading.arrow_stream import ArrowStream
+
+        if fields is None:
+            fields = [*columns.plain_fields(self.features), *columns.fact_names(self.features)]
+        return ArrowStream(self.access, [*self.access.origin_columns, *columns.listed(fields)])
+
+    def __arrow_c_stream__(self, requested_schema: object = None) -> object:
+        # A view starts as a copy of its archive's attributes, and must not use the archive's stream.
+        if self._default_stream is None or self._default_stream.access is not self.access:
+            self._default_stream = self.arrow_stream()
+        return self._default_stream.__arrow_c_stream__(requested_schema)
+
+    def to_datasets(
+        self, *, shuffle: bool = True, seed: int = 0, features: "datasets.Features | None" = None
+    ) -> "datasets.IterableDataset":
+        """Return the samples as a streaming dataset of the `datasets` library, in the order of our loaders.
+        `features` replaces the features that are found for the fields which it names."""
+        require("datasets", "to_datasets")
+        from nra_reader.training.streaming_dataset import streaming_dataset
+
+        return streaming_dataset(self, shuffle, seed, features)
+
     @abstractmethod
     def prepare(self) -> None:
         """Resolve every volume's address now, so that worker processes inherit the result."""
@@ -121,6 +156,12 @@ class Samples(ABC):
 
     def __exit__(self, *error: object) -> None:
         self.close()
+
+    def _repr_html_(self) -> str:
+        """Return what a notebook shows: a summary and the first samples, without the transform."""
+        from nra_reader.reading.notebook import summary_html
+
+        return summary_html(self.access, {})
 
     def _view_at(self, positions: Any) -> Self:
         """Return a view of an array of positions. A view of a view lists places in the whole data too."""

@@ -1,0 +1,25 @@
+"""TRL's SFTTrainer, from an archive of chats with the field `messages`.
+
+torchrun --nproc-per-node 2 examples/frameworks/with_trl.py ADDRESS MODEL
+"""
+
+import math
+import sys
+
+import torch
+from trl import SFTConfig, SFTTrainer
+
+import nra_reader
+
+
+def main(address: str, model_name: str) -> None:
+    """Fine-tune a model for one epoch."""
+    has_gpu = torch.cuda.is_available()
+    arguments = SFTConfig("chat-model", use_cpu=not has_gpu, bf16=has_gpu)
+    chats = nra_reader.open(address)
+    arguments.max_steps = math.ceil(len(chats) / (arguments.train_batch_size * arguments.world_size))
+    SFTTrainer(model_name, arguments, train_dataset=chats.to_datasets()).train()
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,1 @@
+"""The local page of `nra-pipeline view`. It reads an archive, and writes nothing."""
