@@ -42,8 +42,10 @@ class Corrections:
                 raise UsageError("This archive has no labels to change.")
             if self._finder.label_names and label not in self._finder.label_names:
                 raise UsageError(f"There is no class {label!r}.")
-        if correction.drop and heading.key.splitlines() != [heading.key]:
-            raise UsageError(f"{DROP_FILE} cannot hold a key with a line break. Drop it with nra_writer.edit.")
+        if correction.drop and heading.key.strip().splitlines() != [heading.key]:
+            raise UsageError(
+                f"{DROP_FILE} cannot hold a key with a line break, or a space at either end. Use `edit --drop KEY`."
+            )
         kept = Correction(correction.position, label, correction.drop)
         if label is None and not correction.drop:
             self._by_position.pop(correction.position, None)

@@ -37,7 +37,7 @@ class ShownField(Struct, omit_defaults=True):
     text: str = ""
     image: bytes = b""
     audio: bytes = b""
-    turns: Sequence[Turn] = ()
+    turns: list[Turn] = []
     # The picture with its boxes and masks on it.
     drawn: bytes = b""
     # The element that plays the field's file, which the page asks for by ranges.

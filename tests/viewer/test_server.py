@@ -200,3 +200,11 @@ def test_the_command_opens_a_browser_writes_nothing_and_keeps_unsaved_marks(phot
         assert ask(url + "drop.txt").body == b"train/3\n"
     assert photos.read_bytes() == before
     assert "key" in run("view", photos, "--no-browser", env={"NRA_ENCRYPTION_KEY": None}, status=1).stderr
+
+
+def test_a_key_that_a_list_of_keys_would_change_is_not_marked(view, tmp_path):
+    nra_writer.write([{"__key__": key, "text": key} for key in ("a", "a ")], tmp_path / "spaces.nra")
+    url = view(tmp_path / "spaces.nra").url
+    assert b"space at either end" in ask(url + "corrections", {"position": 1, "drop": True}).body
+    assert b"no labels" in ask(url + "corrections", {"position": 0, "label": "cat"}).body
+    assert ask(url + "drop.txt").body == b""

@@ -12,7 +12,7 @@ def keys_in(result: Any) -> Any:
     if isinstance(result, Mapping) and KEY_FIELD in result and _is_column(result[KEY_FIELD]):
         return _as_keys(result[KEY_FIELD])
     if hasattr(type(result), "column_names"):
-        return _as_keys(result.column(_key_column(result.column_names)))
+        return _as_keys(result[_key_column(result.column_names)])
     # A DuckDB relation answers to its columns' names as attributes, so only its class is asked.
     if hasattr(type(result), "fetchall"):
         names = [description[0] for description in result.description]
