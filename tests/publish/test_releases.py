@@ -20,8 +20,8 @@ def rebuild(project, release, tag, place):
 
 def test_a_release_lands_whole_under_its_tag_with_plain_copies_only_where_listed(project, place):
     released = project.release(project.release_file("a", "b", plain=["a"]), "v1", place)
-    texts = {"catalogue.json", "croissant.json", "README.md"}
-    assert place.files("v1").keys() == {"a.enc.nra", "a.nra", "b.enc.nra", *texts}
+    metadata = {"catalogue.json", "croissant.json", "README.md"}
+    assert place.files("v1").keys() == {"a.enc.nra", "a.nra", "b.enc.nra", *metadata}
     for file in released.record.archives:
         assert read_texts(f"{released.address}/{file}") == read_texts(place.at(file)) == texts(file[0])
     archive = place.catalogue("v1").release("v1").archives["a.nra"]
