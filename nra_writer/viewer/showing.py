@@ -21,7 +21,7 @@ from nra_reader.format.values import is_array
 from nra_reader.media.excerpts import excerpt
 from nra_reader.media.viewing import as_jpeg, thumbnail
 from nra_reader.reading.archive import Archive
-from nra_writer.quality.report.previews import LARGEST_SHOWN, caption_of, make_previews
+from nra_writer.quality.report.previews import LARGEST_SHOWN, caption_of, make_previews, own_files
 
 _FULL_SIDE = 1600
 _MOST_CHARACTERS = 200_000
@@ -69,7 +69,7 @@ def in_full(archive: Archive, position: int) -> list[ShownField]:
     players = {file.field: _player_of(entry, file) for file in entry.files}
     to_read = [file for file in entry.files if file.size <= LARGEST_SHOWN and not players[file.field]]
     (values,) = archive.present(archive.fetch_entries([Entry(entry.key, entry.label, to_read)]))
-    files = {file.field: file for file in described.files}
+    files = own_files(described)
     shown = {}
     for name, value in values.items():
         file = files.get(name)

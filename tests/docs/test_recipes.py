@@ -9,6 +9,7 @@ import math
 import os
 import re
 import shlex
+import subprocess
 import sys
 from pathlib import Path
 
@@ -19,6 +20,7 @@ from PIL import Image
 
 import nra_writer
 from tests.support import commands, drawings
+from tests.support.browser import save_from, viewing
 from tests.support.docs import PROJECT, blocks
 from tests.support.models import DIGITS, save_model
 from tests.support.servers import serve_folder
@@ -139,11 +141,10 @@ def test_chat_data(run_recipe):
     assert sorted(batch["attention_mask"].sum(1).tolist()) == [6, 6, 8, 12]
 
 
-def run_commands(heading, place):
-    """Run one of a recipe's blocks of commands."""
-    lines = [block.text for block in blocks("recipes.md") if (block.heading, block.language) == (heading, "sh")][place]
-    for line in lines.splitlines():
-        commands.run(*shlex.split(line, comments=True)[1:])
+def commands_of(heading):
+    """Return the arguments of each of a recipe's `nra-pipeline` commands."""
+    texts = [block.text for block in blocks("recipes.md") if (block.heading, block.language) == (heading, "sh")]
+    return [shlex.split(line, comments=True)[1:] for text in texts for line in text.splitlines()]
 
 
 def test_chat_data_with_trl(run_recipe, monkeypatch):
@@ -153,7 +154,8 @@ def test_chat_data_with_trl(run_recipe, monkeypatch):
         for word in DIGITS:
             messages = [{"role": "user", "content": word}, {"role": "assistant", "content": f"{word} {word}"}]
             print(json.dumps({"messages": messages}), file=file)
-    run_commands("Chat data with TRL", 0)
+    for arguments in commands_of("Chat data with TRL"):
+        commands.run(*arguments)
 
     with serve_folder("published") as server:
         monkeypatch.setattr("sys.argv", ["train.py", f"{server.url}/chats.enc.nra"])
@@ -193,3 +195,36 @@ def test_a_models_weights(run_recipe, dtype):
     trained = result["model"].cpu().state_dict()
     torch.testing.assert_close(trained, original, rtol=0.01, atol=2e-4)
     assert any(not torch.equal(trained[name], original[name]) for name in original)
+
+
+def test_wrong_labels(browser, tmp_path, monkeypatch):
+    pytest.importorskip("duckdb")
+    monkeypatch.chdir(tmp_path)
+    for channel, colour in enumerate(["red", "green", "blue"]):
+        for number in range(8):
+            save_picture(f"photos/train/{colour}/{colour}-{number}.jpg", (80, 60), channel)
+    save_picture('photos/train/red/is "blue", really.jpg', (80, 60), 2)
+    save_picture("photos/train/blue/stray.jpg", (80, 60), 1)
+    nra_writer.pack("photos", "photos.nra")
+    Path("recipe.py").write_text(SCRIPTS["Wrong labels"])
+    view, edit = commands_of("Wrong labels")
+
+    printed = subprocess.run([sys.executable, "recipe.py"], stdout=subprocess.PIPE, text=True, check=True).stdout
+    assert "2 of 26 labels may be wrong." in printed
+    with viewing([commands.NRA_PIPELINE, *view, "--no-browser"]) as viewer, browser.new_page() as page:
+        page.set_default_timeout(120_000)
+        page.goto(viewer.url)
+        page.locator(".sample", has_text="stray").press("x")
+        assert page.locator(".sample").count() == 2
+        page.locator(".sample", has_text="really").press("l")
+        page.keyboard.type("blue\n")
+        page.click("#close")
+        save_from(page, "labels.csv", tmp_path)
+        save_from(page, "drop.txt", tmp_path)
+    commands.run(*edit)
+
+    with nra_writer.open("photos.nra") as data:
+        names = data.features["label"]["names"]
+        labels = {sample["__key__"]: names[sample["label"]] for sample in data}
+    assert labels.pop('train/red/is "blue", really') == "blue"
+    assert labels == {f"train/{colour}/{colour}-{number}": colour for colour in names for number in range(8)}

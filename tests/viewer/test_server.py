@@ -4,6 +4,7 @@ import json
 import operator
 import os
 import random
+import shutil
 import signal
 import socket
 import sys
@@ -11,6 +12,7 @@ from http.client import HTTPConnection
 from urllib.parse import urlsplit
 
 import psutil
+import pyarrow as pa
 import pytest
 
 import nra_writer
@@ -208,3 +210,23 @@ def test_a_key_that_a_list_of_keys_would_change_is_not_marked(view, tmp_path):
     assert b"space at either end" in ask(url + "corrections", {"position": 1, "drop": True}).body
     assert b"no labels" in ask(url + "corrections", {"position": 0, "label": "cat"}).body
     assert ask(url + "drop.txt").body == b""
+
+
+def test_an_edited_archive_shows_its_edits_in_the_page_in_a_query_and_in_a_dataset(view, photos, tmp_path):
+    path = shutil.copy(photos, tmp_path)
+    nra_writer.edit(path, update={"train/0": {"label": "dog"}}, drop=["train/1"])
+    nra_writer.edit(path, columns={"objects": a_box_each}, workers=1)
+    url = view(path).url
+    assert keys_found(url, label="dog")[:2] == ["train/0", "train/3"]
+    assert ask_json(url + "find", "train/3")["position"] == 2
+    assert [key for key, _, _ in copies_of(url, 2)] == ["validation/copy", "train/twin"]
+    assert ask_json(url + "previews", [2])[0][1] == {"field": "objects", "text": "1 0"}
+    assert ask_json(url + "samples/2")[0]["drawn"]
+    with nra_writer.open(path) as data:
+        first = {"__key__": ["train/0", "train/2"], "label": [1, 0]}
+        assert pa.table(data).select(list(first))[:2].to_pydict() == first
+        assert next(data.to_datasets(shuffle=False).select_columns(list(first)).iter(2)) == first
+
+
+def a_box_each(samples):
+    return [{"boxes": [[1, 1, 20, 20]], "labels": [0]} for _ in samples]

@@ -9,8 +9,6 @@ import typer
 
 from nra_flows.cli.common import AllowUnauthenticated, ArchiveAddress, KeyOption, note
 from nra_flows.cli.report import file_name_of
-from nra_reader.errors import UsageError
-from nra_reader.text import decode_text
 
 app = typer.Typer()
 
@@ -32,9 +30,11 @@ def view(
     import webbrowser
 
     import nra_reader
+    from nra_writer.pipeline.changes import keys_to_drop
     from nra_writer.viewer.server import Viewer
 
-    sample_keys = None if keys_from is None else _keys_in(keys_from)
+    # The file is read as `edit --drop-from` reads its own.
+    sample_keys = None if keys_from is None else keys_to_drop(keys_from)
     with (
         nra_reader.open(archive, key=key, allow_unauthenticated=allow_unauthenticated) as data,
         Viewer(data, file_name_of(archive), port=port, keys=sample_keys) as viewer,
@@ -50,11 +50,3 @@ def view(
             with suppress(KeyboardInterrupt):
                 note(f"\nThe page still runs, since you have not saved {' or '.join(unsaved)}. Ctrl-C again stops it.")
                 threading.Event().wait()
-
-
-def _keys_in(path: Path) -> list[str]:
-    try:
-        text = decode_text(path.read_bytes())
-    except UnicodeDecodeError:
-        raise UsageError(f"{path} is not UTF-8. Save it as UTF-8.") from None
-    return [line for line in text.replace("\r\n", "\n").split("\n") if line]

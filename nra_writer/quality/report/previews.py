@@ -14,6 +14,7 @@ from nra_reader.field_types.maps import picture_field_among
 from nra_reader.field_types.objects import Objects
 from nra_reader.field_types.pictures import drawn_preview
 from nra_reader.format.described import Described, DescribedFile
+from nra_reader.format.records import ONE_VALUE
 from nra_reader.reading.columns import Features
 from nra_reader.units import format_size
 from nra_writer.quality.duplicates.thorough.words import WORD
@@ -90,6 +91,11 @@ def values_at(archive: "Archive", position: int, sample: Described) -> dict[str,
     return {}
 
 
+def own_files(sample: Described) -> dict[str, DescribedFile]:
+    """Return a sample's files by field, without those in which an edit has stored a plain value."""
+    return {file.field: file for file in sample.files if file.kind != ONE_VALUE}
+
+
 def _preview_fields(
     sample: Described, values: dict[str, Any], label_field: str | None, features: Features
 ) -> list[PreviewField]:
@@ -97,7 +103,7 @@ def _preview_fields(
 
     The key, the label and None are left out.
     """
-    files = {file.field: file for file in sample.files}
+    files = own_files(sample)
     fields = [name for name, value in values.items() if value is not None and name not in ("__key__", label_field)]
     fields.sort(key=lambda name: (not isinstance(values[name], bytes), not isinstance(values[name], Objects)))
     previews = [_preview_field(name, values[name], features[name], files.get(name)) for name in fields[:_MOST_FIELDS]]
