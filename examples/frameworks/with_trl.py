@@ -17,8 +17,9 @@ def main(address: str, model_name: str) -> None:
     has_gpu = torch.cuda.is_available()
     arguments = SFTConfig("chat-model", use_cpu=not has_gpu, bf16=has_gpu)
     chats = nra_reader.open(address)
-    arguments.max_steps = math.ceil(len(chats) / (arguments.train_batch_size * arguments.world_size))
-    SFTTrainer(model_name, arguments, train_dataset=chats.to_datasets()).train()
+    samples_a_step = arguments.train_batch_size * arguments.gradient_accumulation_steps * arguments.world_size
+    arguments.max_steps = math.ceil(len(chats) / samples_a_step)
+    SFTTrainer(model_name, arguments, train_dataset=chats.to_datasets(endless=True)).train()
 
 
 if __name__ == "__main__":

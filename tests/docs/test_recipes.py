@@ -161,8 +161,8 @@ def test_chat_data_with_trl(run_recipe, monkeypatch):
         monkeypatch.setattr("sys.argv", ["train.py", f"{server.url}/chats.enc.nra"])
         trainer = run_recipe("Chat data with TRL")["trainer"]
 
-    # Each of the ten chats has seven tokens.
-    assert (trainer.state.global_step, trainer.state.log_history[-1]["num_tokens"]) == (3, 70)
+    # Three steps hold the ten chats and two more, of seven tokens each.
+    assert (trainer.state.global_step, trainer.state.log_history[-1]["num_tokens"]) == (3, 84)
     trained = type(trainer.model).from_pretrained("chat-model").state_dict()
     assert any(not torch.equal(trained[name], before[name]) for name in before)
 

@@ -53,6 +53,13 @@ def run(site, log):
         Trainer(model, Arguments("out", use_cpu=True), collator, nra_reader.open(f"{site}/tokens.nra")).train()
     with recorded("trl"):
         with_trl.main(f"{site}/chats.nra", "model")
+    with recorded("trl with accumulation"):
+        # One rank's share ends with a step, and the other's has one sample more.
+        chats = nra_reader.open(f"{site}/chats.nra").select(range(33))
+        arguments = SFTConfig("out", use_cpu=True, bf16=False, max_steps=3, gradient_accumulation_steps=2)
+        trainer = SFTTrainer("model", arguments, train_dataset=chats.to_datasets(endless=True))
+        trainer.train()
+        log["trl evaluation"] = trainer.evaluate(chats.to_datasets(shuffle=False))["eval_loss"]
     with recorded("trl for two epochs"):
         steps = 2 * math.ceil(CHATS / 16)
         arguments = SFTConfig("out", use_cpu=True, bf16=False, max_steps=steps, shuffle_dataset=True)

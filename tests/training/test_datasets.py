@@ -73,6 +73,16 @@ def test_each_epoch_has_the_loaders_order(train):
     assert keys_of(in_order) == train.column("__key__")
 
 
+def test_an_endless_stream_goes_through_the_loaders_epochs_and_resumes(train):
+    loader = Loader(train, 10, seed=7)
+    epochs = [key for _ in range(3) for key in keys_of(chain.from_iterable(loader))]
+    dataset, resumed = (train.to_datasets(seed=7, endless=True) for _ in range(2))
+    assert keys_of(islice(dataset, 150)) == epochs[:150]
+    resumed.load_state_dict(dataset.state_dict())
+    assert keys_of(islice(resumed, 100)) == epochs[150:250]
+    assert list(train.select([]).to_datasets(endless=True)) == []
+
+
 def test_shares_have_every_sample_once_and_the_sizes_that_the_library_gives_its_own(train):
     chance = random.Random(3)
     data = nra_writer.open(train.address, split="train", fields="label")
@@ -104,6 +114,11 @@ def test_the_workers_of_two_ranks_fetch_each_sample_once(url, server, photos):
             share.set_epoch(1)
             seen += chain.from_iterable(torch.utils.data.DataLoader(share, 5, num_workers=2, collate_fn=keys_of))
         assert server.bytes_sent < 1.5 * data.info.archive_bytes
+        # Three samples make two shards, which are fewer than the workers.
+        few = data.select(range(3))
+        for shuffle in (True, False):
+            loader = torch.utils.data.DataLoader(few.to_datasets(shuffle=shuffle), num_workers=3, collate_fn=keys_of)
+            assert sorted(chain.from_iterable(loader)) == sorted(few.column("__key__"))
     assert sorted(seen) == sorted(photos)
 
 

@@ -137,6 +137,10 @@ def test_the_stock_trainer_and_trl_see_each_sample_once_an_epoch(under_torchrun)
     log, _ = under_torchrun
     for name in ("stock trainer", "stock trainer on stored tokens"):
         assert_epochs(epochs_of(log[name], 2), range(stock_trainers.TEXTS))
-    assert seen(log["trl"]) == list(range(stock_trainers.CHATS))
-    assert [list(map(len, rank)) for rank in log["trl"]] == [[8, 8, 7], [8, 8, 6]]
+    for name, shares, steps in (("trl", (23, 22), 3), ("trl with accumulation", (17, 16), 6)):
+        assert [list(map(len, rank)) for rank in log[name]] == [[8] * steps] * 2
+        first_epoch = [list(chain(*rank))[:share] for rank, share in zip(log[name], shares, strict=True)]
+        assert sorted(chain(*first_epoch)) == list(range(sum(shares)))
     assert_epochs(epochs_of(log["trl for two epochs"], 3), range(stock_trainers.CHATS))
+    first_loss, second_loss = log["trl evaluation"]
+    assert 0 < first_loss == second_loss

@@ -134,14 +134,15 @@ class Samples(ABC):
         return self._default_stream.__arrow_c_stream__(requested_schema)
 
     def to_datasets(
-        self, *, shuffle: bool = True, seed: int = 0, features: "datasets.Features | None" = None
+        self, *, shuffle: bool = True, seed: int = 0, endless: bool = False, features: "datasets.Features | None" = None
     ) -> "datasets.IterableDataset":
         """Return the samples as a streaming dataset of the `datasets` library, in the order of our loaders.
+        An `endless` one goes on from epoch to epoch, so that no rank runs out before another.
         `features` replaces the features that are found for the fields which it names."""
         require("datasets", "to_datasets")
         from nra_reader.training.streaming_dataset import streaming_dataset
 
-        return streaming_dataset(self, shuffle, seed, features)
+        return streaming_dataset(self, shuffle, seed, endless, features)
 
     @abstractmethod
     def prepare(self) -> None:

@@ -40,7 +40,7 @@ class _Shuffling(NamedTuple):
 
 
 def streaming_dataset(
-    data: Samples, shuffle: bool, seed: int, features: "datasets.Features | None"
+    data: Samples, shuffle: bool, seed: int, endless: bool, features: "datasets.Features | None"
 ) -> "datasets.IterableDataset":
     """Return `data` as a streaming dataset. Its features are unknown if a transform makes the samples."""
     form = None
@@ -51,7 +51,7 @@ def streaming_dataset(
             data.decode = True
         form = DatasetForm(data, features)
         features = form.features
-    source = SampleSource(data, form, whole_number("seed", seed) if shuffle else None)
+    source = SampleSource(data, form, whole_number("seed", seed) if shuffle else None, endless)
     info = datasets.DatasetInfo(features=None if features is None else datasets.Features(features))
     return datasets.IterableDataset(source, info=info)
 
@@ -66,7 +66,7 @@ class SampleSource(_BaseExamplesIterable):  # type: ignore[misc]
     A shuffle after a share stays inside that share. So shares never trade samples, whatever seeds they get.
     """
 
-    def __init__(self, data: Samples, form: DatasetForm | None, seed: int | None) -> None:
+    def __init__(self, data: Samples, form: DatasetForm | None, seed: int | None, endless: bool) -> None:
         """Without a `seed`, the samples keep their order in every epoch."""
         super().__init__()
         # `datasets` asks every source whether it has threads of PyArrow's to wait for.
@@ -75,6 +75,7 @@ class SampleSource(_BaseExamplesIterable):  # type: ignore[misc]
         self._data = data
         self._form = form
         self._seed = seed
+        self._endless = endless
         self._length = len(data)
         self._steps: tuple[_Shuffling | range, ...] = () if seed is None else (_Shuffling(len(data), seed, 0),)
         self._epoch = 0
@@ -83,7 +84,15 @@ class SampleSource(_BaseExamplesIterable):  # type: ignore[misc]
 
     @property
     def num_shards(self) -> int:
+        """Without a shuffle this is taken for evaluation, and has one shard. accelerate then deals whole steps to the
+        ranks, which have to gather their results after each."""
+        if self._seed is None:
+            return 1
         return max(count for count in _SHARD_COUNTS if count <= max(self._length, 1))
+
+    def split_shard_indices_by_worker(self, num_shards: int, index: int, contiguous: bool = True) -> list[int]:
+        """Give every worker a shard. One without any would not ask for its share, whose samples would be lost."""
+        return super().split_shard_indices_by_worker(num_shards, index, contiguous) or [index]
 
     def shuffle_data_sources(self, generator: np.random.Generator) -> Self:
         """Return the samples in a new order. `datasets` calls this for `shuffle`, and also to start a later epoch."""
@@ -118,13 +127,24 @@ class SampleSource(_BaseExamplesIterable):  # type: ignore[misc]
         return self._state_dict
 
     def __iter__(self) -> Iterator[tuple[int, Any]]:
-        """Yield each sample after its position, from where a loaded state says. Skipped samples are not fetched."""
+        """Yield each sample after its number, from where a loaded state says. Skipped samples are not fetched."""
         state = self._state_dict or self._init_state_dict()
         if state["order"] != self._identity():
             raise UsageError(f"This state was saved for other data than {self._data.access.name}, or another order.")
+        while self._length and (self._endless or state["samples_taken"] < self._length):
+            epochs_done, start = divmod(state["samples_taken"], self._length)
+            source = self
+            if epochs_done and self._seed is not None:
+                source = self._shuffled(self._seed, self._epoch + epochs_done)
+            for sample in source._samples_from(start):
+                state["samples_taken"] += 1
+                yield state["samples_taken"], sample
+
+    def _samples_from(self, start: int) -> Iterator[Any]:
+        """Yield the rest of this epoch's samples."""
         data = samples_in_pass(self._data, self._epoch)
         mappings = [Shuffle(*step) if isinstance(step, _Shuffling) else step for step in reversed(self._steps)]
-        starts = range(state["samples_taken"], self._length, _SAMPLES_A_FETCH)
+        starts = range(start, self._length, _SAMPLES_A_FETCH)
 
         def plan_of(step: int) -> BatchPlan:
             positions = list(range(starts[step], min(starts[step] + _SAMPLES_A_FETCH, self._length)))
@@ -133,13 +153,12 @@ class SampleSource(_BaseExamplesIterable):  # type: ignore[misc]
             return BatchPlan(positions)
 
         with closing(ReadAhead(data, Bounds.of(data, _SAMPLES_A_FETCH, None, AHEAD_BYTES))) as reader:
-            for step, start in enumerate(starts):
+            for step in range(len(starts)):
                 # Trainers take a first sample just to look at it, so reading ahead starts only at the second fetch.
                 later_steps = range(step + 1, len(starts)) if step else ()
-                for number, fetched in enumerate(reader.take(step, later_steps, plan_of), start):
+                for fetched in reader.take(step, later_steps, plan_of):
                     (sample,) = data.present([fetched])
-                    state["samples_taken"] = number + 1
-                    yield number, sample if self._form is None else self._form.example(sample)
+                    yield sample if self._form is None else self._form.example(sample)
 
     def _identity(self) -> str:
         return repr((self._data.access.identity(), self._steps))
