@@ -1,4 +1,4 @@
-"""A sample's duplicates and leaks, by the report's search. It runs once, from the index alone, and in memory."""
+"""A sample's duplicates and leaks, by the report's search. It runs once, decodes no media, and writes nothing."""
 
 import threading
 from collections.abc import Iterator
@@ -11,6 +11,7 @@ from msgspec import Struct
 from nra_reader.format.described import Described
 from nra_reader.reading.archive import Archive
 from nra_writer.quality.duplicates.counts import describe_search
+from nra_writer.quality.duplicates.edited import comparable
 from nra_writer.quality.duplicates.groups import Groups
 from nra_writer.quality.duplicates.sample_stats import HeldStats
 from nra_writer.quality.report.relations import Relations
@@ -78,7 +79,7 @@ class CopySearch:
     def _search(self, result: "Future[tuple[Relations, str]]") -> None:
         try:
             self._samples_read = 0
-            samples = self._counted(self._archive.describe())
+            samples = self._counted(comparable(self._archive.index, self._archive.describe()))
             parts = range(0, len(self._archive), _SAMPLES_A_PART)
             groups = Groups([HeldStats(islice(samples, _SAMPLES_A_PART)) for _ in parts])
             result.set_result((Relations(groups, []), describe_search(groups.counts())))

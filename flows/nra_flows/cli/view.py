@@ -30,11 +30,14 @@ def view(
     import webbrowser
 
     import nra_reader
-    from nra_writer.pipeline.changes import keys_to_drop
     from nra_writer.viewer.server import Viewer
 
-    # The file is read as `edit --drop-from` reads its own.
-    sample_keys = None if keys_from is None else keys_to_drop(keys_from)
+    sample_keys = None
+    if keys_from is not None:
+        from nra_writer.pipeline.changes import keys_to_drop
+
+        # The file is read as `edit --drop-from` reads its own.
+        sample_keys = keys_to_drop(keys_from)
     with (
         nra_reader.open(archive, key=key, allow_unauthenticated=allow_unauthenticated) as data,
         Viewer(data, file_name_of(archive), port=port, keys=sample_keys) as viewer,

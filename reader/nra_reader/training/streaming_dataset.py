@@ -8,6 +8,7 @@ This source knows nothing of ranks or workers. Whoever divides the work asks it 
 """
 
 import copy
+import sys
 from collections.abc import Iterator
 from contextlib import closing
 from typing import Any, NamedTuple, Self
@@ -60,6 +61,12 @@ def _has_transform(data: Samples) -> bool:
     return data.transform is not None or any(map(_has_transform, getattr(data, "sources", ())))
 
 
+def _is_in_a_worker() -> bool:
+    # PyTorch is not imported here: if nobody else has imported it, there are no workers.
+    loading = sys.modules.get("torch.utils.data")
+    return loading is not None and loading.get_worker_info() is not None
+
+
 class SampleSource(_BaseExamplesIterable):  # type: ignore[misc]
     """Samples in an order that is a list of steps, each a shuffle or a share of what the steps before it give.
 
@@ -90,10 +97,6 @@ class SampleSource(_BaseExamplesIterable):  # type: ignore[misc]
             return 1
         return max(count for count in _SHARD_COUNTS if count <= max(self._length, 1))
 
-    def split_shard_indices_by_worker(self, num_shards: int, index: int, contiguous: bool = True) -> list[int]:
-        """Give every worker a shard. One without any would not ask for its share, whose samples would be lost."""
-        return super().split_shard_indices_by_worker(num_shards, index, contiguous) or [index]
-
     def shuffle_data_sources(self, generator: np.random.Generator) -> Self:
         """Return the samples in a new order. `datasets` calls this for `shuffle`, and also to start a later epoch."""
         if self._seed is None:
@@ -110,7 +113,10 @@ class SampleSource(_BaseExamplesIterable):  # type: ignore[misc]
         """Return one of `num_shards` shares. Their sizes differ by one sample at most."""
         if not 0 <= index < num_shards:
             raise UsageError(f"There is no shard {index} of {num_shards}. They are numbered from 0.")
-        places = range(index, self._length, num_shards)
+        if _is_in_a_worker():
+            # `datasets` stops the workers for which there is no shard, so those before them must take all the samples.
+            num_shards = min(num_shards, self.num_shards)
+        places = range(index, self._length, num_shards) if index < num_shards else range(0)
         if contiguous:
             size, larger_shares = divmod(self._length, num_shards)
             start = size * index + min(index, larger_shares)
