@@ -8,6 +8,8 @@ import json
 import math
 import os
 import re
+import shlex
+import subprocess
 import sys
 from pathlib import Path
 
@@ -17,14 +19,15 @@ import soundfile
 from PIL import Image
 
 import nra_writer
-from tests.support import drawings
+from tests.support import commands, drawings
+from tests.support.browser import save_from, viewing
 from tests.support.docs import PROJECT, blocks
+from tests.support.models import DIGITS, save_model
 from tests.support.servers import serve_folder
 
 torch = pytest.importorskip("torch")
 
 SCRIPTS = {block.heading: block.text for block in blocks("recipes.md") if block.language == "python"}
-DIGITS = ["zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine"]
 
 
 def words_of(heading):
@@ -65,28 +68,6 @@ def save_picture(path, size, channel):
     pixels[:, :, channel] += 100
     Path(path).parent.mkdir(parents=True, exist_ok=True)
     Image.fromarray(pixels).save(path)
-
-
-def save_model(dtype=torch.float32):
-    """Save a tiny GPT-2 in `model/`, with a chat template and a tokenizer that has a token for each digit's word."""
-    transformers = pytest.importorskip("transformers")
-    import tokenizers
-
-    vocabulary = {word: number for number, word in enumerate(["unknown", "end", "user", "assistant", *DIGITS])}
-    by_word = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, unk_token="unknown"))
-    by_word.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
-    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=by_word, eos_token="end")
-    tokenizer.chat_template = (
-        "{% for message in messages %}{{ message.role }} {{ message.content }} end {% endfor %}"
-        "{% if add_generation_prompt %}assistant {% endif %}"
-    )
-    tokenizer.save_pretrained("model")
-    config = transformers.GPT2Config(
-        vocab_size=len(vocabulary), n_positions=128, n_embd=16, n_layer=1, n_head=1, bos_token_id=1, eos_token_id=1
-    )
-    model = transformers.GPT2LMHeadModel(config).to(dtype)
-    model.save_pretrained("model")
-    return model
 
 
 def test_classification(run_recipe):
@@ -160,6 +141,32 @@ def test_chat_data(run_recipe):
     assert sorted(batch["attention_mask"].sum(1).tolist()) == [6, 6, 8, 12]
 
 
+def commands_of(heading):
+    """Return the arguments of each of a recipe's `nra-pipeline` commands."""
+    texts = [block.text for block in blocks("recipes.md") if (block.heading, block.language) == (heading, "sh")]
+    return [shlex.split(line, comments=True)[1:] for text in texts for line in text.splitlines()]
+
+
+def test_chat_data_with_trl(run_recipe, monkeypatch):
+    pytest.importorskip("trl")
+    before = save_model().state_dict()
+    with open("chats.jsonl", "w") as file:
+        for word in DIGITS:
+            messages = [{"role": "user", "content": word}, {"role": "assistant", "content": f"{word} {word}"}]
+            print(json.dumps({"messages": messages}), file=file)
+    for arguments in commands_of("Chat data with TRL"):
+        commands.run(*arguments)
+
+    with serve_folder("published") as server:
+        monkeypatch.setattr("sys.argv", ["train.py", f"{server.url}/chats.enc.nra"])
+        trainer = run_recipe("Chat data with TRL")["trainer"]
+
+    # Three steps hold the ten chats and two more, of seven tokens each.
+    assert (trainer.state.global_step, trainer.state.log_history[-1]["num_tokens"]) == (3, 84)
+    trained = type(trainer.model).from_pretrained("chat-model").state_dict()
+    assert any(not torch.equal(trained[name], before[name]) for name in before)
+
+
 def test_tokens(run_recipe):
     save_model()
     Path("corpus").mkdir()
@@ -188,3 +195,36 @@ def test_a_models_weights(run_recipe, dtype):
     trained = result["model"].cpu().state_dict()
     torch.testing.assert_close(trained, original, rtol=0.01, atol=2e-4)
     assert any(not torch.equal(trained[name], original[name]) for name in original)
+
+
+def test_wrong_labels(browser, tmp_path, monkeypatch):
+    pytest.importorskip("duckdb")
+    monkeypatch.chdir(tmp_path)
+    for channel, colour in enumerate(["red", "green", "blue"]):
+        for number in range(8):
+            save_picture(f"photos/train/{colour}/{colour}-{number}.jpg", (80, 60), channel)
+    save_picture('photos/train/red/is "blue", really.jpg', (80, 60), 2)
+    save_picture("photos/train/blue/stray.jpg", (80, 60), 1)
+    nra_writer.pack("photos", "photos.nra")
+    Path("recipe.py").write_text(SCRIPTS["Wrong labels"])
+    view, edit = commands_of("Wrong labels")
+
+    printed = subprocess.run([sys.executable, "recipe.py"], stdout=subprocess.PIPE, text=True, check=True).stdout
+    assert "2 of 26 labels may be wrong." in printed
+    with viewing([commands.NRA_PIPELINE, *view, "--no-browser"]) as viewer, browser.new_page() as page:
+        page.set_default_timeout(120_000)
+        page.goto(viewer.url)
+        page.locator(".sample", has_text="stray").press("x")
+        assert page.locator(".sample").count() == 2
+        page.locator(".sample", has_text="really").press("l")
+        page.keyboard.type("blue\n")
+        page.click("#close")
+        save_from(page, "labels.csv", tmp_path)
+        save_from(page, "drop.txt", tmp_path)
+    commands.run(*edit)
+
+    with nra_writer.open("photos.nra") as data:
+        names = data.features["label"]["names"]
+        labels = {sample["__key__"]: names[sample["label"]] for sample in data}
+    assert labels.pop('train/red/is "blue", really') == "blue"
+    assert labels == {f"train/{colour}/{colour}-{number}": colour for colour in names for number in range(8)}
