@@ -37,7 +37,7 @@ class Buckets:
                 f"{unknown[0]:,}. Filter those out. Facts are recorded only by a build that checks its media, but "
                 f"every file has FIELD.{columns.BYTES}."
             )
-        self._lengths = lengths
+        self.lengths = lengths
         # A saved state has this hash, so that it is resumed only with the same lengths.
         self.digest = blake3(lengths.view(np.uint8).data).hexdigest(16)
 
@@ -47,7 +47,7 @@ class Buckets:
         The positions are shuffled and cut into pools. Each pool is sorted by length and cut into steps, which are
         shuffled. Without `seed_and_epoch` nothing is shuffled, and each pool is only sorted.
         """
-        order = np.arange(len(self._lengths), dtype=dtype_for(len(self._lengths)))
+        order = np.arange(len(self.lengths), dtype=dtype_for(len(self.lengths)))
         chance = None
         if seed_and_epoch:
             seed, epoch = seed_and_epoch
@@ -58,7 +58,7 @@ class Buckets:
             # The pool is a view, so writing to it changes `order`.
             pool = order[start : start + pool_size]
             noise = chance.uniform(1 - _NOISE, 1 + _NOISE, len(pool)) if chance else 1
-            pool[:] = pool[np.argsort(self._lengths[pool] * noise, kind="stable")]
+            pool[:] = pool[np.argsort(self.lengths[pool] * noise, kind="stable")]
             if chance:
                 steps, rest = divmod(len(pool), step_size)
                 # The short last step is cut from anywhere, so that drop_last does not always drop the longest.

@@ -51,6 +51,7 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
         seed: int | None = None,
         even_steps: bool = True,
         bucket_by: str | Sequence[float] | None = None,
+        max_batch_length: float | None = None,
         run_length: int = 1,
         window_bytes: int | str = WINDOW_BYTES,
         read_ahead: int | None = None,
@@ -68,6 +69,9 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
             raise UsageError("A sampler decides the order and the ranks. Leave out shuffle, bucket_by and rank.")
         if run_length != 1 and (sampler is not None or batch_sampler is not None):
             raise UsageError("A sampler decides the order. Leave out either it or run_length.")
+        is_by_total = max_batch_length is not None
+        if is_by_total and (sampler is not None or batch_sampler is not None):
+            raise UsageError("A sampler decides the batches. Leave out either it or max_batch_length.")
         batch_size = whole_number("batch_size", batch_size, least=1)
         self._epochs: Epochs | None = None
         if sampler is None and batch_sampler is None:
@@ -76,12 +80,14 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
                 seed = generator.initial_seed() if generator else 0
             self._epochs = Epochs(
                 data,
-                batch_size,
+                # PyTorch's default of 1 sets no limit on a batch that is made by its total length.
+                None if is_by_total and batch_size == 1 else batch_size,
                 shuffle=bool(shuffle),
                 seed=seed,
                 drop_last=drop_last,
                 even_steps=even_steps,
                 bucket_by=bucket_by,
+                max_batch_length=max_batch_length,
                 rank=rank,
                 world_size=world_size,
                 run_length=run_length,
@@ -89,6 +95,8 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
                 workers=num_workers,
             )
         samples_a_batch = getattr(batch_sampler, "batch_size", 0) or batch_size
+        if self._epochs is not None:
+            samples_a_batch = self._epochs.batch_size
         bounds = Bounds.of(data, samples_a_batch, read_ahead, read_ahead_bytes)
         self._dataset = ReadAheadDataset(data, bounds, num_workers, self._epochs)
         # This is None, as `_epochs` is, where a sampler of the user's own decides the order.
@@ -99,7 +107,7 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
         super().__init__(self._dataset, batch_size, False, sampler, batch_sampler, drop_last=drop_last, **options)
         if self._rank_sampler is not None:
             # Without a shuffle this is taken for evaluation, where accelerate may fill up the last step.
-            size_to_fill = None if shuffle else batch_size
+            size_to_fill = None if shuffle or is_by_total else batch_size
             dealt = DealtBatchSampler(self._rank_sampler, size_to_fill, drop_last, every_rank=True)
             # Frameworks need both samplers, but PyTorch takes only one as an argument and refuses to set either later.
             # `tests/training/test_torch_internals.py` fails if this way round stops working.

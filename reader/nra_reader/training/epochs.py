@@ -1,8 +1,10 @@
 """The order of each epoch and the place in it, for both loaders."""
 
+import math
 import re
 import warnings
 from collections.abc import Generator, Iterable, Mapping, Sequence
+from numbers import Real
 from typing import TYPE_CHECKING, Any
 
 from nra_reader.errors import UsageError
@@ -19,6 +21,7 @@ from nra_reader.units import parse_size
 if TYPE_CHECKING:
     from nra_reader.training.buckets import Buckets
     from nra_reader.training.runs import RunShuffle
+    from nra_reader.training.totals import TotalBatches
 
 STATE_VERSION = 1
 # A state inside an order of runs has this version, or an older reader would take its place for one in an exact shuffle.
@@ -37,7 +40,7 @@ class Epochs:
     def __init__(
         self,
         data: Samples,
-        batch_size: int,
+        batch_size: int | None,
         *,
         shuffle: bool,
         seed: int,
@@ -49,11 +52,18 @@ class Epochs:
         run_length: int = 1,
         window_bytes: int | str = WINDOW_BYTES,
         workers: int = 0,
+        max_batch_length: float | None = None,
     ) -> None:
         if (rank is None) != (world_size is None):
             raise UsageError("Give both rank and world_size, or neither to take them from torch.distributed.")
         self.data = data
-        self.batch_size = whole_number("batch_size", batch_size, least=1)
+        self._max_batch_length = _checked_total(max_batch_length, bucket_by)
+        # With `max_batch_length`, this is the most samples in a batch, or None for any number.
+        self._most_samples = None
+        if batch_size is not None or max_batch_length is None:
+            self._most_samples = whole_number("batch_size", batch_size, least=1)
+        self.batch_size = self._most_samples or 1
+        self._latest_totals: tuple[Buckets, TotalBatches] | None = None
         self._world_size = None if world_size is None else whole_number("world_size", world_size, least=1)
         self._rank = None if rank is None else whole_number("rank", rank, most=self.world_size - 1)
         self.shuffle = bool(shuffle)
@@ -74,6 +84,10 @@ class Epochs:
         self._latest_buckets: tuple[int, Buckets] | None = None
         # Measuring now raises at once for a `bucket_by` that gives no lengths.
         self._buckets_in(0)
+        totals = self._totals()
+        if totals and len(data):
+            # The read-ahead is sized by the mean batch.
+            self.batch_size = math.ceil(len(data) / len(totals.ends(None)))
         # The samples in a step when this epoch began. A bucketed order rests on that, so a resumed epoch keeps it.
         self._bucket_size = 1
         # This rank's worker processes. An order of runs is laid out for them.
@@ -141,8 +155,13 @@ class Epochs:
 
     def schedule_from(self, consumed: int) -> BatchSchedule:
         """Return how the places of an epoch, from `consumed` on, are dealt to steps and ranks."""
-        samples = len(self.data)
-        return BatchSchedule(samples, consumed, self.batch_size, self.world_size, self._drop_last, self._even_steps)
+        settings = len(self.data), consumed, self.batch_size, self.world_size, self._drop_last, self._even_steps
+        totals = self._totals()
+        if totals is None:
+            return BatchSchedule(*settings)
+        from nra_reader.training.totals import TotalsSchedule
+
+        return TotalsSchedule(*settings, ends=totals.ends(self._shuffle_seed()))
 
     def rest_of_epoch(self) -> Batches:
         """Return this rank's batches from the current place to the end of the epoch. The place does not move."""
@@ -183,7 +202,7 @@ class Epochs:
             state["first_pass"] = self._first_pass_epoch
         buckets = self._buckets_in(self.data_pass)
         if buckets:
-            state |= {"bucket_by": buckets.digest, "bucket_size": self._bucket_size}
+            state |= {"bucket_by": self._name_of_order(buckets), "bucket_size": self._bucket_size}
         if self._run_shuffle and self.shuffle and self.consumed:
             state |= {"version": _RUNS_VERSION, **self._run_shuffle.state(self.consumed)}
         return state
@@ -199,9 +218,12 @@ class Epochs:
             # A state without this entry was saved in an epoch that read the mixture's pass 0.
             first_pass_epoch = whole_number("The state's first_pass", state.get("first_pass", epoch))
         buckets = self._buckets_in(self._pass_in(epoch, first_pass_epoch))
-        lengths_digest = buckets.digest if buckets else None
+        lengths_digest = self._name_of_order(buckets) if buckets else None
         if consumed and state.get("bucket_by") != lengths_digest:
-            raise UsageError("This loader state was saved in mid-epoch with another bucket_by. Give the same one.")
+            raise UsageError(
+                "This loader state was saved in mid-epoch with another bucket_by. Give the same one, and the same "
+                "max_batch_length if it had one. With that, batch_size must be the same too."
+            )
         if consumed and state["shuffle"]:
             saved_length = state.get("run_length", 1)
             run_length = self._run_shuffle.run_length if self._run_shuffle else 1
@@ -232,6 +254,26 @@ class Epochs:
             self._latest_buckets = data_pass, Buckets(samples_in_pass(self.data, data_pass), self._bucket_by)
         return self._latest_buckets[1]
 
+    def _totals(self) -> "TotalBatches | None":
+        """Return this epoch's batches by their total length, or None without `max_batch_length`."""
+        buckets = self._buckets_in(self.data_pass)
+        if buckets is None or self._max_batch_length is None:
+            return None
+        if self._latest_totals is None or self._latest_totals[0] is not buckets:
+            from nra_reader.training.totals import TotalBatches
+
+            self._latest_totals = buckets, TotalBatches(buckets.lengths, self._max_batch_length, self._most_samples)
+        return self._latest_totals[1]
+
+    def _name_of_order(self, buckets: "Buckets") -> str:
+        """Return what a state records of a bucketed order. A reader that lacks `max_batch_length` refuses that name."""
+        if self._max_batch_length is None:
+            return buckets.digest
+        return f"{buckets.digest} max_batch_length={self._max_batch_length!r} batch_size={self._most_samples}"
+
+    def _shuffle_seed(self) -> tuple[int, int] | None:
+        return (self.seed, self.epoch) if self.shuffle else None
+
     def _steps_from(self, consumed: int) -> int:
         """Return how many batches this rank gets from that place to the end of the epoch."""
         # With even steps all ranks get as many, so this works before the rank can be known.
@@ -243,15 +285,28 @@ class Epochs:
         if self._run_shuffle and self.shuffle:
             readers = self.world_size * max(self.workers, 1)
             return self._run_shuffle.order(self.seed, self.epoch, self.consumed, self.batch_size, readers)
+        totals = self._totals()
+        if totals:
+            return ListedOrder(totals.order(self._shuffle_seed()))
         buckets = self._buckets_in(self.data_pass)
         if buckets:
             if not self.consumed:
                 self._bucket_size = self.batch_size * self.world_size
-            seed_and_epoch = (self.seed, self.epoch) if self.shuffle else None
-            return ListedOrder(buckets.order(self._bucket_size, seed_and_epoch))
+            return ListedOrder(buckets.order(self._bucket_size, self._shuffle_seed()))
         if self.shuffle:
             return ShuffleOrder(len(self.data), self.seed, self.epoch)
         return ListedOrder(range(len(self.data)))
+
+
+def _checked_total(max_batch_length: object, bucket_by: object) -> float | None:
+    """Return `max_batch_length` as a float, or None. Raise unless it is above 0 and has lengths to add up."""
+    if max_batch_length is None:
+        return None
+    if not isinstance(max_batch_length, Real) or not 0 < float(max_batch_length) < 1e30:
+        raise UsageError(f"max_batch_length is {max_batch_length!r}. It must be a number above 0.")
+    if bucket_by is None:
+        raise UsageError('max_batch_length adds up the lengths that bucket_by gives, such as bucket_by="duration".')
+    return float(max_batch_length)
 
 
 def _check_state_fits(state: Mapping[str, Any], data: Samples) -> None:
