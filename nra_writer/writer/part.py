@@ -21,8 +21,8 @@ from nra_writer.writer import chunking
 from nra_writer.writer.sample_files import Shape, files_of
 
 SHARED_BLOCK_BYTES = 16 * 1024
-# A longer recording is cut like any large file, so that neither writer nor reader needs it in memory twice.
-_LARGEST_WHOLE = {**dict.fromkeys(MEDIA_KINDS, 64 * MiB), "weights": 0}
+# An image is always read whole. A larger one is cut all the same, so that nobody needs it in memory twice.
+_LARGEST_WHOLE = {**dict.fromkeys(MEDIA_KINDS, chunking.WHOLE_BYTES), "image": 64 * MiB, "weights": 0}
 _PIECES_A_WRITE = 64
 # In msgpack, this byte starts an array whose length follows in four bytes.
 _MSGPACK_ARRAY = b"\xdd"
@@ -227,7 +227,9 @@ class PartWriter:
         digests = []
         with _reading(blob) as (read, size):
             level = blocks.level_for(blob.kind, read(0, min(12, size)))
-            chunks = chunking.cut(read, size, self._tensor_boundaries(blob, read, size))
+            largest = chunking.largest_chunk_of(blob.kind, size)
+            boundaries = [chunking.HEADER_BYTES] if largest else self._tensor_boundaries(blob, read, size)
+            chunks = chunking.cut(read, size, boundaries, largest)
             for digest, length, sealed in map_ahead(seal, chunks, self._threads, ahead=16):
                 if sealed and digest not in self._own_chunks:
                     self._add_own_chunk(digest, length, sealed)

@@ -1,6 +1,6 @@
 """Where the tensors of a safetensors file lie. The library cannot say so without the whole file."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 import msgspec
 from msgspec import Struct
@@ -41,3 +41,16 @@ def read_tensors(read: Callable[[int, int], bytes], size: int) -> dict[str, Stor
             raise ValueError(f"its tensor {name} lies outside it")
         tensor.data_offsets = data_start + first, data_start + end
     return tensors
+
+
+def read_tied_names(read: Callable[[int, int], bytes], names: Collection[str]) -> dict[str, str]:
+    """Return the names that were left out of a file as tied, each with the one of the file's `names` that it shares.
+
+    `safetensors.torch.save_model` records them in the metadata. `read_tensors` must have accepted the header.
+    """
+    header = msgspec.json.decode(read(8, int.from_bytes(read(0, 8), "little")), type=dict[str, msgspec.Raw])
+    try:
+        metadata = msgspec.json.decode(header.get("__metadata__", b"{}"), type=dict[str, str])
+    except msgspec.MsgspecError:
+        return {}
+    return {name: kept for name, kept in metadata.items() if kept in names and name not in names and name != "format"}

@@ -1,10 +1,11 @@
 """An archive as a dataset: `open`, and the methods that a user calls on what it returns."""
 
 import copy
+import io
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, SupportsIndex
 
 from nra_reader.errors import ArchiveError, UsageError
 from nra_reader.extras import require
@@ -24,10 +25,9 @@ from nra_reader.reading.samples import Samples, Transform
 from nra_reader.storage import Storage, open_storage
 
 if TYPE_CHECKING:
-    from numpy.typing import NDArray
-
     from nra_reader.reading.parquet import ParquetSummary
     from nra_reader.reading.selection import Selection
+    from nra_reader.reading.tensors import Tensors
 
 __all__ = ["Archive", "Fetched", "in_batches", "open", "stored_entries"]
 _LOWEST_RATE = 1000
@@ -146,8 +146,18 @@ class Archive(Samples):
             return b"".join(self.index.content.stream(file.extents))
         return b"".join(self.index.content.read(file.extents))
 
+    def open_file(self, which: SupportsIndex | str, field: str | None = None) -> io.BufferedIOBase:
+        """Open a field of the sample at a key or position as a binary file, which fetches only the blocks that are read.
+
+        `field` may be left out if the sample has just one file of media, or just one file.
+        """
+        from nra_reader.reading.field_files import open_field
+
+        (place,) = self.access.places([which])
+        return open_field(self.access, place, field)
+
     @property
-    def tensors(self) -> Mapping[str, "NDArray[Any]"]:
+    def tensors(self) -> "Tensors":
         """The tensors of its safetensors files, by name. Reading one reads only its own blocks."""
         return self.access.tensors()
 

@@ -4,7 +4,7 @@ A *stored position* is the index's own number for a sample, which counts through
 """
 
 from bisect import bisect_right
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import accumulate, chain, islice, repeat
 from typing import TYPE_CHECKING, Any, Self
 
@@ -23,7 +23,7 @@ from nra_reader.reading.index import Index
 from nra_reader.storage import Storage
 
 if TYPE_CHECKING:
-    from numpy.typing import NDArray
+    from nra_reader.reading.tensors import Tensors
 
 # A sample whose bytes have arrived and passed their checks: its entry, and the content of each of its files.
 Fetched = tuple[Entry, list[bytes]]
@@ -73,7 +73,7 @@ class ArchiveAccess(SampleAccess):
         self._loaded_types = {name: kind for name, kind in types.items() if kind.is_loaded}
         self._may_have_maps = sum(kind.is_media for kind in types.values()) > 1
         self._blank_sample: dict[str, Any] = dict.fromkeys([KEY_FIELD, *self.features])
-        self.cached_tensors: Mapping[str, NDArray[Any]] | None = None
+        self.cached_tensors: Tensors | None = None
 
     @property
     def name(self) -> str:
@@ -176,7 +176,7 @@ class ArchiveAccess(SampleAccess):
                 row[name] = _fact(entry, file_facts, field, fact)
             yield row, _size(narrowed_entry)
 
-    def tensors(self) -> Mapping[str, "NDArray[Any]"]:
+    def tensors(self) -> "Tensors":
         """Return the tensors of the safetensors files, by name. The files are listed on the first call."""
         if self.cached_tensors is None:
             from nra_reader.reading.tensors import Tensors
@@ -187,6 +187,10 @@ class ArchiveAccess(SampleAccess):
             files = ((file.id(entry.key), file) for entry in entries for file in entry.files if file.kind == "weights")
             self.cached_tensors = Tensors(self.index.content, files)
         return self.cached_tensors
+
+    def entry_at(self, place: int) -> Entry:
+        """Return the entry at one place, with only the files that the chosen fields need."""
+        return self._entries_at([place])[0]
 
     def includes_stored(self, stored_position: int) -> bool:
         """Return whether the sample at a stored position is in this split and this view."""
