@@ -20,7 +20,7 @@ def load(address: str) -> tuple[GPT2LMHeadModel, Tokenizer]:
     with nra_writer.open(address) as archive:
         config = GPT2Config.from_dict(json.loads(archive.read_file("config.json")))
         tokenizer = Tokenizer.from_buffer(archive.read_file("tokenizer.json"))
-        weights = {name: torch.from_numpy(array) for name, array in archive.tensors.items()}
+        weights = archive.tensors.to_torch()
     return GPT2LMHeadModel.from_pretrained(None, config=config, state_dict=weights), tokenizer
 
 

@@ -18,7 +18,6 @@ BY_EXTENSION: dict[str, tuple[Kind, str]] = {
     # Media that is stored and not decoded.
     **_each("heic heif jxl dng cr2 nef arw exr dcm svg", "binary", "image"),
     **_each("wma amr mid midi", "binary", "audio"),
-    **_each("mp4 m4v mov mkv webm avi mpg mpeg", "binary", "video"),
     **_each("bin dat pt pth pkl pickle npz h5 onnx gguf pdf zip tar tgz gz bz2 xz zst parquet arrow", "binary", "file"),
 }
 _FIELDS = {extension: field for extension, (_, field) in BY_EXTENSION.items()}
@@ -55,6 +54,11 @@ _MAGIC_NUMBERS: tuple[tuple[bytes, int, bytes, str], ...] = (
     (b"OggS\0", 28, b"Speex   ", "spx"),
     (b"\0\0\0", 4, b"ftypM4A ", "m4a"),
     (b"\0\0\0", 4, b"ftypM4B ", "m4a"),
+    *((b"\0\0\0", 4, b"ftyp" + brand, "mp4") for brand in (b"iso", b"mp4", b"avc1", b"M4V ")),
+    (b"\0\0\0", 4, b"ftypqt  ", "mov"),
+    (b"\x1a\x45\xdf\xa3", 24, b"webm", "webm"),
+    (b"\x1a\x45\xdf\xa3", 0, b"", "mkv"),
+    (b"RIFF", 8, b"AVI ", "avi"),
     (b"ID3", 4, b"\0", "mp3"),
 )
 
@@ -92,7 +96,7 @@ def is_documentation(name: str) -> bool:
 
 
 def media_extension(start: bytes) -> str | None:
-    """Return the usual extension of an image or an audio clip that starts with these bytes, or None."""
+    """Return the usual extension of an image, a clip or a video that starts with these bytes, or None."""
     for first_bytes, offset, later_bytes, extension in _MAGIC_NUMBERS:
         if start.startswith(first_bytes) and start.startswith(later_bytes, offset):
             return extension
@@ -129,15 +133,6 @@ def in_key(text: str) -> str:
     """
     escaped = re.sub(r"[/\\%\x00-\x1f\x7f]|^\.+$", lambda mark: f"%{ord(mark[0][0]):02X}" * len(mark[0]), text)
     return escaped.encode(errors="backslashreplace")[:200].decode(errors="ignore")
-
-
-def without_time(wav: bytes) -> bytes:
-    """Return a WAV file with the timestamp of its PEAK chunk zeroed.
-
-    libsndfile stamps a float WAV with the time of day, and a build must give the same bytes each time.
-    """
-    peak = wav.find(b"PEAK", 0, 128)
-    return wav if peak < 0 else wav[: peak + 12] + bytes(4) + wav[peak + 16 :]
 
 
 def is_media_cell(value: Any) -> TypeGuard[dict[str, Any]]:

@@ -7,11 +7,11 @@ from typing import Any
 from msgspec import Struct, field
 
 from nra_reader.format.groups import RowMap, Series, SeriesLayout
-from nra_reader.format.records import Label
+from nra_reader.format.records import Label, Segment
 
 # The name of a file's type in `nra_reader.field_types`, such as "image" or "text".
 Kind = str
-MEDIA_KINDS = ("image", "audio")
+MEDIA_KINDS = ("image", "audio", "video")
 # A value of this many bytes gets a file of its own. A shorter one shares the sample's file of plain values.
 OWN_FILE_BYTES = 1024
 
@@ -30,6 +30,8 @@ class Blob(Struct, gc=False):
     content: bytes | Path
     # What the check found out: format, width, height, mode, rate, channels, duration, fingerprint.
     facts: dict[str, Any] | None = None
+    # The span of the recording in `content` that the sample holds. The check fills in where its bytes lie.
+    segment: Segment | None = None
 
     def read(self) -> bytes:
         """Return the whole content as bytes, reading it from disk if it is a path."""

@@ -12,12 +12,14 @@ from urllib.parse import quote
 
 from blake3 import blake3
 from msgspec import Struct, field
+from msgspec.structs import replace
 
 from nra_reader.errors import explain_os_error
 from nra_reader.files import PARTIAL_SUFFIX
-from nra_reader.format.records import File
+from nra_reader.format.records import Entry, File
 from nra_reader.progress import OnProgress, Progress, ignore_progress
 from nra_reader.reading.archive import Archive, stored_entries
+from nra_reader.reading.recordings import as_cut_out
 
 RENAMED_FOLDER = "renamed-files"
 FEATURES_FILE = "features.json"
@@ -49,10 +51,17 @@ def extract_files(archive: Archive, folder: Path, on_progress: OnProgress = igno
     total = info.file_bytes * len(archive) // max(info.samples, 1)
 
     def files() -> Iterator[tuple[str, File, bool]]:
-        """Yield each file's id, its record, and whether that id belongs to another file too, which keeps it."""
+        """Yield each file's id, its record, and whether that id belongs to another file too, which keeps it.
+
+        A segment has the id of the file that is cut out for it.
+        """
         for entry in stored_entries(archive):
             for file in entry.files:
                 file_id = file.id(entry.key)
+                if file.segment:
+                    cut_id = as_cut_out(file).id(entry.key)
+                    yield cut_id, file, cut_id != file_id and archive.index.find_file(cut_id) is not None
+                    continue
                 # Only the stock writer lets an id repeat.
                 id_owner = None if info.layout == "indexed" else archive.index.find_file(file_id)
                 yield file_id, file, id_owner is not None and id_owner[1] is not file
@@ -70,7 +79,7 @@ def extract_files(archive: Archive, folder: Path, on_progress: OnProgress = igno
 
     to_write, to_read = tee(files())
     # All files are read as one stream of chunks, one for each extent, and each file takes its own from the front.
-    extents = (extent for _, file, _ in to_read for extent in file.extents)
+    extents = (extent for _, file, _ in to_read if not file.segment for extent in file.extents)
     chunks = counted(archive.index.content.stream(extents))
     file_id = ""
     try:
@@ -79,7 +88,12 @@ def extract_files(archive: Archive, folder: Path, on_progress: OnProgress = igno
             for file_id, file, is_repeat in to_write:
                 # A name with `..` in it is never used as a path, so a repeat is renamed, and its number is unique.
                 name = f"{file_id}/../{result.files}" if is_repeat else file_id
-                path = output.write(name, islice(chunks, len(file.extents)))
+                if file.segment:
+                    whole_file = replace(file, name=file_id, follows_key=False)
+                    ((_, contents),) = archive.fetch_entries([Entry(file_id, None, [whole_file])])
+                    path = output.write(name, counted(iter(contents)))
+                else:
+                    path = output.write(name, islice(chunks, len(file.extents)))
                 if path != file_id:
                     result.renamed[file_id] = path
                 result.files += 1

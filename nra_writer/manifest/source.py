@@ -13,7 +13,7 @@ KINDS = ("folder", "table", "text", "arrays", "webdataset", "model", "synthetic"
 # The user's code is named as package.module:name.
 CODE_NAME = r"[^\W\d]\w*(\.[^\W\d]\w*)*:[^\W\d]\w*(\.[^\W\d]\w*)*"
 ColumnType = Literal[
-    "string", "int", "float", "bool", "json", "image", "audio",
+    "string", "int", "float", "bool", "json", "image", "audio", "video",
     "uint8", "int16", "int32", "int64", "float16", "float32", "float64",
 ]  # fmt: skip
 Word = Annotated[str, Meta(min_length=1)]
@@ -107,6 +107,27 @@ class ObjectSettings(Section, frozen=True):
     ] = None
 
 
+class SegmentSettings(Section, frozen=True):
+    """The columns that make each row a segment of the recording that it names."""
+
+    start: Annotated[Word, Meta(description="The column with each segment's start.")]
+    end: Annotated[Word | None, Meta(description="The column with its end. Give either this or `duration`.")] = None
+    duration: Annotated[Word | None, Meta(description="The column with its length.")] = None
+    per_second: Annotated[
+        float, Meta(gt=0, le=1e12, description="How many of the columns' units make a second: 1000 for milliseconds.")
+    ] = 1
+    field: Annotated[Word | None, Meta(description="The field of the recording, where a sample has several.")] = None
+
+    def __post_init__(self) -> None:
+        """Raise UsageError unless the segments have either an end or a duration."""
+        if (self.end is None) == (self.duration is None):
+            raise UsageError("`segments` has either an `end` or a `duration`.")
+
+    @property
+    def columns(self) -> tuple[str, str]:
+        return self.start, self.end or self.duration or ""
+
+
 class SourceSettings(Section, frozen=True):
     """Where the samples come from."""
 
@@ -197,6 +218,10 @@ class SourceSettings(Section, frozen=True):
     join: Annotated[
         Word | Literal[False] | JoinSettings | list[JoinSettings] | None,
         Meta(description="A table or a sibling tree that describes the media files, or false. Detected when left out."),
+    ] = None
+    segments: Annotated[
+        SegmentSettings | Literal[False] | None,
+        Meta(description="The columns that give each row's span of its recording, or false. Detected when left out."),
     ] = None
     options: Annotated[
         dict[str, str | list[str]] | None, Meta(description="For a source of your own, which gets them as text.")

@@ -10,6 +10,7 @@ from codecs import BOM_UTF8
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from decimal import Decimal
+from functools import lru_cache
 from itertools import islice
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -18,6 +19,7 @@ from blake3 import blake3
 from msgspec import Struct
 from msgspec.structs import replace
 
+from nra_reader.files import opened
 from nra_reader.format import values
 from nra_reader.format.records import KEY_FIELD
 from nra_reader.limits import MiB
@@ -271,14 +273,25 @@ def _part_of_file(blob: Blob) -> Part:
     size = _size_of(blob)
     if blob.kind in ("text", "json") and size <= _LARGEST_TEXT:
         return part_of_text(blob.read())
-    hasher = blake3()
-    if isinstance(blob.content, Path):
-        with blob.content.open("rb") as file:
-            while piece := file.read(MiB):
-                hasher.update(piece)
+    if blob.segment and isinstance(blob.content, Path):
+        digest = _digest_of_recording(blob.content, blob.content.stat().st_mtime_ns, size)
     else:
-        hasher.update(blob.content)
-    return Part(hasher.digest(), size, "array" if blob.kind == "tensor" else "file")
+        digest = _digest_of(blob.content)
+    return Part(digest, size, "array" if blob.kind == "tensor" else "file")
+
+
+@lru_cache(maxsize=1)
+def _digest_of_recording(path: Path, modified: int, size: int) -> bytes:
+    """Hash a recording once for all its segments in a row. A segment is known by its whole recording."""
+    return _digest_of(path)
+
+
+def _digest_of(content: bytes | Path) -> bytes:
+    hasher = blake3()
+    with opened(content) as file:
+        while piece := file.read(MiB):
+            hasher.update(piece)
+    return hasher.digest()
 
 
 def part_of_text(text: bytes) -> Part:

@@ -11,6 +11,7 @@ from typing import Any
 from msgspec.structs import astuple, replace
 
 from nra_reader.errors import SourceError, UsageError
+from nra_reader.extras import require
 from nra_reader.format.head import FIRST_VERSION
 from nra_reader.format.keys import Key
 from nra_reader.format.records import Naming
@@ -68,6 +69,8 @@ def plan_build(
     if listing is None:
         listing = _list(manifest, folder, exclude, code.get("source.kind"), room, previous, reading)
     _allow_for_changed_samples(listing, manifest, code)
+    if listing.has_videos and manifest.normalize.check != "none":
+        require("av", f"Checking the videos of {listing.origin}, which `--check none` leaves out,")
 
     split_in_ids = listing.split_in_ids and manifest.source.key is None
     context = BuildContext(

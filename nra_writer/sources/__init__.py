@@ -6,12 +6,14 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
+from msgspec import convert
 from msgspec.structs import replace
 
 from nra_reader.errors import DamagedShardError, SourceError, UsageError
 from nra_reader.field_types import objects
 from nra_reader.storage.addresses import public_address
-from nra_writer.manifest.source import SourceSettings
+from nra_writer.formats import field_of
+from nra_writer.manifest.source import SegmentSettings, SourceSettings
 from nra_writer.sample import Blob, Notice, Record, Reject, Rows, Sample, Skip
 from nra_writer.sources import custom, fields
 from nra_writer.sources.base import Download, Listing, Shard, some_of
@@ -21,6 +23,7 @@ from nra_writer.sources.discovery.locate import locate
 from nra_writer.sources.discovery.private import PRIVATE_RULES, source_notes
 from nra_writer.sources.files import SourceFiles, drop_local_copies
 from nra_writer.sources.kinds import KINDS_OF_FILES, list_by, module_of
+from nra_writer.sources.segments import with_segments
 from nra_writer.usercode.code import UserCode
 
 # The classes that a user needs to write a source of their own.
@@ -85,11 +88,15 @@ def decided_and_listed(
     from nra_writer.sources import choice, recorded
     from nra_writer.sources.detection.objects import with_objects_found
     from nra_writer.sources.detection.propose import propose
+    from nra_writer.sources.detection.segments import with_segments_found
 
     try:
         with checked_listing():
             proposals = propose(settings, commit, exclude, known_classes)
             candidate = choice.choose(proposals, settings, reading)
+            taken = candidate.files_in(proposals.found).files if candidate.settings.kind == "table" else None
+            with_segments = with_segments_found(candidate.settings, taken or proposals.found.files)
+            candidate = replace(candidate, settings=with_segments)
             record = recorded.record_of(candidate.settings, settings, reading)
             if earlier_reading:
                 recorded.require_same_reading(earlier_reading, record, proposals.examples, proposals.found.origin)
@@ -100,6 +107,9 @@ def decided_and_listed(
     finally:
         drop_local_copies()
     listing.reading = record
+    listing.has_videos = any(field_of(name) == "video" for name in proposals.examples)
+    if candidate.settings.segments:
+        listing.joined.append("segments from {} and {}".format(*candidate.settings.segments.columns))
     listing = _narrowed(listing, settings)
     listing.read_as = choice.described(candidate, proposals.containers, listing)
     if room and candidate.settings.kind in ("table", "text", "arrays", "webdataset"):
@@ -138,11 +148,13 @@ def read_shard(
 
     `local` maps the address of each of the shard's downloads to its file. `code` is a source of the user's own.
     """
-    settings = replace(settings, **shard.decided) if shard.decided else settings
+    settings = _as_decided(settings, shard)
     read = partial(custom.read, code) if code else module_of(shard.kind).read
     records: Iterator[Record] = read(shard, settings, local)
     if settings.salvage:
         records = _salvaged(records, shard)
+    if settings.segments:
+        records = with_segments(records, settings.segments)
     return fields.chosen(records, shard, settings) if settings.fields or settings.rename else records
 
 
@@ -151,9 +163,19 @@ def read_batches(shard: Shard, settings: SourceSettings, local: Mapping[str, Pat
 
     Consecutive plain samples come as one `Rows` of columns, which is quicker to store.
     """
-    settings = replace(settings, **shard.decided) if shard.decided else settings
+    settings = _as_decided(settings, shard)
     records: Iterator[Record | Rows] = module_of(shard.kind).read(shard, settings, local, in_batches=True)
     return fields.chosen(records, shard, settings) if settings.fields or settings.rename else records
+
+
+def _as_decided(settings: SourceSettings, shard: Shard) -> SourceSettings:
+    """Return the stated settings with those that detection has decided for this shard."""
+    if not shard.decided:
+        return settings
+    decided = dict(shard.decided)
+    if "segments" in decided:
+        decided["segments"] = convert(decided["segments"], SegmentSettings)
+    return replace(settings, **decided)
 
 
 def files_unchanged(shard: Shard, settings: SourceSettings) -> AbstractContextManager[None]:

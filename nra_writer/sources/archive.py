@@ -20,6 +20,7 @@ from nra_writer.manifest.source import SourceSettings
 from nra_writer.sample import Blob, Record, Reject, Sample
 from nra_writer.sources.base import Listing, Shard
 from nra_writer.sources.files import SourceFiles
+from nra_writer.sources.recording_spool import RecordingSpool, has_segments
 
 _SHARD_BYTES = 64 * MiB
 _SHARD_SAMPLES = 20_000
@@ -88,15 +89,19 @@ def _with_contents(archive: Archive, entries: Iterator[Entry]) -> Iterator[tuple
 
     An entry that has a large file gets paths of temporary files, which last until the next entry is asked for.
     """
-    for batch in in_batches(entries):
-        small = [entry for entry in batch if all(file.size <= _LARGEST_IN_MEMORY for file in entry.files)]
-        fetched = {id(entry): contents for entry, contents in archive.fetch_entries(small)}
-        for entry in batch:
-            if id(entry) in fetched:
-                yield entry, [*fetched[id(entry)]]
-                continue
-            with tempfile.TemporaryDirectory() as folder:
-                yield entry, _spooled(archive, entry, Path(folder))
+    with RecordingSpool(archive.index.content) as recordings:
+        for batch in in_batches(entries):
+            whole = [entry for entry in batch if not has_segments(entry)]
+            small = [entry for entry in whole if all(file.size <= _LARGEST_IN_MEMORY for file in entry.files)]
+            fetched = {id(entry): contents for entry, contents in archive.fetch_entries(small)}
+            for entry in batch:
+                if id(entry) in fetched:
+                    yield entry, [*fetched[id(entry)]]
+                elif has_segments(entry):
+                    yield entry, recordings.contents_of(entry)
+                else:
+                    with tempfile.TemporaryDirectory() as folder:
+                        yield entry, _spooled(archive, entry, Path(folder))
 
 
 def _sample(
@@ -111,7 +116,7 @@ def _sample(
         # A label that is the sample's only plain value has a text file too. The writer makes that file again.
         if file.field != VALUES and file.field not in fields:
             copied_facts = {name: fact for name, fact in (file_facts or {}).items() if name != "digest"}
-            fields[file.field] = Blob(file.kind, file.id(entry.key), content, copied_facts or None)
+            fields[file.field] = Blob(file.kind, file.id(entry.key), content, copied_facts or None, file.segment)
     return Sample(entry.key, split, {name: fields[name] for name in archive.features if name in fields})
 
 

@@ -79,6 +79,8 @@ class Listing(Struct):
     reading: bytes = b""
     # How the source is read, in a few lines for the summary.
     read_as: list[str] = field(default_factory=list)
+    # Whether the names of the source's files show videos, which a build needs `av` to check.
+    has_videos: bool = False
     # For a source that can be read only once: the shards after `shards`. Each holds its samples, and is made on demand.
     stream: Iterator[Shard] | None = None
 

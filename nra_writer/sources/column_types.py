@@ -22,7 +22,7 @@ def converters_for(types: dict[str, str]) -> dict[str, Converter]:
     for column, column_type in types.items():
         if column_type == "string":
             converters[column] = str
-        elif column_type not in ("image", "audio"):
+        elif column_type not in ("image", "audio", "video"):
             # Any other type is the dtype of an array.
             parse = parsers.get(column_type) or partial(_to_array, column_type)
             converters[column] = partial(_convert_unless_blank, parse)

@@ -3,6 +3,7 @@
 import importlib
 from types import ModuleType
 
+from msgspec import to_builtins
 from msgspec.structs import replace
 
 from nra_reader.errors import UsageError
@@ -20,6 +21,7 @@ _USED_BY = {
     ),
     **dict.fromkeys(("include", "exclude", "zip_encoding"), KINDS_OF_FILES),
     **dict.fromkeys(("join", "objects", "rest_split"), ("folder",)),
+    "segments": ("folder", "table"),
     "class_names": ("folder", "webdataset"),
     "key": ("table", "arrays", "webdataset"),
     "encoding": ("folder", "table", "text", "webdataset"),
@@ -56,7 +58,11 @@ def list_by(reading: SourceSettings, stated: SourceSettings, found: SourceFiles)
             )
     listing: Listing = module_of(str(reading.kind)).list_shards(found, reading)
     decided = {key: getattr(reading, key) for key in _READ_BY_WORKERS if getattr(reading, key) != getattr(stated, key)}
-    if decided and reading.kind != "folder":
+    if reading.kind == "folder":
+        decided = {}
+    if reading.segments and not stated.segments:
+        decided["segments"] = to_builtins(reading.segments)
+    if decided:
         listing.shards = [
             replace(shard, decided=decided, version=version_of(shard.version, decided)) for shard in listing.shards
         ]

@@ -16,7 +16,7 @@ from nra_writer.sources.discovery.path_patterns import ANY_FIELD, SPLIT, FilePat
 # These keys say what a sample is. The others only say where the files are, or which of them are taken.
 _KEYS = (
     "kind", "files", "unit", "records", "columns", "header_line", "delimiter", "key", "label", "split_column",
-    "split_values", "rest_split", "join",
+    "split_values", "rest_split", "join", "segments",
 )  # fmt: skip
 
 
@@ -71,7 +71,7 @@ def _change_in_meaning(old: SourceSettings, new: SourceSettings, examples: list[
 
     Their patterns may differ, as for a new split, so long as they give the same fields and read `examples` alike.
     """
-    for key in ("kind", "unit", "records", "columns", "header_line", "key", "split_column", "rest_split"):
+    for key in ("kind", "unit", "records", "columns", "header_line", "key", "split_column", "rest_split", "segments"):
         if getattr(old, key) != getattr(new, key):
             return f"source.{key} differs"
     if _kinds_of_joins(old) != _kinds_of_joins(new):

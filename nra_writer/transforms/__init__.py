@@ -20,6 +20,8 @@ from nra_writer.transforms.user import Transform, transformed
 if TYPE_CHECKING:
     from PIL.Image import Image
 
+    from nra_writer.transforms.segments import SegmentChecker
+
 __all__ = ["SampleRules", "normalized", "pinned"]
 _NO_RULES = SampleRules()
 
@@ -73,6 +75,7 @@ class _Normalizer:
         self._rules = rules
         annotation_fields = [name for name, feature in rules.features.items() if feature.get("role") == "annotation"]
         self._tidy_text = TextNormalizer(settings.text, annotation_fields) if settings.text else None
+        self._segment_checker: SegmentChecker | None = None
         self._to_tensors = None
         if settings.tensors:
             from nra_writer.transforms.tensors import TensorMaker
@@ -107,11 +110,22 @@ class _Normalizer:
         settings = self._settings
         self._checker.check_values(sample)
         topics = []
+        for value in sample.fields.values():
+            if type(value) is Blob and value.segment:
+                topics += self._check_segment(value, sample)
         if settings.images or settings.audio:
             topics += self._convert_files(sample)
         if not settings.images and len(sample.fields) > 1 and _may_have_maps(sample):
             topics += self._fit_maps(sample)
         return topics + self._checker.check_files(sample, trust_facts)
+
+    def _check_segment(self, file: Blob, sample: Sample) -> list[str]:
+        """Find a segment in its recording, which is converted and checked only once for all its segments."""
+        if self._segment_checker is None:
+            from nra_writer.transforms.segments import SegmentChecker
+
+            self._segment_checker = SegmentChecker(self._settings)
+        return self._segment_checker.check(file, sample)
 
     def _convert_files(self, sample: Sample) -> list[str]:
         """Convert a sample's images and clips, and note those in formats that are not decoded."""
@@ -123,7 +137,7 @@ class _Normalizer:
 
             topics += convert_images(settings.images, sample, self._rules)
         for file in files:
-            if file.kind == "audio" and settings.audio:
+            if file.kind == "audio" and settings.audio and not file.segment:
                 from nra_writer.transforms.audio import convert_clip
 
                 with blaming(file):

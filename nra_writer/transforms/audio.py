@@ -11,7 +11,7 @@ from nra_reader.errors import BadValue
 from nra_reader.limits import MAX_MEMBER_BYTES
 from nra_reader.media.clips import Clip, open_clip
 from nra_reader.media.clips.changes import MonoMixer, blocks_at_rate
-from nra_writer.formats import without_time
+from nra_reader.media.clips.wav import without_time
 from nra_writer.manifest.normalize import AudioSettings
 from nra_writer.sample import Blob, Sample
 from nra_writer.transforms.base import replace_content

@@ -58,7 +58,7 @@ class SampleChecker:
                 self.media_kinds[name] = value.kind
             elif value_type is Blob or value_type is bytes or (value_type is str and value[:1] in "<\r\n"):
                 self._require_no_failed_download(name, value)
-            if value_type is not Blob or (trust_facts and value.facts):
+            if value_type is not Blob or value.segment or (trust_facts and value.facts):
                 continue
             try:
                 facts, topic, stored_as = type_named(value.kind).check_file(value.content, self._options)

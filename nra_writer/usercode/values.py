@@ -22,7 +22,6 @@ from nra_writer.formats import (
     kind_by_content,
     media_extension,
     split_extension,
-    without_time,
 )
 from nra_writer.sample import MEDIA_KINDS, OWN_FILE_BYTES, Blob, Kind, Sample
 
@@ -59,6 +58,10 @@ def value_of(field: Any) -> Any:
     """Return a field's value as a reader gives it: a file of text, JSON or an array parsed, and others as bytes."""
     if type(field) is not Blob:
         return field
+    if field.segment:
+        from nra_reader.media.segment_files import cut_out
+
+        return cut_out(field.content, field.kind, field.segment)
     return type_named(field.kind).parse(field.read())
 
 
@@ -319,6 +322,8 @@ def _pixels(image: "Image.Image") -> tuple[object, ...]:
 def _as_wav(audio: Any) -> bytes:
     """Return a decoded clip as a WAV file of floats, without the timestamp that would make its bytes vary."""
     import soundfile
+
+    from nra_reader.media.clips.wav import without_time
 
     file = io.BytesIO()
     soundfile.write(file, audio, audio.sampling_rate, "FLOAT", format="WAV")

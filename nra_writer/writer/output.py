@@ -20,7 +20,7 @@ from nra_reader.format import pages
 from nra_reader.format.crypto import Buffer, Crypto
 from nra_reader.format.groups import GROUPS
 from nra_reader.format.head import HEAD_BYTES, SEGMENT_BYTES, Head
-from nra_reader.format.records import Descriptor, Table
+from nra_reader.format.records import SEGMENTS, Descriptor, Table
 from nra_reader.format.stock_manifest import ManifestWriter
 from nra_reader.limits import MiB
 
@@ -175,6 +175,9 @@ class Output:
         )
         if GROUPS in descriptor.tables:
             head = replace(head, format_version=2, grouped=True)
+        if SEGMENTS in descriptor.tables:
+            # An older reader would give each segment its whole recording.
+            head = replace(head, format_version=3)
         # The last copy may end inside a segment, which the index then completes.
         whole_segments = (self._starts[-1] - HEAD_BYTES) // SEGMENT_BYTES
         hashes = [copy.result() for copy in self._copies][:whole_segments]

@@ -24,6 +24,8 @@ SHARED_BLOCK_BYTES = 16 * 1024
 # An image is always read whole. A larger one is cut all the same, so that nobody needs it in memory twice.
 _LARGEST_WHOLE = {**dict.fromkeys(MEDIA_KINDS, chunking.WHOLE_BYTES), "image": 64 * MiB, "weights": 0}
 _PIECES_A_WRITE = 64
+# A part's table has a file's Segment under this name among its facts. The volume moves it into the entry.
+SEGMENT_FACT = "segment"
 # In msgpack, this byte starts an array whose length follows in four bytes.
 _MSGPACK_ARRAY = b"\xdd"
 WriteBlocks = Callable[[list[bytes]], object]
@@ -121,6 +123,8 @@ class PartWriter:
         self._open_block = bytearray()
         self._open_chunks: list[int] = []
         self._unwritten: list[bytes] = []
+        # The content of the latest segment's recording, and the first file that has it.
+        self._recording: tuple[bytes | Path, PartFile] | None = None
 
     def add(self, sample: Sample) -> str | None:
         """Store a sample and return None, or return the reason why it cannot be stored."""
@@ -148,6 +152,9 @@ class PartWriter:
             self._ids.add(blob.id)
             file = PartFile(name, blob.kind, blob.id, b"", [], blob.facts)
             stored.append(file)
+            if blob.segment:
+                self._store_segment(file, blob)
+                continue
             content = blob.content
             largest_whole = _LARGEST_WHOLE.get(blob.kind, chunking.WHOLE_BYTES)
             if not isinstance(content, bytes) and content.stat().st_size <= largest_whole:
@@ -228,7 +235,7 @@ class PartWriter:
         with _reading(blob) as (read, size):
             level = blocks.level_for(blob.kind, read(0, min(12, size)))
             largest = chunking.largest_chunk_of(blob.kind, size)
-            boundaries = [chunking.HEADER_BYTES] if largest else self._tensor_boundaries(blob, read, size)
+            boundaries = [min(chunking.HEADER_BYTES, size)] if largest else self._tensor_boundaries(blob, read, size)
             chunks = chunking.cut(read, size, boundaries, largest)
             for digest, length, sealed in map_ahead(seal, chunks, self._threads, ahead=16):
                 if sealed and digest not in self._own_chunks:
@@ -238,6 +245,18 @@ class PartWriter:
                 digests.append(digest)
         file.digest = self._crypto.file_digest(digests)
         self.table.large_files.append((self.table.samples, file.digest, file.chunks))
+
+    def _store_segment(self, file: PartFile, blob: Blob) -> None:
+        """Store a segment's recording in chunks, unless the last segment had it too. Its span goes among its facts."""
+        file.facts = {**(blob.facts or {}), SEGMENT_FACT: blob.segment}
+        if self._recording and self._recording[0] == blob.content:
+            _, first = self._recording
+            file.digest = first.digest
+            file.chunks = first.chunks
+            self.table.large_files.append((self.table.samples, file.digest, file.chunks))
+        else:
+            self._store_in_chunks(file, blob)
+            self._recording = blob.content, file
 
     def _tensor_boundaries(self, blob: Blob, read: Callable[[int, int], bytes], size: int) -> list[int]:
         """Return the offsets at which a weights file's tensors start and end, and count them. Other files have none."""

@@ -18,12 +18,12 @@ from nra_reader.format.groups import GROUPS
 from nra_reader.format.head import VOLUME_LINK, Head
 from nra_reader.format.records import (
     ENTRIES_PER_PAGE,
+    SEGMENTS,
     Contents,
     Descriptor,
-    Entry,
     Extent,
     Facts,
-    File,
+    Label,
     Naming,
     Rejected,
     Table,
@@ -34,7 +34,7 @@ from nra_reader.format.stock_manifest import Chunk, StockFile
 from nra_reader.limits import MAX_FIELDS
 from nra_writer.writer.hash_set import HashSet
 from nra_writer.writer.output import Output
-from nra_writer.writer.part import PartFile, PartTable
+from nra_writer.writer.part import SEGMENT_FACT, PartFile, PartTable
 
 _REJECTS_PER_PAGE = 1024
 UNIQUE_KEYS_ADVICE = "Rename one, or name a key column whose values are all different."
@@ -81,11 +81,14 @@ class VolumeWriter:
         # These four lists hold what belongs to the open page.
         self._chunks: list[Chunk] = []
         self._files: list[StockFile] = []
-        self._entries: list[Entry] = []
+        # An entry and its files are tuples here, since a file that is no segment has one item fewer than a File.
+        self._entries: list[tuple[str, Label, list[tuple[Any, ...]]]] = []
         self._facts: list[list[Facts]] = []
         # The sealed pages of each table, and their sizes.
         self._pages = {table: (output.temporary_file(), array("I")) for table in ("entries", "facts")}
         self._has_facts = False
+        # The extents and the size of each recording that a segment of this volume has had, by its digest.
+        self._recordings: dict[bytes, tuple[list[Extent], int]] = {}
         self._rejects: list[Rejected] = []
 
     def add_part(self, table: PartTable, placement: Placement) -> Iterator[Described]:
@@ -110,13 +113,19 @@ class VolumeWriter:
             position = row.to_bytes(4)
             if not self._names.add(name_hash(key), position):
                 raise repeated("samples have the key", key)
-            files = []
+            files: list[tuple[Any, ...]] = []
             described = []
             facts: list[Facts] = []
             for file in sample.files:
                 if not self._ids.add(xxh3_128_digest(file.id.encode())[:12]):
                     raise repeated("files have the name", file.id)
-                if file.digest in placement.elsewhere and file.chunks[0] in shareable:
+                segment = file.facts.pop(SEGMENT_FACT, None) if file.facts else None
+                is_later_segment = segment and file.digest in self._recordings
+                if is_later_segment:
+                    # The stock manifest lists a recording once, and the totals count it once.
+                    file_extents, size = self._recordings[file.digest]
+                    facts.append({**(file.facts or {}), "digest": file.digest})
+                elif file.digest in placement.elsewhere and file.chunks[0] in shareable:
                     file_extents = placement.elsewhere[file.digest]
                     size = sum(extent.size for extent in file_extents)
                     totals.duplicates += 1
@@ -133,10 +142,13 @@ class VolumeWriter:
                     name = file.id
                     # The prefix keeps an id apart from a key that is spelt the same.
                     self._names.add(name_hash("\0" + name), position)
-                totals.file_bytes += size
-                files.append(File(file.field, file.kind, name, follows_key, file_extents))
+                totals.file_bytes += 0 if is_later_segment else size
+                files.append((file.field, file.kind, name, follows_key, file_extents))
+                if segment:
+                    files[-1] += (segment,)
+                    self._recordings[file.digest] = file_extents, size
                 described.append(DescribedFile(file.field, file.kind, size, file.digest[:DIGEST_BYTES], file.facts))
-            self._entries.append(Entry(key, sample.label, files))
+            self._entries.append((key, sample.label, files))
             self._facts.append(facts)
             totals.files += len(files)
             if row % ENTRIES_PER_PAGE == ENTRIES_PER_PAGE - 1:
@@ -167,6 +179,8 @@ class VolumeWriter:
             "rejects": _add_rejects(output, rejects),
             **self._more_tables(),
         }
+        if self._recordings:
+            tables[SEGMENTS] = Table()
         descriptor = Descriptor(self.contents, tables, self._naming, overview.features, self._number)
         head = output.finish(descriptor, self._manifest, self._opaque_names)
         return head, head.as_volume(descriptor)
@@ -273,8 +287,9 @@ def write_root(
     }
     if shared:
         tables["shared"] = output.add_table("shared", buckets_of(shared))
-    if any(GROUPS in volume.tables for volume in records):
-        tables[GROUPS] = Table()
+    for marker in (GROUPS, SEGMENTS):
+        if any(marker in volume.tables for volume in records):
+            tables[marker] = Table()
     descriptor = Descriptor(contents, tables, naming, overview.features)
     descriptor.volume_bytes = sum(volume.size for volume in records)
     descriptor.volume_manifest_bytes = sum(volume.size - volume.manifest_offset for volume in records)

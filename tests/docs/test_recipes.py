@@ -17,7 +17,7 @@ import soundfile
 from PIL import Image
 
 import nra_writer
-from tests.support import drawings
+from tests.support import drawings, videos
 from tests.support.docs import PROJECT, blocks
 from tests.support.servers import serve_folder
 
@@ -188,3 +188,73 @@ def test_a_models_weights(run_recipe, dtype):
     trained = result["model"].cpu().state_dict()
     torch.testing.assert_close(trained, original, rtol=0.01, atol=2e-4)
     assert any(not torch.equal(trained[name], original[name]) for name in original)
+
+
+@pytest.fixture
+def published(tmp_path, monkeypatch):
+    """Serve `published/`, and give a function that makes an archive's URL there the script's argument."""
+    (tmp_path / "published").mkdir()
+    with serve_folder(tmp_path / "published") as server:
+
+        def at(name):
+            monkeypatch.setattr("sys.argv", ["recipe.py", f"{server.url}/{name}"])
+            return server
+
+        yield at
+
+
+def require_on_the_hub(model):
+    pytest.importorskip("transformers")
+    from huggingface_hub import model_info
+
+    try:
+        model_info(model, timeout=20)
+    except Exception as error:
+        pytest.skip(f"the Hub cannot be reached: {error}")
+
+
+def test_speech_segments(run_recipe, published):
+    require_on_the_hub("openai/whisper-tiny")
+    Path("talks/wavs").mkdir(parents=True)
+    soundfile.write("talks/wavs/monday.wav", np.random.default_rng(0).uniform(-0.1, 0.1, 8000 * 600), 8000)
+    rows = [
+        {"audio_filepath": "wavs/monday.wav", "offset": 100 * number, "duration": seconds, "text": DIGITS[number]}
+        for number, seconds in enumerate([25, 26, 27, 45])
+    ]
+    Path("talks/manifest.json").write_text("\n".join(map(json.dumps, rows)))
+    server = published("talks.nra")
+
+    result = run_recipe("Speech segments")
+
+    assert result["data"].info.encrypted
+    assert len(result["losses"]) == 2
+    assert server.bytes_sent < 1.5 * (25 + 26 + 27) * 8000 * 2
+    texts = result["processor"].batch_decode(result["labels"], skip_special_tokens=True)
+    assert texts in (["zero", "one"], ["one", "zero"], ["two"])
+
+
+def test_video_clips(run_recipe, published):
+    for number in range(8):
+        path = Path("videos", ["walk", "wave"][number % 2], f"video-{number}.mp4")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(videos.video(frames=75, seed=100 * number))
+    published("videos.nra")
+
+    result = run_recipe("Video clips")
+
+    assert result["data"].info.encrypted
+    assert result["class_names"] == ["walk", "wave"]
+    assert result["batch"]["video"].shape == (4, 8, 3, 64, 64)
+    assert len(result["losses"]) == 2
+
+
+def test_weights_from_a_url(run_recipe, published):
+    require_on_the_hub("openai-community/gpt2")
+    server = published("gpt2.nra")
+
+    result = run_recipe("Weights from a URL")
+
+    assert result["archive"].info.encrypted
+    assert torch.equal(result["output"].logits, result["expected"].logits)
+    assert server.bytes_sent < 470_000_000
+    Path("published/gpt2.nra").unlink()

@@ -7,6 +7,7 @@ from blake3 import blake3
 from msgspec import msgpack
 
 from nra_reader.errors import BuildError
+from nra_reader.format.described import digest_with_span
 from nra_reader.format.head import HEAD_BYTES
 from nra_reader.format.records import Extent
 from nra_reader.limits import MAX_VOLUMES
@@ -251,10 +252,11 @@ def _blocks_of_small_files(table: PartTable, dropped_rows: set[int]) -> list[boo
 def _content_hash(sample: PartSample, media_only: bool) -> bytes | None:
     """Return a hash that is equal for samples that count as repeats, or None for a sample with nothing to compare."""
     compared: list[object]
+    digests = [(file, digest_with_span(file.digest, file.facts)) for file in sample.files]
     if media_only:
-        compared = [*sorted(file.digest for file in sample.files if file.kind in MEDIA_KINDS)]
+        compared = [*sorted(digest for file, digest in digests if file.kind in MEDIA_KINDS)]
     else:
-        compared = [sample.label, *sorted((file.field, file.digest) for file in sample.files)]
+        compared = [sample.label, *sorted((file.field, digest) for file, digest in digests)]
     if not compared:
         return None
     return blake3(ascii(compared).encode(), derive_key_context="nra-pipeline 1 sample").digest()

@@ -115,7 +115,7 @@ def _copy_samples(
     writer = PartWriter(file.write, context.crypto(), task.shard.split, context.naming, context.threads)
     first = member.first + published.row
     for batch in in_batches(index.scan(first, first + part.counts.samples)):
-        if any(stored.size > _LARGEST_FILE for entry in batch for stored in entry.files):
+        if any(stored.segment or stored.size > _LARGEST_FILE for entry in batch for stored in entry.files):
             raise _CannotCopy
         for entry, contents in archive.fetch_entries(batch):
             files = [

@@ -15,7 +15,7 @@ from nra_writer.writer.groups import GroupWriter
 from nra_writer.writer.part import WriteBlocks
 
 _KINDS_OF_ROWS = ("table", "text")
-_NOT_VALUES = frozenset(("image", "audio", "weights", "json", "mixed"))
+_NOT_VALUES = frozenset(("image", "audio", "video", "weights", "json", "mixed"))
 # An archive with fewer samples is too small for its size to matter.
 _SAMPLES_WORTH_ADVICE = 10_000
 

@@ -38,7 +38,7 @@ def metadata_of(catalogue: Catalogue) -> dict[str, Any]:
         "license": license_value,
         "size_categories": [_size_category(samples)],
         "source_datasets": sorted({repo[1] for repo in repos if repo}),
-        "tags": ["nra", *sorted(kinds & {"audio", "image", "text"})],
+        "tags": ["nra", *sorted(kinds & {"audio", "image", "text", "video"})],
     }
     known_metadata = {key: value for key, value in metadata.items() if value and value != "unknown"}
     # The Hub's viewer is turned off, since it would take the catalogue for the data.

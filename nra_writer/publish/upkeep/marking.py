@@ -31,6 +31,7 @@ from nra_writer.publish.upkeep import traits
 from nra_writer.publish.upkeep.picking import PickedSample, samples_at
 from nra_writer.publish.upkeep.purge_result import some_of
 from nra_writer.publish.upkeep.search import Version
+from nra_writer.publish.upkeep.whole_recordings import with_whole_recordings
 from nra_writer.sources.archive import samples_of
 
 # What becomes of samples that are in doubt: the purge is refused, or they stay, or they are erased too.
@@ -70,7 +71,7 @@ def purged_content(picked: Sequence[PickedSample], versions: Sequence[Version], 
     distinct_versions: dict[str, Version] = {}
     for version in versions:
         distinct_versions.setdefault(version.info.identity, version)
-    picked = list(picked)
+    picked = with_whole_recordings(picked, may_add=in_doubt == "erase", exact=in_doubt == "keep")
     for _ in range(_ROUNDS):
         marking = _Marking(picked, list(distinct_versions.values()), exact=in_doubt == "keep")
         doubts = list(marking.doubts())

@@ -29,8 +29,9 @@ def content_digest(identifying: list[DescribedFile]) -> bytes:
     Field names only set the files' order, so `a.jpg` can repeat `b.jpeg`.
     """
     if len(identifying) == 1:
-        return identifying[0].digest
-    return blake3(b"".join(file.digest for file in sorted(identifying, key=lambda file: file.field))).digest(16)
+        return identifying[0].own_digest
+    by_field = sorted(identifying, key=lambda file: file.field)
+    return blake3(b"".join(file.own_digest for file in by_field)).digest(16)
 
 
 def main_image(identifying: list[DescribedFile]) -> DescribedFile | None:

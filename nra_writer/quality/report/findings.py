@@ -110,6 +110,8 @@ class PreviewField(Struct):
     text: str
     image: bytes = b""
     audio: bytes = b""
+    # Whether the image is a strip of a video's frames.
+    is_strip: bool = False
 
 
 class SamplePreview(Struct):

@@ -15,6 +15,8 @@ from nra_reader.field_types.objects import Objects
 from nra_reader.field_types.pictures import drawn_preview
 from nra_reader.format.described import Described, DescribedFile
 from nra_reader.reading.columns import Features
+from nra_reader.reading.recordings import StoredVideo
+from nra_reader.reading.samples import with_stored_videos
 from nra_reader.units import format_size
 from nra_writer.quality.duplicates.thorough.words import WORD
 from nra_writer.quality.report.findings import PreviewField, SamplePreview
@@ -39,13 +41,15 @@ def make_previews(
 
     A sample that is too large to read, or does not parse, gets only a caption for each of its files.
     """
+    # A strip needs only a few frames, so a video of any size is shown.
+    archive = with_stored_videos(archive)
     previews = {}
     small_positions = []
     for position, sample in samples.items():
         label = None if sample.label is None else label_name(sample.label)
         captions = [PreviewField(file.field, _caption(file)) for file in sample.files]
         previews[position] = SamplePreview(sample.key, sample.split, label, captions)
-        if sum(file.size for file in sample.files) <= _LARGEST_SHOWN:
+        if sum(file.size for file in sample.files if not _is_read_in_part(file)) <= _LARGEST_SHOWN:
             small_positions.append(position)
     label_field = archive.info.label_field
     for start in range(0, len(small_positions), _AT_ONCE):
@@ -99,7 +103,9 @@ def _preview_fields(
     """
     files = {file.field: file for file in sample.files}
     fields = [name for name, value in values.items() if value is not None and name not in ("__key__", label_field)]
-    fields.sort(key=lambda name: (not isinstance(values[name], bytes), not isinstance(values[name], Objects)))
+    fields.sort(
+        key=lambda name: (not isinstance(values[name], bytes | StoredVideo), not isinstance(values[name], Objects))
+    )
     previews = [_preview_field(name, values[name], features[name], files.get(name)) for name in fields[:_MOST_FIELDS]]
     image_fields = [file.field for file in sample.files if file.kind == "image"]
     # The preview of a damaged image says so already.
@@ -116,13 +122,18 @@ def _preview_field(field: str, value: Any, feature: Feature, file: DescribedFile
 
     `file` is None for a field that has no file of its own.
     """
-    kind = type_named(file.kind if file else feature["type"])
+    is_video = isinstance(value, StoredVideo)
+    kind = type_named("video") if is_video else type_named(file.kind if file else feature["type"])
     try:
         preview = kind.preview(value, feature)
     except BadValue as error:
         return PreviewField(field, f"does not decode: {error}")
-    text = _caption(file) if file and isinstance(value, bytes) and not preview.text else preview.text
-    return PreviewField(field, text, preview.image, preview.audio)
+    text = _caption(file) if file and isinstance(value, bytes | StoredVideo) and not preview.text else preview.text
+    return PreviewField(field, text, preview.image, preview.audio, is_strip=is_video)
+
+
+def _is_read_in_part(file: DescribedFile) -> bool:
+    return file.kind == "video" or "start" in (file.facts or ())
 
 
 def _caption(file: DescribedFile) -> str:
@@ -133,4 +144,6 @@ def _caption(file: DescribedFile) -> str:
         words.append(f"{facts['width']}\N{MULTIPLICATION SIGN}{facts['height']}")
     if "duration" in facts:
         words.append(f"{facts['duration']:.1f} s")
+    if "start" in facts:
+        return ", ".join([*words, f"from {facts['start']:.1f} s"])
     return ", ".join([*words, format_size(file.size).replace(" ", "\N{NO-BREAK SPACE}")])

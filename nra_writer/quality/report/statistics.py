@@ -56,8 +56,10 @@ class Distributions:
         if sample.label is not None:
             self.labels[sample.label][sample.split or ""] += 1
         for file in sample.files:
-            self.sizes.add(file.size)
             facts: dict[str, Any] = file.facts or {}
+            # The size of a segment's file is that of its whole recording.
+            if "start" not in facts:
+                self.sizes.add(file.size)
             self.formats[str(facts.get("format") or file.kind).lower()] += 1
             if "width" in facts:
                 self.longer_sides.add(max(facts["width"], facts["height"]))

@@ -11,6 +11,7 @@ from nra_reader.errors import NraError, SourceError
 from nra_reader.limits import MAX_YAML_BYTES
 from nra_reader.text import decode_text
 from nra_writer.manifest.source import WHITESPACE, JoinSettings
+from nra_writer.sources.detection.segments import KALDI_COLUMNS
 from nra_writer.sources.detection.survey import Survey, evenly_spaced, files_of
 from nra_writer.sources.files import SourceFile
 from nra_writer.sources.folder.join import named_by, rows_of
@@ -282,12 +283,16 @@ def _common_voice(source: _Source) -> Convention | None:
 def _kaldi(source: _Source) -> Convention | None:
     """Return the joins of Kaldi's `wav.scp`, `text` and `utt2spk`, or None for any other source.
 
-    A source with `segments` gives None too: its utterances are spans of recordings, which no join can express.
+    With `segments`, `wav.scp` names recordings, and each utterance is a span of one.
     """
     audio_lists = [file.name for file in source.find(r"wav\.scp", "scp")]
-    if not audio_lists or source.find("segments", ""):
+    if not audio_lists:
         return None
-    joins = [JoinSettings(audio_lists, column="file_name", columns=["utterance", "file_name"], delimiter=WHITESPACE)]
+    segment_lists = [file.name for file in source.find("segments", "")]
+    named = "recording" if segment_lists else "utterance"
+    joins = [JoinSettings(audio_lists, column="file_name", columns=[named, "file_name"], delimiter=WHITESPACE)]
+    if segment_lists:
+        joins.append(JoinSettings(segment_lists, column=named, to=named, columns=KALDI_COLUMNS, delimiter=WHITESPACE))
     for name, column in (("text", "text"), ("utt2spk", "speaker")):
         tables = [file.name for file in source.find(name, "")]
         if tables:

@@ -22,7 +22,7 @@ from nra_writer.sources.discovery.private import PRIVATE_MEDIA, PRIVATE_RULES
 from nra_writer.sources.discovery.splits import splits_of_lists, splits_of_values
 from nra_writer.sources.files import SourceFile, local_copy
 from nra_writer.sources.folder.groups import FileGroup, packed
-from nra_writer.sources.folder.joined_rows import JoinedRow, sample_with_row, unspooled, values_with_row
+from nra_writer.sources.folder.joined_rows import JoinedRow, paired, sample_with_row, unspooled, values_with_row
 from nra_writer.sources.folder.spool import SpooledRows
 from nra_writer.sources.table.reader import open_table
 from nra_writer.sources.table.rows import BadRow, Row, RowWarning, SkippedRow, split_value
@@ -161,7 +161,7 @@ class TableJoin:
                     self._listing.remarks.append(Reject(place, str(error)))
         new_rows.update({group_id: [JoinedRow({join.field or "": rows}, {})] for group_id, rows in row_lists.items()})
         for group_id, rows in new_rows.items():
-            self._merge(group_id, rows, tables[0])
+            self._merge(group_id, rows, join, tables[0])
         self._listing.joined.append(_join_in_words(join, tables, new_rows.values()))
         if join.names and join.field:
             self._listing.features[join.field] = {"names": join.names}
@@ -345,13 +345,14 @@ class TableJoin:
                 return True
         return False
 
-    def _merge(self, group_id: int, rows: list[JoinedRow], table: SourceFile) -> None:
-        """Combine a sample's new rows with those that earlier joins gave it. Only one side may have several rows.
+    def _merge(self, group_id: int, rows: list[JoinedRow], join: JoinSettings, table: SourceFile) -> None:
+        """Combine a sample's new rows with those that earlier joins gave it, in the pairs that `paired` makes.
 
         Where both have a column with different values, the new one gets the table's stem in front of its name.
         """
         earlier_rows = self._rows.get(group_id) or [JoinedRow({}, {})]
-        if len(earlier_rows) > 1 and len(rows) > 1:
+        pairs = paired(earlier_rows, rows, join)
+        if pairs is None:
             raise UsageError(
                 f"{table.name} and another table both have several rows for one file, so a row cannot be a sample. "
                 "In source.join, give one of them a `field` that lists a file's rows.",
@@ -359,15 +360,14 @@ class TableJoin:
             )
         stem = split_extension(posixpath.basename(table.name))[0]
         self._rows[group_id] = merged = []
-        for old_row in earlier_rows:
-            for new_row in rows:
-                values = dict(old_row.values)
-                for name, value in new_row.values.items():
-                    clashes = name in old_row.values and unspooled(old_row.values[name]) != unspooled(value)
-                    field = f"{stem}_{name}" if clashes else name
-                    values[field] = value
-                self.columns.update(values)
-                merged.append(JoinedRow(values, old_row.files | new_row.files, old_row.field or new_row.field))
+        for old_row, new_row in pairs:
+            values = dict(old_row.values)
+            for name, value in new_row.values.items():
+                clashes = name in old_row.values and unspooled(old_row.values[name]) != unspooled(value)
+                field = f"{stem}_{name}" if clashes else name
+                values[field] = value
+            self.columns.update(values)
+            merged.append(JoinedRow(values, old_row.files | new_row.files, old_row.field or new_row.field))
 
     def _put_in_split(self, group: FileGroup, split: str | None, table: SourceFile) -> None:
         """Put a sample in the split that a table gives, if it gives one.

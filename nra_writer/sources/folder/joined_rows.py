@@ -1,14 +1,17 @@
 """Makes a sample's files and values from the row of a table that was joined to it."""
 
+from itertools import product
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
 from nra_writer.formats import split_extension
+from nra_writer.manifest.source import JoinSettings
 from nra_writer.sources.column_types import Converter
 from nra_writer.sources.files import SourceFile
 from nra_writer.sources.folder.groups import FileGroup
 from nra_writer.sources.folder.spool import SpooledRows
+from nra_writer.sources.table.rows import split_value
 
 
 class JoinedRow(NamedTuple):
@@ -23,6 +26,23 @@ class JoinedRow(NamedTuple):
 def unspooled(value: Any) -> Any:
     """Return a value as it is, or the list of rows that a SpooledRows stands for."""
     return value.rows() if isinstance(value, SpooledRows) else value
+
+
+def paired(
+    earlier: list[JoinedRow], new: list[JoinedRow], join: JoinSettings
+) -> list[tuple[JoinedRow, JoinedRow]] | None:
+    """Pair the rows that a file has with those of one more join. Return None if it is unclear which go together.
+
+    Where the join refers to ids that tell the earlier rows apart, as a recording's utterances have, each row takes the
+    one with its own id. Otherwise one side must be a single row, which goes with all of the other side.
+    """
+    earlier_ids = [split_value(row.values.get(join.to or "")) for row in earlier]
+    if join.to and isinstance(join.column, str) and not join.field and len(set(earlier_ids)) > 1:
+        by_id = {split_value(row.values.get(join.column)): row for row in new}
+        if len(by_id) == len(new) and "" not in by_id:
+            no_row = JoinedRow({}, {})
+            return [(row, by_id.get(row_id, no_row)) for row, row_id in zip(earlier, earlier_ids, strict=True)]
+    return None if len(earlier) > 1 and len(new) > 1 else list(product(earlier, new))
 
 
 def values_with_row(sample: FileGroup, row: JoinedRow, converters: dict[str, Converter]) -> dict[str, Any]:

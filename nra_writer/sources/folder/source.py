@@ -27,6 +27,7 @@ from nra_writer.sources.discovery.splits import split_order
 from nra_writer.sources.files import IN_MEMORY_BYTES, SHARD_BYTES, SHARD_SAMPLES, SourceFile, SourceFiles, as_utf8, load
 from nra_writer.sources.folder.groups import FileGroup, group_files, packed
 from nra_writer.sources.folder.join import OnRow, TableJoin, named_by
+from nra_writer.sources.segments import by_recording, in_shards
 
 
 def list_shards(found: SourceFiles, settings: SourceSettings) -> Listing:
@@ -36,6 +37,11 @@ def list_shards(found: SourceFiles, settings: SourceSettings) -> Listing:
     """
     listing = Listing([], found.origin, found.commit, remarks=found.remarks)
     groups, columns, scheme = _samples_with_objects(found, settings, listing)
+    if settings.segments:
+        for recording in by_recording(groups, _own_file_of):
+            # A recording is stored once, so only its first segment counts it.
+            for group in recording[1:]:
+                group.size -= group.files[0][3].size
     labels = _number_classes(listing, groups, columns, found, settings)
     if groups:
         example = next((group for group in groups if group.class_name or not labels), groups[0])
@@ -61,7 +67,8 @@ def list_shards(found: SourceFiles, settings: SourceSettings) -> Listing:
         groups = by_split[split]
         cuts = [position for position, group in enumerate(groups) if position and group.key in volume_start_keys]
         for first, end in pairwise([0, *cuts, len(groups)]):
-            for number, shard_groups in enumerate(_cut_into_shards(groups[first:end], by_name=bool(volume_start_keys))):
+            shards = _cut_into_shards(groups[first:end], bool(volume_start_keys), bool(settings.segments))
+            for number, shard_groups in enumerate(shards):
                 # A shard's name is in its volume's list of rejects. With several volumes it must not count the shards
                 # before it, or a change in one volume would change the later ones.
                 name = f"files-{rank_of(shard_groups[0].key):016x}" if volume_start_keys else f"files-{number:05d}"
@@ -90,17 +97,23 @@ def _samples_with_objects(
     return groups, columns, msgspec.msgpack.encode(finder.finish(listing, found.known_classes))
 
 
-def _cut_into_shards(groups: list[FileGroup], by_name: bool) -> Iterable[list[FileGroup]]:
+def _cut_into_shards(groups: list[FileGroup], by_name: bool, are_segments: bool) -> Iterable[list[FileGroup]]:
     """Cut consecutive samples into shards: by filling each in turn, or if `by_name` where hashes of the keys say.
 
     Cut by name, one more file changes no shard but its own.
     """
+    if not by_name and are_segments:
+        return in_shards(by_recording(groups, _own_file_of), lambda group: group.size)
     if not by_name:
         return batched_by_size(groups, lambda group: group.size, SHARD_BYTES, SHARD_SAMPLES)
     ranks = [rank_of(group.key) for group in groups]
     sizes = [group.size for group in groups]
     starts = volume_starts(ranks, sizes, [1] * len(groups), Room(2 * SHARD_BYTES, 2 * SHARD_SAMPLES))
     return (groups[first:end] for first, end in pairwise([0, *sorted(starts), len(groups)]))
+
+
+def _own_file_of(group: FileGroup) -> str:
+    return group.files[0][3].name
 
 
 def _first_keys_of_volumes(groups: list[FileGroup], room: Room | None) -> set[str]:
@@ -254,7 +267,7 @@ def _shard(
         name=name,
         kind="folder",
         split=split,
-        size=sum(file.size for file in files),
+        size=sum(group.size for group in groups),
         version=version,
         spec=spec | {"stamps": stamps, "listed": local_stamps},
         downloads=tuple(dict.fromkeys(downloads)),
@@ -296,26 +309,34 @@ def _loaded_samples(shard: Shard, settings: SourceSettings, local: Mapping[str, 
     """Yield each of a shard's samples, with its files loaded.
 
     A file that is missing, forbidden or not valid in `source.encoding` rejects its sample. Any other disk error stops
-    the build. A large file's temporary copy lasts until the next sample is asked for.
+    the build. A large file's temporary copy lasts until a sample of another file is asked for.
     """
     roots = shard.spec["roots"]
     labelled = shard.spec["labelled"]
     split = shard.split
     stamps = shard.spec["stamps"]
     scratch = ExitStack()
-    for key, label, values, files in listed_samples(shard):
+    samples = listed_samples(shard)
+    # The content of the latest sample's own file, if the next sample has that file too, as a recording's segments do.
+    repeated: bytes | Path | None = None
+    for number, (key, label, values, files) in enumerate(samples, 1):
         fields: dict[str, Any] = {}
+        is_repeated_next = number < len(samples) and samples[number][3][0][3:] == files[0][3:]
         try:
             for field, kind, file_id, root, path, size, *member in files:
                 location = roots[root] + path
+                if repeated is not None and not fields:
+                    content = repeated
                 # Only remote files and members of containers have stamps here.
-                if location in stamps:
+                elif location in stamps:
                     place_in_container = msgspec.convert(member[0], Member) if member else None
                     content = SourceFile(
                         file_id, size, stamps[location], roots[root], path, place_in_container
                     ).content(local, scratch)
                 else:
                     content = load(location, size)
+                if not fields:
+                    repeated = content
                 if not kind:
                     kind, usual_field = _sniff(content)
                     field = field or usual_field
@@ -337,7 +358,9 @@ def _loaded_samples(shard: Shard, settings: SourceSettings, local: Mapping[str, 
         else:
             yield Sample(key, split, fields)
         finally:
-            scratch.close()
+            if not is_repeated_next:
+                repeated = None
+                scratch.close()
 
 
 def _sniff(content: bytes | Path) -> tuple[Kind, str]:

@@ -19,6 +19,7 @@ from nra_reader.format.values import decode_values, encode_values
 from nra_writer.formats import MEDIA_FIELDS, field_of, is_media_cell
 from nra_writer.manifest.source import SourceSettings
 from nra_writer.sample import Notice, Record, Skip
+from nra_writer.sources import segments
 from nra_writer.sources.base import Listing, Shard, version_of
 from nra_writer.sources.changes import ListedFile, checked_afterwards, stamp_of
 from nra_writer.sources.column_types import Converter
@@ -63,7 +64,7 @@ def find_links(rows: list[dict[str, Any]], table: SourceFile, columns: Columns) 
         path = _path_in(value)
         if name in columns.links or not path:
             continue
-        if is_media_cell(value) or columns.types.get(name) in ("image", "audio"):
+        if is_media_cell(value) or columns.types.get(name) in MEDIA_FIELDS:
             columns.links[name] = name
         # Beside embedded media, a path only says where that came from.
         elif not has_embedded_media and name not in columns.types:
@@ -128,10 +129,7 @@ def add_shards(
         with open_table(file, None, settings, found.parts.get(file.name)) as table:
             encoded_rows = _encoded_rows(table.rows(), file, columns, settings, private_rules)
             first_row = 0
-            for batch in batched_by_size(
-                encoded_rows, attrgetter("size"), SHARD_BYTES, SHARD_SAMPLES, attrgetter("is_numbered")
-            ):
-                size = sum(encoded.size for encoded in batch)
+            for batch, size in _in_shards(encoded_rows, settings):
                 stamps = [stamp for encoded in batch for stamp in encoded.stamps]
                 media = [listed for encoded in batch for listed in encoded.media]
                 media_locations.update(listed.location for listed in media)
@@ -155,6 +153,21 @@ def add_shards(
     ]
     skipped = {remark.key for remark in listing.remarks if isinstance(remark, Skip)}
     listing.remarks += [Skip(name, rule) for name, rule in private_rules.items() if name not in skipped]
+
+
+def _in_shards(rows: Iterator["_EncodedRow"], settings: SourceSettings) -> Iterator[tuple[list["_EncodedRow"], int]]:
+    """Yield the rows of each shard, with its size. Segments are gathered by their recording, which counts once."""
+    size_of = attrgetter("size")
+    if not settings.segments:
+        for batch in batched_by_size(rows, size_of, SHARD_BYTES, SHARD_SAMPLES, attrgetter("is_numbered")):
+            yield batch, sum(map(size_of, batch))
+        return
+    for batch in segments.in_shards(segments.by_recording(rows, _recording_of), size_of):
+        yield batch, sum({_recording_of(row): row.size for row in batch}.values())
+
+
+def _recording_of(row: "_EncodedRow") -> tuple[str, ...]:
+    return tuple(media.location for media in row.media if field_of(media.name) != "image")
 
 
 def listed_files(shard: Shard) -> list[ListedFile]:

@@ -11,7 +11,7 @@ from msgspec import Struct, field
 
 from nra_writer.formats import BY_EXTENSION, in_key, is_media_cell, media_extension, split_extension
 from nra_writer.manifest.source import SourceSettings
-from nra_writer.sample import OWN_FILE_BYTES, Blob, Kind, Notice, Record, Reject, Rows, Sample, Skip
+from nra_writer.sample import MEDIA_KINDS, OWN_FILE_BYTES, Blob, Kind, Notice, Record, Reject, Rows, Sample, Skip
 
 
 class BadRow(Struct):
@@ -99,8 +99,8 @@ class RowConverter:
         self._class_folders = [in_key(name) for name in columns.names.get(columns.label or "", ())]
         self._media: dict[str, Kind] = {}
         for name, kind in columns.types.items():
-            if kind in ("image", "audio"):
-                self._media[name] = "image" if kind == "image" else "audio"
+            if kind in MEDIA_KINDS:
+                self._media[name] = kind
 
     def samples(
         self, rows: Iterable[Row], split: str | None, number: int, row_number: int, only: SplitRows | None = None
@@ -177,7 +177,7 @@ class RowConverter:
         return columns
 
     def _find_media(self, rows: list[dict[str, Any]]) -> None:
-        """Decide from these rows which new columns hold images or audio, by the first bytes of their cells.
+        """Decide from these rows which new columns hold images, audio or videos, by the first bytes of their cells.
 
         A column is media if most of its cells look so. A cell in it that does not is then a bad sample.
         """
@@ -196,7 +196,7 @@ class RowConverter:
         for name, counts in votes.items():
             kind, count = counts.most_common(1)[0]
             if kind != "binary" or count < counts.total() / 2 + 0.5:
-                self._media.setdefault(name, "image" if counts["image"] >= counts["audio"] else "audio")
+                self._media.setdefault(name, max(MEDIA_KINDS, key=counts.__getitem__))
 
     def _sample(self, row: dict[str, Any], split: str | None, folder: str, name: str) -> Sample:
         """Turn a row, in place, into a sample. Raise ValueError if its key, a cell or its media is bad.
@@ -278,7 +278,9 @@ class RowConverter:
                 extension = path_extension if path_extension in BY_EXTENSION else "bin"
             if kind is None:
                 usual_kind = BY_EXTENSION[extension][0]
-                kind = usual_kind if path and usual_kind in ("image", "audio") else "binary"
+                kind = usual_kind if path and usual_kind in MEDIA_KINDS else "binary"
+            if kind == "audio" and extension == "mp4":
+                extension = "m4a"
             file_id = f"{key}.{extension}" if is_first_file else f"{key}.{in_key(field)}.{extension}"
             is_first_file = False
             row[field] = Blob(kind, file_id, content)

@@ -29,7 +29,7 @@ _PARQUET_PIECE_BYTES = 2 * SHARD_BYTES
 _LONGEST_LABEL = 100
 _ROWS_TO_SEARCH = 10_000
 _NUMBER_TYPE = re.compile(r"u?(int|float|bool)")
-_KINDS_OF_FEATURE = {"Image": "image", "Audio": "audio"}
+_KINDS_OF_FEATURE = {"Image": "image", "Audio": "audio", "Video": "video"}
 
 
 class TablePreview(msgspec.Struct):
@@ -168,6 +168,8 @@ def read(
         wanted_columns = None
         if settings.fields:
             wanted_columns = {*settings.fields, columns.label or "", settings.key or ""}
+            if settings.segments:
+                wanted_columns.update(settings.segments.columns)
             if split_rows:
                 wanted_columns.add(split_rows.column)
         converters = _converters(piece.file.name, columns, table.features)

@@ -2,6 +2,7 @@
 
 from typing import Any, Literal
 
+from blake3 import blake3
 from msgspec import Struct
 
 DIGEST_BYTES = 16
@@ -17,6 +18,18 @@ class DescribedFile(Struct, gc=False):
     # Equal digests in one archive mean equal bytes.
     digest: bytes
     facts: dict[str, Any] | None
+
+    @property
+    def own_digest(self) -> bytes:
+        """A digest of what the sample holds. For a segment, `digest` and `size` are those of its whole recording."""
+        return digest_with_span(self.digest, self.facts)
+
+
+def digest_with_span(digest: bytes, facts: dict[str, Any] | None) -> bytes:
+    """Return a file's digest, or for a segment, which has the fact `start`, one digest of its recording and span."""
+    if not facts or "start" not in facts:
+        return digest
+    return blake3(digest + ascii((facts["start"], facts.get("duration"))).encode()).digest(DIGEST_BYTES)
 
 
 class Described(Struct, gc=False):

@@ -15,7 +15,7 @@ from nra_reader.limits import MAX_STOCK_MANIFEST_BYTES, MAX_VOLUMES, MiB
 from nra_reader.units import format_size
 
 # The newest version that this code reads. A file that uses none of its features is written as FIRST_VERSION.
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 FIRST_VERSION = 1
 SEGMENT_BYTES = 8 * MiB
 

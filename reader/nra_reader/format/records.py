@@ -7,6 +7,8 @@ from msgspec import Meta, Struct, field
 from nra_reader.limits import MAX_BLOCK_BYTES, MiB
 
 ENTRIES_PER_PAGE = 64
+# A volume with segments, and its root, list an empty table of this name. They have format version 3.
+SEGMENTS = "segments"
 # The field name of the file that holds a sample's plain values.
 VALUES = ""
 KEY_FIELD = "__key__"
@@ -33,6 +35,36 @@ class Extent(Struct, array_like=True, gc=False, frozen=True):
     size: BlockBytes
 
 
+class Packets(Struct, array_like=True, gc=False, frozen=True):
+    """How the bytes of a segment of compressed audio are given to a decoder."""
+
+    # FFmpeg's name for the decoder, and the bytes that the container has for setting it up.
+    decoder: str
+    setup: bytes
+    sizes: list[BlockBytes]
+    # The segment's `skip` counts from the end of the sound of this many packets.
+    leading: Count
+
+
+class Segment(Struct, omit_defaults=True, gc=False, frozen=True):
+    """The span of a recording that a sample holds, in seconds. For audio, the rest says how to get just that sound."""
+
+    start: float
+    end: float
+    # The offset and the size of each part of the recording that the decoder is given.
+    ranges: list[tuple[Count, Count]] = []
+    # Those parts are packets, or else a header and some uncompressed frames, or else the whole recording.
+    packets: Packets | None = None
+    is_uncompressed: bool = False
+    # The segment is `frames` frames of the decoded sound, after the first `skip`.
+    skip: int = 0
+    frames: Count = 0
+    rate: Count = 0
+    channels: Count = 0
+    # The encoding of a WAV file that holds the decoded values exactly, such as "PCM_16".
+    depth: str = ""
+
+
 class File(Struct, array_like=True, gc=False):
     """One file of a sample, which holds a field's value. Its bytes are its extents' bytes, joined."""
 
@@ -42,6 +74,8 @@ class File(Struct, array_like=True, gc=False):
     name: str
     follows_key: bool
     extents: list[Extent]
+    # With a segment, the extents are those of the whole recording. The index leaves this out for any other file.
+    segment: Segment | None = None
 
     def id(self, key: str) -> str:
         """Return the file's whole id, given its sample's key."""

@@ -12,6 +12,8 @@ from nra_reader.media.image_array import ImageArray
 if TYPE_CHECKING:
     from PIL.Image import Image
 
+    from nra_reader.media.clips import Clip
+
 
 class Audio(np.ndarray[Any, np.dtype[np.float32]]):
     """Decoded sound: float32 from -1 to 1, shaped (frames,) when mono and (frames, channels) otherwise."""
@@ -38,11 +40,17 @@ def decode_image(content: bytes) -> "Image | ImageArray":
 def decode_audio(content: bytes, sampling_rate: int | None = None) -> Audio:
     """Return an audio file's sound, resampled if a rate is given. Raise BadValue if it is damaged or too long."""
     from nra_reader.media.clips import open_clip
-    from nra_reader.media.clips.changes import blocks_at_rate
 
     with open_clip(content) as clip:
-        rate = sampling_rate or clip.rate
-        blocks = list(blocks_at_rate(clip.blocks("float32"), clip, rate, clip.channels, "float32", MAX_MEMBER_BYTES))
+        return sound_of(clip, sampling_rate)
+
+
+def sound_of(clip: "Clip", sampling_rate: int | None) -> Audio:
+    """Return all of an open clip's sound, resampled if a rate is given."""
+    from nra_reader.media.clips.changes import blocks_at_rate
+
+    rate = sampling_rate or clip.rate
+    blocks = list(blocks_at_rate(clip.blocks("float32"), clip, rate, clip.channels, "float32", MAX_MEMBER_BYTES))
     sound = blocks[0] if len(blocks) == 1 else np.concatenate([np.empty((0, clip.channels), np.float32), *blocks])
     return _audio(sound[:, 0] if clip.channels == 1 else sound, rate)
 

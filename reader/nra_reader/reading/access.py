@@ -90,6 +90,10 @@ class SampleAccess(ABC):
         """Return the samples that a loader takes after it has gone through this data `data_pass` times."""
         return self
 
+    @abstractmethod
+    def with_stored_videos(self) -> Self:
+        """Return a copy that fetches no video with its sample, and gives each as a `StoredVideo`."""
+
     def __len__(self) -> int:
         return self.place_count if self.selection is None else len(self.selection)
 

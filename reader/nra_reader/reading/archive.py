@@ -113,7 +113,7 @@ class Archive(Samples):
 
     def __iter__(self) -> Iterator[Any]:
         for batch in in_batches(self.entries()):
-            yield from self.present(self.fetch_entries(batch))
+            yield from self.present(self.access.fetch_entries(batch))
 
     @property
     def decode(self) -> bool:
@@ -129,15 +129,21 @@ class Archive(Samples):
         return self.access.entries()
 
     def fetch_entries(self, entries: Sequence[Entry]) -> list[Fetched]:
-        """Read the files of these entries side by side, and return each entry with its files' content."""
-        return self.access.fetch_entries(entries)
+        """Read the files of these entries side by side, and return each entry with its files' content.
+
+        A segment is cut out, and its entry then names a WAV or an MP4 file.
+        """
+        return list(map(self.access.cut_out, self.access.fetch_entries(entries)))
 
     def file_ids(self) -> list[str]:
         """Return the name of every stored file. These are the real names, even with `opaque_names`."""
         return [file.id(entry.key) for entry in stored_entries(self) for file in entry.files]
 
     def read_file(self, file_id: str) -> bytes:
-        """Return the bytes of one file. Raise KeyError if no sample of this split or view has it."""
+        """Return the bytes of one file. Raise KeyError if no sample of this split or view has it.
+
+        The file of a segment is its whole recording.
+        """
         match = self.index.find_file(file_id)
         if match is None or not self._includes_file_of(match[0]):
             raise KeyError(f"{self.access.name} has no file {file_id!r}")
@@ -146,15 +152,18 @@ class Archive(Samples):
             return b"".join(self.index.content.stream(file.extents))
         return b"".join(self.index.content.read(file.extents))
 
-    def open_file(self, which: SupportsIndex | str, field: str | None = None) -> io.BufferedIOBase:
-        """Open a field of the sample at a key or position as a binary file, which fetches only the blocks that are read.
+    def open_file(
+        self, which: SupportsIndex | str, field: str | None = None, *, whole: bool = False
+    ) -> io.BufferedIOBase:
+        """Open a field of the sample at a key or position as a binary file. Only what is read is fetched.
 
         `field` may be left out if the sample has just one file of media, or just one file.
+        A segment is cut out as a file of its own, unless `whole` asks for its whole recording.
         """
         from nra_reader.reading.field_files import open_field
 
         (place,) = self.access.places([which])
-        return open_field(self.access, place, field)
+        return open_field(self.access, place, field, whole)
 
     @property
     def tensors(self) -> "Tensors":
@@ -185,7 +194,7 @@ class Archive(Samples):
         if not len(self):
             raise UsageError(f"{self.access.name} has no samples, so there is nothing to write.")
         undecoded = copy.copy(self.access)
-        undecoded.decode = False
+        undecoded.decode = undecoded.leaves_videos = False
 
         def scan(names: Sequence[str]) -> Iterator[tuple[dict[str, Any], int]]:
             for places in undecoded.place_batches():
@@ -216,7 +225,7 @@ class Archive(Samples):
             self.access.fields,
             self.access.decode_options,
         )
-        return _reopen, (self.index.identity, self.access.selection, *arguments)
+        return _reopen, (self.index.identity, self.access.selection, self.access.leaves_videos, *arguments)
 
     def _includes_file_of(self, stored_position: int) -> bool:
         """Return whether this split or view has that sample or, where rows are grouped, any row of its group."""
@@ -242,10 +251,11 @@ def stored_entries(archive: Archive) -> Iterator[Entry]:
     return chain.from_iterable(index.stored_entries(span.start, span.stop) for span in spans_in_view)
 
 
-def _reopen(identity: str, selection: "Selection | None", *arguments: Any) -> Archive:
+def _reopen(identity: str, selection: "Selection | None", leaves_videos: bool, *arguments: Any) -> Archive:
     """Unpickle an archive or a view. Raise if its address holds another archive than the one that was pickled."""
     archive = Archive(*arguments)
     if archive.index.identity != identity:
         raise ArchiveError(f"{archive.address} was replaced after it was opened. Open it again.")
     archive.access.selection = selection
+    archive.access.leaves_videos = leaves_videos
     return archive

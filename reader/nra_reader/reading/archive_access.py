@@ -3,19 +3,20 @@
 A *stored position* is the index's own number for a sample, which counts through every split.
 """
 
+import copy
 from bisect import bisect_right
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import accumulate, chain, islice, repeat
 from typing import TYPE_CHECKING, Any, Self
 
 from nra_reader.batching import batched_by_size
-from nra_reader.errors import ArchiveError, DamagedArchiveError, UsageError
+from nra_reader.errors import ArchiveError, DamagedArchiveError, NraError, UsageError
 from nra_reader.field_types import type_named
 from nra_reader.field_types.base import DecodeOptions
 from nra_reader.format import values
 from nra_reader.format.records import KEY_FIELD, VALUES, Entry, Facts, File
 from nra_reader.limits import MiB
-from nra_reader.reading import columns
+from nra_reader.reading import columns, recordings
 from nra_reader.reading.access import Adjust, SampleAccess
 from nra_reader.reading.content import DamagedBlockError, StockContent
 from nra_reader.reading.grouped_index import GroupedIndex
@@ -74,6 +75,8 @@ class ArchiveAccess(SampleAccess):
         self._may_have_maps = sum(kind.is_media for kind in types.values()) > 1
         self._blank_sample: dict[str, Any] = dict.fromkeys([KEY_FIELD, *self.features])
         self.cached_tensors: Tensors | None = None
+        # Whether a video is given as a `StoredVideo`, and not fetched with its sample.
+        self.leaves_videos = False
 
     @property
     def name(self) -> str:
@@ -105,7 +108,7 @@ class ArchiveAccess(SampleAccess):
         """Return the bytes of each sample. A grouped row gets its group's mean, since its own size takes a read."""
         if isinstance(self.index, GroupedIndex):
             return self.index.mean_sizes(self._stored_positions(places))
-        return [_size(entry) for entry in self._entries_at(places)]
+        return [_size(entry, self.leaves_videos) for entry in self._entries_at(places)]
 
     def fetch(self, places: Sequence[int]) -> list[Fetched]:
         return self.fetch_entries(self._entries_at(places))
@@ -139,13 +142,37 @@ class ArchiveAccess(SampleAccess):
 
     def fetch_entries(self, entries: Sequence[Entry]) -> list[Fetched]:
         """Read the files of these entries side by side. A damaged block raises with the key of a sample in it."""
-        extents = [extent for entry in entries for file in entry.files for extent in file.extents]
+        leaves_videos = self.leaves_videos
+        wanted = [
+            (entry, [recordings.extents_to_fetch(file, leaves_videos) for file in entry.files]) for entry in entries
+        ]
         try:
-            chunks = iter(self.index.content.read(extents))
+            chunks = iter(self.index.content.read([extent for _, files in wanted for file in files for extent in file]))
         except DamagedBlockError as error:
-            key = next(entry.key for entry in entries if any(error.extent in file.extents for file in entry.files))
+            key = next(entry.key for entry, files in wanted if any(error.extent in extents for extents in files))
             raise DamagedArchiveError(f"Sample {key!r} cannot be read. {error}") from None
-        return [(entry, [b"".join(islice(chunks, len(file.extents))) for file in entry.files]) for entry in entries]
+        return [(entry, [b"".join(islice(chunks, len(extents))) for extents in files]) for entry, files in wanted]
+
+    def cut_out(self, fetched: Fetched) -> Fetched:
+        """Return a fetched sample with each segment as a file of its own, WAV or MP4, as exports write it."""
+        entry, contents = fetched
+        if not any(file.segment for file in entry.files):
+            return fetched
+        undecoded = copy.copy(self)
+        undecoded.decode = undecoded.leaves_videos = False
+        files = list(entry.files)
+        contents = list(contents)
+        for number, file in enumerate(entry.files):
+            if file.segment:
+                sample = undecoded._sample(Entry(entry.key, None, [file]), [contents[number]])
+                files[number] = recordings.as_cut_out(file)
+                contents[number] = sample[file.field]
+        return Entry(entry.key, entry.label, files), contents
+
+    def with_stored_videos(self) -> Self:
+        other = copy.copy(self)
+        other.leaves_videos = True
+        return other
 
     def sized_rows(
         self, places: Sequence[int], names: Sequence[str], media: bool
@@ -253,7 +280,7 @@ class ArchiveAccess(SampleAccess):
                         self._load_values(sample)
                 else:
                     sample[file.field] = self._value(entry.key, file, content)
-            except (ImportError, MemoryError, UsageError):
+            except (ImportError, MemoryError, NraError):
                 raise
             except Exception as error:
                 # The bytes passed their checksum, so the fault was in the source, and the build did not look for it.
@@ -278,6 +305,11 @@ class ArchiveAccess(SampleAccess):
 
     def _value(self, sample_key: str, file: File, content: bytes) -> Any:
         """Return a file's value. Text, JSON and arrays are always parsed, and media and `.gz` only with `decode`."""
+        if self.leaves_videos and recordings.is_video(file):
+            return recordings.StoredVideo(self.index.content, sample_key, file)
+        if file.segment:
+            options = self.decode_options if self.decode else None
+            return recordings.value_of_segment(self.index.content, sample_key, file, content, options)
         kind = type_named(file.kind)
         value = kind.parse(content)
         if not self.decode:
@@ -294,8 +326,8 @@ def in_batches(entries: Iterator[Entry]) -> Iterator[list[Entry]]:
     return batched_by_size(entries, _size, BATCH_BYTES, BATCH_SAMPLES)
 
 
-def _size(entry: Entry) -> int:
-    return sum(file.size for file in entry.files)
+def _size(entry: Entry, leaves_videos: bool = False) -> int:
+    return sum(recordings.size_in_memory(file, leaves_videos) for file in entry.files)
 
 
 def _fact(entry: Entry, file_facts: list[Facts], field: str, fact: str) -> Any:
@@ -306,6 +338,6 @@ def _fact(entry: Entry, file_facts: list[Facts], field: str, fact: str) -> Any:
     for file, facts in zip(entry.files, chain(file_facts, repeat(None)), strict=False):
         if file.field == field:
             if fact == columns.BYTES:
-                return file.size
+                return recordings.size_in_memory(file, leaves_videos=False) if file.kind == "audio" else file.size
             return facts.get(fact) if facts else None
     return None

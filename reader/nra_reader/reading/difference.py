@@ -121,7 +121,7 @@ def _sample_hash(sample: Described, by_digest: bool, by_fingerprint: bool) -> by
     """
     files = []
     for file in sample.files:
-        digest = file.digest if by_digest else b""
+        digest = file.own_digest if by_digest else b""
         fingerprint = ascii((file.facts or {}).get("fingerprint")) if by_fingerprint else ""
         files.append((file.field, file.kind, file.size, digest, fingerprint))
     return blake3(ascii((sample.split, sorted(files))).encode()).digest(16)

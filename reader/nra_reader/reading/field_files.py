@@ -11,18 +11,19 @@ from nra_reader.reading.archive_access import ArchiveAccess
 from nra_reader.reading.stored_file import StoredFile
 
 
-def open_field(access: ArchiveAccess, place: int, field: str | None) -> io.BufferedIOBase:
+def open_field(access: ArchiveAccess, place: int, field: str | None, whole: bool) -> io.BufferedIOBase:
     """Open a field of the sample at a place. Raise if the sample lacks it, or if it holds no bytes, text or array."""
     entry = access.entry_at(place)
     field = _only_field(entry, access) if field is None else field
     if field not in access.features:
         raise UsageError(f"{access.name} has no field {field!r}. It has: {', '.join(access.features)}.")
     for file in entry.files:
-        if file.field == field and (columns.is_media(file.kind) or file.kind in ("text", "json")):
+        is_as_stored = whole or not file.segment
+        if file.field == field and is_as_stored and (columns.is_media(file.kind) or file.kind in ("text", "json")):
             return StoredFile(access.index.content, file.extents, repr(file.id(entry.key)))
-    # A short value has no file of its own, and lies among the sample's plain values.
+    # A short value has no file of its own, and lies among the sample's plain values. A segment is cut out.
     undecoded = copy.copy(access)
-    undecoded.decode = False
+    undecoded.decode = undecoded.leaves_videos = False
     (row,) = undecoded.rows([place], [field], media=True)
     value = row[field]
     if isinstance(value, str):

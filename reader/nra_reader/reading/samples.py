@@ -153,6 +153,11 @@ def samples_in_pass(data: S, data_pass: int) -> S:
     return data if access is data.access else _with_access(data, access)
 
 
+def with_stored_videos(data: S) -> S:
+    """Return a copy of `data` that fetches no video with its sample, and gives each as a `StoredVideo`."""
+    return _with_access(data, data.access.with_stored_videos())
+
+
 def _with_access(data: S, access: SampleAccess) -> S:
     """Return a shallow copy of `data` that reads through another `access`."""
     # `copy.copy` would go through `__reduce__`, and so open an archive again.

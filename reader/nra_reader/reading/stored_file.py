@@ -118,6 +118,10 @@ class StoredFile(io.BufferedIOBase):
     def __repr__(self) -> str:
         return f"<StoredFile {self._description}: {self.size:,} bytes>"
 
+    def forget_sequence(self) -> None:
+        """Count the next read as a jump, so that what has been read so far causes no reading ahead."""
+        self._sequence = range(0)
+
     def fetch_chunks(self, numbers: range) -> list[bytes]:
         """Fetch and check these chunks side by side, and return their bytes."""
         try:

@@ -13,13 +13,15 @@ if TYPE_CHECKING:
     from nra_reader.training.data_loader import DataLoader
     from nra_reader.training.image_batches import ImageBatches
     from nra_reader.training.mixture import mix
+    from nra_reader.training.video_clips import VideoClips
 
-__all__ = ["Collate", "DataLoader", "ImageBatches", "Loader", "Shuffle", "for_torchvision", "mix"]
+__all__ = ["Collate", "DataLoader", "ImageBatches", "Loader", "Shuffle", "VideoClips", "for_torchvision", "mix"]
 
 _MODULES = {
     "Collate": "training.collate",
     "DataLoader": "training.data_loader",
     "ImageBatches": "training.image_batches",
+    "VideoClips": "training.video_clips",
     "for_torchvision": "field_types.pictures",
     "mix": "training.mixture",
 }
@@ -31,6 +33,8 @@ def __getattr__(name: str) -> Any:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     if name != "mix":
         _require("torch", name)
-    if name in ("Collate", "ImageBatches"):
+    if name in ("Collate", "ImageBatches", "VideoClips"):
         _require("PIL", name)
+    if name == "VideoClips":
+        _require("av", name)
     return getattr(import_module(f"nra_reader.{_MODULES[name]}"), name)

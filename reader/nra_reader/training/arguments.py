@@ -6,6 +6,7 @@ from typing import Any
 
 from nra_reader.errors import UsageError
 from nra_reader.reading.access import SampleAccess
+from nra_reader.reading.samples import Samples
 
 
 def whole_number(name: str, value: Any, *, least: int = 0, most: int | None = None) -> int:
@@ -25,3 +26,9 @@ def require_samples(caller: str, data: Any) -> None:
             f"{caller} reads what nra_reader.open returns, a view or a mixture, not a {type(data).__name__}. "
             "For a part of an archive, use its select or random_split. For several, use training.mix."
         )
+
+
+def as_collated(data: Samples, collate_fn: object) -> Samples:
+    """Return the view of the data that a collate step asks for, as `VideoClips` does, or else the data itself."""
+    view_of = getattr(collate_fn, "view_of", None)
+    return view_of(data) if view_of else data

@@ -74,7 +74,7 @@ def _lengths(data: Samples, name: str) -> NDArray[Any]:
     A field of media is not fetched. Its length is the duration or the size in bytes that the index records.
     """
     if name in data.features and name not in columns.plain_fields(data.features):
-        fact = "duration" if data.features[name]["type"] == "audio" else columns.BYTES
+        fact = "duration" if data.features[name]["type"] in ("audio", "video") else columns.BYTES
         name = f"{name}.{fact}"
     lengths = (len(value) if isinstance(value, Sized) else value for value in data.access.column(name))
     lengths_or_nan = (np.nan if length is None else length for length in lengths)

@@ -16,7 +16,7 @@ import torch.utils.data
 
 from nra_reader.errors import UsageError
 from nra_reader.reading.samples import Samples
-from nra_reader.training.arguments import require_samples, whole_number
+from nra_reader.training.arguments import as_collated, require_samples, whole_number
 from nra_reader.training.dataset import ReadAheadDataset, plan_of
 from nra_reader.training.epochs import Epochs
 from nra_reader.training.plans import BatchPlan
@@ -63,6 +63,7 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
         """`options` are PyTorch's. The seed is by default that of their `generator`, or 0."""
         data = dataset.data if isinstance(dataset, ReadAheadDataset) else dataset
         require_samples("DataLoader", data)
+        data = as_collated(data, collate_fn)
         if not options.get("in_order", True):
             raise UsageError("in_order=False would leave a saved state wrong about what was seen. Leave it out.")
         if sampler is not None and (shuffle or bucket_by is not None or rank is not None):

@@ -15,7 +15,10 @@ from nra_reader.training.detection import HAS_TORCHVISION
 
 @dataclass
 class StackedPixels:
-    """Images that are still to be normalized: uint8 or float32, of (batch, height, width, channel)."""
+    """Images that are still to be normalized: uint8 or float32, of (batch, height, width, channel).
+
+    Clips have their frames as one more axis, after the batch.
+    """
 
     values: torch.Tensor
     # Whether the images go with objects. torchvision's detectors normalize their images themselves.
@@ -66,7 +69,7 @@ class Finisher:
     def _finished(self, value: Any) -> Any:
         """Return a value with all its tensors on the device, at any depth: images normalized, and masks as int64."""
         if isinstance(value, StackedPixels):
-            moved = self._moved(value.values).permute(0, 3, 1, 2)
+            moved = self._moved(value.values).movedim(-1, -3)
             mean, std = self._moved(torch.tensor([self.mean, self.std], dtype=torch.float32))[:, :, None, None]
             floats = moved.to(torch.float32, memory_format=torch.contiguous_format).contiguous()
             if moved.dtype == torch.uint8:

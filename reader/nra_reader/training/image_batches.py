@@ -17,6 +17,7 @@ from nra_reader.format.records import KEY_FIELD
 from nra_reader.media.image_check import shape_of_picture
 from nra_reader.media.moves import Move
 from nra_reader.media.picture_shape import Size
+from nra_reader.reading.recordings import StoredVideo
 from nra_reader.training import detection, pixels
 from nra_reader.training.arguments import whole_number
 from nra_reader.training.collate import IMAGENET_MEAN, IMAGENET_STD, Collate
@@ -84,6 +85,8 @@ class ImageBatches(Collate):
 class CroppingStacker(Stacker):
     """A `Stacker` that decodes and crops the fields of images itself. The settings are `ImageBatches`' arguments."""
 
+    collate_name = "ImageBatches"
+
     def __init__(
         self,
         finisher: Finisher,
@@ -94,6 +97,8 @@ class CroppingStacker(Stacker):
         seed: int,
     ) -> None:
         super().__init__(channels=len(finisher.mean))
+        self.settings = finisher, sides, crop_rule, flip, named_fields, seed
+        self.is_random = flip or isinstance(crop_rule, RandomCrop)
         self._finisher = finisher
         self.sides = sides
         self.crop_rule = crop_rule
@@ -136,11 +141,10 @@ class CroppingStacker(Stacker):
         Warn if crops or flips are random and the epoch is not known.
         """
         seed_and_epoch = getattr(samples, "seed_and_epoch", None)
-        is_random = self._flip or isinstance(self.crop_rule, RandomCrop)
-        if seed_and_epoch is None and self.epoch is None and is_random:
+        if seed_and_epoch is None and self.epoch is None and self.is_random:
             warnings.warn(
-                "ImageBatches does not know the epoch, so every epoch gets the same crops and flips. Give it the very "
-                "list that our Loader or DataLoader passes, or call its set_epoch before each loop.",
+                f"{self.collate_name} does not know the epoch, so every epoch gets the same crops and flips. Give it "
+                "the very list that our Loader or DataLoader passes, or call its set_epoch before each loop.",
                 stacklevel=2,
             )
         return [self._seed_of(sample, image, samples) for sample, image in zip(samples, images, strict=True)]
@@ -232,6 +236,8 @@ def _name_of(sample: Any, image: Any) -> str:
     """Return a sample's key. Where a transform has dropped that, a checksum of the image stands for it."""
     if isinstance(sample, Mapping) and KEY_FIELD in sample:
         return str(sample[KEY_FIELD])
+    if isinstance(image, StoredVideo):
+        return repr(image)
     if pixels.is_image(image):
         image = image.tobytes()
     content = image if isinstance(image, bytes) else b""

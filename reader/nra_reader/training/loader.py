@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from nra_reader.extras import require
 from nra_reader.reading.samples import Samples
-from nra_reader.training.arguments import require_samples, whole_number
+from nra_reader.training.arguments import as_collated, require_samples, whole_number
 from nra_reader.training.batches import Batches
 from nra_reader.training.epochs import Epochs
 from nra_reader.training.read_ahead import AHEAD_BYTES, Bounds
@@ -51,6 +51,7 @@ class Loader:
         world_size: int | None = None,
     ) -> None:
         require_samples("Loader", data)
+        data = as_collated(data, collate_fn)
         self._epochs = Epochs(
             data,
             batch_size,

@@ -23,7 +23,7 @@ from nra_reader.limits import MiB
 from nra_reader.reading import columns
 from nra_reader.reading.access import Adjust, SampleAccess
 from nra_reader.reading.chance import apportion, shares_of
-from nra_reader.reading.samples import Samples, samples_in_pass, transformed
+from nra_reader.reading.samples import Samples, samples_in_pass, transformed, with_stored_videos
 from nra_reader.storage import Storage
 from nra_reader.storage.cancelling import this_threads_canceller
 from nra_reader.training.arguments import require_samples, whole_number
@@ -184,6 +184,11 @@ class MixtureAccess(SampleAccess):
         later.sources = tuple(sources)
         later.shuffle_starts = tuple(shuffle_starts)
         return later
+
+    def with_stored_videos(self) -> Self:
+        other = copy.copy(self)
+        other.sources = tuple(map(with_stored_videos, self.sources))
+        return other
 
     def find(self, sample_keys: Sequence[str]) -> list[list[int]]:
         """Return, for each key, every place of the mixture at which a sample with that key is drawn."""

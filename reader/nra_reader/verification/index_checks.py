@@ -1,6 +1,7 @@
 """Checking that a volume's index and its stock manifest describe the same files, and gathering what they expect."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 
 from nra_reader.format import names
 from nra_reader.format.crypto import FailedCheck
@@ -30,6 +31,7 @@ def compare(index: PagedIndex, manifest: Chunked, blocks: Blocks) -> list[Borrow
         raise FailedCheck("its stock manifest does not match its header")
     stock_files = iter(manifest.files)
     borrowed: list[Borrowed] = []
+    recordings: dict[bytes, list[Extent]] = {}
     name_rows = []
     file_count = 0
     for row, (entry, facts) in enumerate(zip(entries_of(index), index.facts(index.itself), strict=False)):
@@ -40,13 +42,18 @@ def compare(index: PagedIndex, manifest: Chunked, blocks: Blocks) -> list[Borrow
             file_id = file.id(entry.key)
             if not file.follows_key:
                 name_rows.append(crypto.name_hash("\0" + file_id) + position)
+            file_facts = facts[file_number] if file_number < len(facts) else None
+            digest = file_facts.get("digest") if file_facts else None
             if file.extents and file.extents[0].volume != volume_number:
-                file_facts = facts[file_number] if file_number < len(facts) else None
-                digest = file_facts.get("digest") if file_facts else None
                 owner = file.extents[0].volume
                 if not isinstance(digest, bytes) or not (owner == SHARED or owner < volume_number):
                     raise FailedCheck(f"its index does not say what {file_id!r} holds")
                 borrowed.append((entry.key, file.extents, digest))
+                continue
+            if file.segment and isinstance(digest, bytes):
+                # The stock manifest lists a recording only for its first segment.
+                if recordings.get(digest) != file.extents:
+                    raise FailedCheck(f"its index gives {file_id!r} a recording that it does not hold")
                 continue
             stock_file = next(stock_files, None)
             stock_id = crypto.opaque_id(file_id) if index.head.opaque_names else file_id
@@ -59,6 +66,9 @@ def compare(index: PagedIndex, manifest: Chunked, blocks: Blocks) -> list[Borrow
                 size += extent.size
             if size != stock_file.original_size:
                 raise FailedCheck(f"its index and its stock manifest disagree on the size of {file_id!r}")
+            if file.segment:
+                with suppress(ValueError):
+                    recordings[crypto.file_digest(list(map(bytes.fromhex, stock_file.chunks)))] = file.extents
     expected_files = 0 if is_root else index.contents.totals.files
     if next(stock_files, None) or file_count != expected_files:
         raise FailedCheck("its index and its stock manifest disagree on the number of files")

@@ -15,9 +15,9 @@ from nra_reader.media.clips.base import BLOCK_VALUES, Chain, Clip
 from nra_reader.media.clips.file_bytes import Bytes, SplicedFile
 
 # FFmpeg's demuxer for each format. It is never left to guess one, since some demuxers follow playlists to other files.
-_DEMUXERS = {"MP3": "mp3", "WAV": "mp3", "AAC": "aac", "OGG": "ogg", "M4A": "mov"}
+_DEMUXERS = {"MP3": "mp3", "WAV": "mp3", "AAC": "aac", "OGG": "ogg", "M4A": "mov", "FLAC": "flac"}
 # The only decoders that may run, each with the name of its encoding, in libsndfile's spelling where it has one.
-_ENCODINGS = {
+ENCODINGS = {
     "mp1float": "MPEG_LAYER_I",
     "mp1": "MPEG_LAYER_I",
     "mp2float": "MPEG_LAYER_II",
@@ -31,7 +31,7 @@ _ENCODINGS = {
     "alac": "ALAC",
 }
 # No protocol has the name "none", so FFmpeg can open nothing beyond the bytes that it is given.
-_OPTIONS = {"protocol_whitelist": "none", "codec_whitelist": ",".join(_ENCODINGS)}
+_OPTIONS = {"protocol_whitelist": "none", "codec_whitelist": ",".join(ENCODINGS)}
 
 
 class CompressedClip(Clip):
@@ -41,10 +41,10 @@ class CompressedClip(Clip):
         self.format = format
         self._data = data
         self._streams, self.flaw = _chain_of(format, data, span)
-        with _as_bad_value():
+        with as_bad_value():
             self._container = self._open(self._streams[0])
         decoder = self._container.streams.audio[0].codec_context
-        self.encoding = _ENCODINGS[decoder.name]
+        self.encoding = ENCODINGS[decoder.name]
         self.rate = decoder.sample_rate
         self.channels = decoder.layout.nb_channels
         self.depth = "PCM_24" if decoder.format.name.startswith("s32") else "PCM_16"
@@ -52,29 +52,45 @@ class CompressedClip(Clip):
     def blocks(self, dtype: str) -> Iterator[NDArray[Any]]:
         pieces: list[NDArray[Any]] = []
         values = 0
-        with _as_bad_value():
+        with as_bad_value():
             for packet in self._packets():
                 for frame in packet.decode():
                     self._require_same_form(frame.sample_rate, frame.layout.nb_channels)
-                    pieces.append(_values_of(frame, self.channels))
+                    pieces.append(values_of(frame, self.channels))
                     values += pieces[-1].size
                 if values >= BLOCK_VALUES:
-                    yield _as_floats(pieces, dtype)
+                    yield as_floats(pieces, dtype)
                     pieces = []
                     values = 0
         if pieces:
-            yield _as_floats(pieces, dtype)
+            yield as_floats(pieces, dtype)
 
     def count_frames(self) -> int:
         """Add up an MP3's packets, less what it says to trim. Only decoding gives other formats' exact lengths."""
         if self.format != "MP3":
             return sum(map(len, self.blocks("float32")))
         frames = Fraction()
-        with _as_bad_value():
+        with as_bad_value():
             for packet in self._packets():
                 if packet.size:
                     frames += (packet.duration or 0) * packet.time_base * self.rate - _trimmed_frames(packet)
         return max(0, round(frames))
+
+    def single_stream(self) -> tuple[str, bytes, int]:
+        """Return the decoder's name, its setup bytes and the stream's offset. Raise BadValue if there are several."""
+        if len(self._streams) > 1 or len(self._streams[0]) > 1:
+            raise BadValue("the clip is made of several streams")
+        decoder = self._container.streams.audio[0].codec_context
+        return decoder.name, decoder.extradata or b"", self._streams[0][0].start
+
+    def decoded_packets(self) -> Iterator[tuple[int, bytes, int]]:
+        """Yield each packet's position in its stream, its bytes, and how many frames decoding it gives."""
+        with as_bad_value():
+            for packet in self._packets():
+                frames = packet.decode()
+                for frame in frames:
+                    self._require_same_form(frame.sample_rate, frame.layout.nb_channels)
+                yield packet.pos or 0, bytes(packet), sum(frame.samples for frame in frames)
 
     def close(self) -> None:
         self._container.close()
@@ -109,6 +125,8 @@ class CompressedClip(Clip):
 
 
 def _chain_of(format: str, data: Bytes, span: range) -> Chain:
+    if format == "FLAC":
+        return Chain([[span]])
     if format == "M4A":
         return Chain([[span]], _flaw_of_boxes(data, span))
     return ogg.chain_of(data, span) if format == "OGG" else mpeg.chain_of(data, span)
@@ -145,7 +163,7 @@ def _require_one_track(container: Any, size: int) -> None:
     if len(tracks) != 1:
         raise BadValue(f"the clip has {len(tracks)} tracks of sound" if tracks else "the clip holds no sound")
     decoder = tracks[0].codec_context
-    if decoder is None or decoder.name not in _ENCODINGS:
+    if decoder is None or decoder.name not in ENCODINGS:
         raise BadValue("the clip cannot be decoded: its encoding is not supported")
     if not (decoder.format and decoder.sample_rate > 0 and decoder.layout.nb_channels):
         raise BadValue("the clip cannot be decoded: it has no whole packet of sound")
@@ -165,20 +183,20 @@ def _trimmed_frames(packet: Any) -> int:
     return int.from_bytes(counts[:4], "little") + int.from_bytes(counts[4:8], "little")
 
 
-def _values_of(frame: Any, channels: int) -> NDArray[Any]:
+def values_of(frame: Any, channels: int) -> NDArray[Any]:
     """Return a decoded packet as an array of (frames, channels), in the decoder's own type of number."""
     values: NDArray[Any] = frame.to_ndarray()
     return values.T if frame.format.is_planar else values.reshape(-1, channels)
 
 
-def _as_floats(pieces: list[NDArray[Any]], dtype: str) -> NDArray[Any]:
+def as_floats(pieces: list[NDArray[Any]], dtype: str) -> NDArray[Any]:
     """Join decoded packets into one block of floats, whose full scale is 1."""
     scaled = [piece / -float(np.iinfo(piece.dtype).min) if piece.dtype.kind == "i" else piece for piece in pieces]
     return np.ascontiguousarray(np.concatenate(scaled), dtype)
 
 
 @contextmanager
-def _as_bad_value() -> Iterator[None]:
+def as_bad_value() -> Iterator[None]:
     """Raise FFmpeg's errors from the block as BadValue."""
     try:
         yield

@@ -20,6 +20,8 @@ _HEADER = struct.Struct("<5xBqII4sB")
 _CHECKSUM_AT = 22
 _FIRST_PAGE = 2
 _LAST_PAGE = 4
+# A page lists the sizes of its packets in steps, and a step of this size does not end its packet.
+_FULL_LACING = 255
 _REVERSED_BITS = bytes(int(f"{byte:08b}"[::-1], 2) for byte in range(256))
 
 
@@ -106,3 +108,20 @@ def _checksum(page: bytes) -> bytes:
     """Return a page's CRC as Ogg stores it. It is zlib's CRC-32 with the bits in reverse order and none inverted."""
     crc = zlib.crc32(page.translate(_REVERSED_BITS), 0xFFFFFFFF) ^ 0xFFFFFFFF
     return crc.to_bytes(4, "big").translate(_REVERSED_BITS)
+
+
+def packets_of(data: Bytes, span: range) -> Iterator[list[range]]:
+    """Yield where each packet of a file of one stream lies. A packet has a piece for each page that it is on."""
+    pieces: list[range] = []
+    for page in _pages(data, span):
+        table_start = page.span.start + _HEADER.size
+        table_size = data[table_start - 1 : table_start][0]
+        start = end = table_start + table_size
+        for size in data[table_start:start]:
+            end += size
+            if size < _FULL_LACING:
+                yield [*pieces, range(start, end)]
+                pieces = []
+                start = end
+        if start < end:
+            pieces.append(range(start, end))

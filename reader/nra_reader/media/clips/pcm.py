@@ -21,6 +21,7 @@ _SPHERE_HEADER_BYTES = 1024
 # libsndfile reports at least this many frames for a file that does not state its length, such as FLAC from a pipe.
 _UNKNOWN_FRAMES = 1 << 62
 _UNRECOGNISED_FORMAT = 1
+_FRAMES_TRIED = 4096
 # A FLAC stream starts with its magic number and the header of its STREAMINFO block.
 _FLAC_START = re.compile(rb"fLaC[\0\x80]\0\0\x22")
 
@@ -105,3 +106,34 @@ class PcmClip(Clip):
 
 def _undecodable(error: Any) -> BadValue:
     return BadValue(f"the clip cannot be decoded: {error.error_string.rstrip('.')}")
+
+
+def sound_after_header(content: bytes, dtype: str) -> NDArray[Any]:
+    """Return the sound of a file's header that is followed by only some of its frames, as (frames, channels)."""
+    try:
+        with _SoundFile(SplicedFile(content, wav.with_finished_header(content)), "r") as file:
+            sound: NDArray[Any] = file.read(len(content) // file.channels, dtype, always_2d=True)
+            return sound
+    except soundfile.LibsndfileError as error:
+        raise _undecodable(error) from None
+
+
+def layout_of_frames(data: Bytes) -> tuple[int, int] | None:
+    """Return the size of an uncompressed file's header and of each frame, or None if its frames cannot be cut out.
+
+    libsndfile tells both by where it seeks. They are tried on some frames, since a format may need more than a header.
+    """
+    spliced = SplicedFile(data, wav.with_finished_header(data))
+    try:
+        with soundfile.SoundFile(spliced, "r") as file:
+            middle = file.frames // 2
+            file.seek(0)
+            header_bytes = spliced.tell()
+            file.seek(middle)
+            start = spliced.tell()
+            expected = file.read(_FRAMES_TRIED, "float64", always_2d=True)
+        frame_bytes = (start - header_bytes) // max(middle, 1)
+        cut_out = sound_after_header(data[:header_bytes] + data[start : start + len(expected) * frame_bytes], "float64")
+    except (soundfile.LibsndfileError, BadValue):
+        return None
+    return (header_bytes, frame_bytes) if frame_bytes and cut_out.tobytes() == expected.tobytes() else None

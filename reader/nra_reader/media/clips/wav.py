@@ -64,6 +64,15 @@ def with_finished_header(data: Bytes) -> list[range | bytes]:
     return whole
 
 
+def without_time(wav: bytes) -> bytes:
+    """Return a WAV file with the timestamp of its PEAK chunk zeroed.
+
+    libsndfile stamps a float WAV with the time of day, and a build must give the same bytes each time.
+    """
+    peak = wav.find(b"PEAK", 0, 128)
+    return wav if peak < 0 else wav[: peak + 12] + bytes(4) + wav[peak + 16 :]
+
+
 def _has_more_sound(data: Bytes, start: int, stated_size: int) -> bool:
     """Return whether sound goes on past the size that a WAV states for it.
 

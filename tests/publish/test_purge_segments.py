@@ -1,0 +1,45 @@
+"""A segment's sound lies in its whole recording, so a purge takes all of that or refuses."""
+
+import json
+
+import pytest
+
+import nra_writer
+from nra_reader.errors import UsageError
+from nra_writer import publish
+from tests.support.archives import write_files
+from tests.support.made_data import clip
+
+
+def test_a_segment_is_purged_only_with_its_whole_recording(project, in_folder):
+    recordings = {"private.wav": clip(1, 40_000), "public.wav": clip(2, 40_000)}
+    # A search for similar samples stops at a hundred, and a recording may have many more segments.
+    rows = [
+        {"audio_filepath": name, "offset": number / 500, "duration": 0.1, "text": f"word {number}"}
+        for name, count in (("private.wav", 450), ("public.wav", 3))
+        for number in range(count)
+    ]
+    write_files(
+        project.folder / "sources/set", recordings | {"manifest.json": "\n".join(map(json.dumps, rows)).encode()}
+    )
+    manifest = project.manifest("set", publish={"replace": True})
+    project.publish(manifest, in_folder)
+    public = nra_writer.open(in_folder.at("set.enc.nra"))[450:]
+
+    def purge(**options):
+        work = project.work / "purge"
+        return publish.purge_samples("set", ["private-row2"], in_folder.target, work, dry_run=False, **options)
+
+    before = in_folder.all_bytes()
+    for options in ({}, {"exact": True}):
+        with pytest.raises(UsageError, match=r"(?s)is a segment of a recording.*private-row3.*give --similar"):
+            purge(**options)
+    assert in_folder.all_bytes() == before
+
+    purge(similar=True)
+    for _ in range(2):
+        data = nra_writer.open(in_folder.at("set.enc.nra"))
+        assert list(data) == public
+        assert data.read_file("public.wav") == recordings["public.wav"]
+        assert data.info.unique_bytes < len(recordings["public.wav"]) + 1000
+        project.publish(manifest, in_folder)
