@@ -229,8 +229,9 @@ def test_speech_segments(run_recipe, published):
     assert result["data"].info.encrypted
     assert len(result["losses"]) == 2
     assert server.bytes_sent < 1.5 * (25 + 26 + 27) * 8000 * 2
-    texts = result["processor"].batch_decode(result["labels"], skip_special_tokens=True)
-    assert texts in (["zero", "one"], ["one", "zero"], ["two"])
+    tokens = result["processor"].tokenizer.convert_ids_to_tokens(result["labels"][0].tolist())
+    assert tokens[:3] == ["<|en|>", "<|transcribe|>", "<|notimestamps|>"]
+    assert "".join(tokens[3:]).partition("<|endoftext|>")[0] in DIGITS[:3]
 
 
 def test_video_clips(run_recipe, published):

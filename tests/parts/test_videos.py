@@ -12,6 +12,7 @@ from PIL import Image
 import nra_reader
 import nra_writer
 from nra_reader.errors import ArchiveError, UsageError
+from nra_reader.media.video_check import check_video
 from nra_reader.media.videos import open_video
 from nra_writer.export.files import extract_files
 from nra_writer.quality.report import make_report, render_html
@@ -88,6 +89,7 @@ def test_seeking_gives_the_frames_that_ffmpeg_shows_at_those_times(kind, is_vari
         # AVI has no times for frames that are out of order. FFmpeg shows each when the decoder gives it.
         starts = [(number + 1) / 25 for number in range(len(frames))]
     with open_video(io.BytesIO(content)) as opened:
+        assert opened.duration() == pytest.approx(check_video(content, decode=False)["duration"])
         for _ in range(12):
             times = sorted(chance.choice([chance.uniform(0, 6), chance.choice(starts)]) for _ in range(3))
             for time, frame in zip(times, opened.frames_at(times), strict=True):

@@ -31,12 +31,12 @@ def test_a_segment_is_purged_only_with_its_whole_recording(project, in_folder):
         return publish.purge_samples("set", ["private-row2"], in_folder.target, work, dry_run=False, **options)
 
     before = in_folder.all_bytes()
-    for options in ({}, {"exact": True}):
+    for options in ({}, {"in_doubt": "keep"}):
         with pytest.raises(UsageError, match=r"(?s)is a segment of a recording.*private-row3.*give --similar"):
             purge(**options)
     assert in_folder.all_bytes() == before
 
-    purge(similar=True)
+    purge(in_doubt="erase")
     for _ in range(2):
         data = nra_writer.open(in_folder.at("set.enc.nra"))
         assert list(data) == public

@@ -9,7 +9,7 @@ from typing import Any
 import av
 import numpy as np
 
-from nra_reader.media.videos import TimedFrame, Video, display_matrix, even_times, upright_pixels
+from nra_reader.media.videos import ROUNDING, TimedFrame, Video, display_matrix, even_times, upright_pixels
 
 _TIME_BASE = Fraction(1, 60_000)
 _SOUND_RATE = 48_000
@@ -72,15 +72,14 @@ def _frames_between(video: Video, start: float, end: float) -> Iterator[TimedFra
     """Yield the frame that is on the screen at `start`, with that time, and then each one that appears before `end`."""
     frames = video.frames_from(start)
     shown = next(frames)
-    # A frame that appears within a millisecond of either time counts as appearing at it.
     for upcoming in frames:
-        if upcoming.time > start + 0.001:
+        if upcoming.time > start + ROUNDING:
             frames = chain([upcoming], frames)
             break
         shown = upcoming
     yield TimedFrame(start, shown.frame)
     latest = start
-    for timed in takewhile(lambda timed: timed.time < end - 0.001, frames):
+    for timed in takewhile(lambda timed: timed.time < end - ROUNDING, frames):
         # An encoder refuses a frame that is no later than the one before it.
         if timed.time > latest + _TIME_BASE:
             latest = timed.time
@@ -117,10 +116,8 @@ def _encoded_sound(video: Video, track: Any, start: float, end: float) -> list[A
     layout = track.codec_context.layout
     sound = np.zeros((layout.nb_channels, max(round((end - start) * _SOUND_RATE), 1)), np.float32)
     resampler = av.AudioResampler("fltp", layout, _SOUND_RATE)
-    # This moves the whole container to a keyframe before the segment.
-    video.packets(start - _WARM_UP_SECONDS)
     position = None
-    for decoded in video.container.decode(audio=0):
+    for decoded in _sound_from(video, start):
         stated = round(((decoded.time or 0) - video.origin - start) * _SOUND_RATE)
         # Stated times are rounded, so sound follows on without a gap unless they jump.
         if position is None or (decoded.time is not None and abs(stated - position) > _SOUND_RATE // 10):
@@ -135,3 +132,16 @@ def _encoded_sound(video: Video, track: Any, start: float, end: float) -> list[A
     frame.rate = _SOUND_RATE
     frame.pts = 0
     return [*track.encode(frame), *track.encode(None)]
+
+
+def _sound_from(video: Video, start: float) -> Iterator[Any]:
+    """Yield the decoded packets of the video's first track of sound, from a little before a time."""
+    # This moves the whole container to a keyframe before that time.
+    video.packets(start - _WARM_UP_SECONDS)
+    for number, packet in enumerate(video.container.demux(audio=0)):
+        try:
+            yield from packet.decode()
+        except av.InvalidDataError:
+            # A seek in an MPEG stream may land within a packet.
+            if number:
+                raise

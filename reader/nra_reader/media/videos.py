@@ -5,7 +5,7 @@ A time is in seconds from the start of the file, as a player and `ffmpeg -ss` co
 
 import math
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from fractions import Fraction
 from typing import Any, NamedTuple
 
@@ -22,7 +22,7 @@ _OPTIONS = {"protocol_whitelist": "none", "format_whitelist": "mov,matroska,avi,
 _DESCRIBED_STARTS = (b"ftyp", b"\x1a\x45\xdf\xa3")
 _BUFFER_BYTES = 8192
 # Containers round a frame's time to as little as a millisecond.
-_ROUNDING = 0.0006
+ROUNDING = 0.0006
 # Decoding goes on to a later frame that is this near. For one that is further, it seeks.
 _NEAR_SECONDS = 2
 
@@ -43,7 +43,10 @@ class Video:
 
     def __init__(self, file: Any) -> None:
         self._file = file
+        self._duration: float | None = None
         self._open()
+        # An MPEG stream states the times of only some frames. Those of the others are right only a while after a seek.
+        self._settling_seconds = 2.0 if self.container.format.name.startswith("mpeg") else 0.0
 
     def _open(self) -> None:
         """Open the container at its start. Raise BadValue unless it has a track of pictures that can be decoded."""
@@ -63,7 +66,7 @@ class Video:
             if has_only_sound:
                 raise NoPictures("the video has sound and no pictures")
             raise BadValue("the video has no pictures in a codec that FFmpeg decodes")
-        self.track = tracks[0]
+        self.track: Any = tracks[0]
         self.track.codec_context.options = {"max_pixels": str(MAX_PIXELS)}
         # Videos are decoded side by side, and a decoder's own threads would only read further ahead.
         self.track.codec_context.thread_count = 1
@@ -73,21 +76,31 @@ class Video:
     def read_index(self) -> None:
         """Have the container read all its index now. Matroska would put that off until the first seek."""
         if self.container.format.name.startswith("matroska"):
-            self.packets(_ROUNDING)
+            self.packets(ROUNDING)
 
     def time_of(self, timestamp: int) -> float:
         """Return the time of one of the track's timestamps."""
         return float(timestamp * self.track.time_base) - self.origin
 
     def duration(self) -> float:
-        """Return the time at which the last frame ends. A file that does not state it is read through."""
-        if self.track.duration:
-            return self.time_of((self.track.start_time or 0) + self.track.duration)
-        if self.container.duration:
-            # Matroska states where its last track ends, and not how long after the first frame that is.
-            is_end = self.container.format.name.startswith("matroska")
-            return float(self.container.duration / av.time_base - (self.origin if is_end else 0))
-        return max(map(self.end_of, self.packets()), default=0.0)
+        """Return the time at which the last frame ends, as the build's check records it."""
+        if self._duration is None:
+            track = self.track
+            stated = self.time_of((track.start_time or 0) + track.duration) if track.duration else 0.0
+            is_steady_mp4 = self.container.format.name.startswith("mov") and track.average_rate == track.base_rate
+            if stated and is_steady_mp4:
+                self._duration = stated
+            else:
+                # Other files state the end of their sound, or an estimate, so their last packets are read.
+                near_the_end = (stated or (self.container.duration or 0) / av.time_base) - self._settling_seconds
+                self._duration = self._end_from(near_the_end) or self._end_from(0)
+        return self._duration
+
+    def _end_from(self, time: float) -> float:
+        """Return where the packets from about this time on end, or 0 if there are none or seeking there fails."""
+        with suppress(av.FFmpegError):
+            return max(map(self.end_of, self.packets(time)), default=0.0)
+        return 0.0
 
     def end_of(self, packet: Any) -> float:
         """Return the time at which a packet's frame ends, or 0 if the packet has no time."""
@@ -103,14 +116,15 @@ class Video:
             self.container.close()
             self._open()
         self._is_at_start = False
-        return iter(self.container.demux(self.track))
+        packets: Iterator[Any] = self.container.demux(self.track)
+        return packets
 
     def frames_from(self, time: float) -> Iterator[TimedFrame]:
         """Yield the frames in order, from one that is shown at `time` or earlier, or else from the very first."""
         # A format without an index may seek past the keyframe, so an earlier place is tried until one serves.
-        step_back = 0.0
+        step_back = self._settling_seconds
         while True:
-            place = time + _ROUNDING - step_back if time > step_back else 0
+            place = time + ROUNDING - step_back if time > step_back else 0
             try:
                 frames = self._decoded(self.packets(place), from_keyframe=place > 0)
                 first = next(frames, None)
@@ -118,7 +132,7 @@ class Video:
                 if not place:
                     raise
                 first = None
-            if first and (first.time <= time + _ROUNDING or not place):
+            if first and (first.time <= time + ROUNDING or not place):
                 yield first
                 yield from frames
                 return
@@ -138,7 +152,7 @@ class Video:
                 upcoming = next(frames, None)
                 # Where keyframes are far apart, a seek would lead back to frames that have been decoded already.
                 near = max(near, time - shown.time)
-            while upcoming and upcoming.time <= time + _ROUNDING:
+            while upcoming and upcoming.time <= time + ROUNDING:
                 shown = upcoming
                 upcoming = next(frames, None)
             yield shown.frame
@@ -199,7 +213,7 @@ def display_matrix(frame: Any) -> list[int] | None:
 
 def upright_pixels(frame: Any) -> NDArray[np.uint8]:
     """Return a frame as RGB of (height, width, 3), turned as a player turns a phone's video."""
-    pixels: NDArray[np.uint8] = frame.to_ndarray(format="rgb24")
+    pixels: NDArray[np.uint8] = frame.to_ndarray(format="rgb24", interpolation="BICUBIC")
     matrix = display_matrix(frame)
     if matrix is None:
         return pixels

@@ -104,12 +104,14 @@ class StoredVideo:
 
     @contextmanager
     def opened_video(self) -> Iterator["Video"]:
-        """Open the whole recording for decoding. Its container's index is fetched only the first time."""
+        """Open the whole recording for decoding. What tells its index and its duration is fetched only once."""
         require("av", "Decoding a video")
         from nra_reader.media.videos import open_video
 
         with self.open() as file, open_video(file) as video:
             video.read_index()
+            if self.end is None:
+                video.duration()
             file.is_reading_index = False
             file.forget_sequence()
             yield video

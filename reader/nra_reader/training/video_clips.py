@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from nra_reader.errors import ArchiveError, BadValue, UsageError
-from nra_reader.media.videos import even_times, open_video, upright_pixels
+from nra_reader.media.videos import ROUNDING, even_times, open_video, upright_pixels
 from nra_reader.reading.recordings import StoredVideo
 from nra_reader.reading.samples import S, with_stored_videos
 from nra_reader.threads import map_ahead
@@ -141,9 +141,10 @@ class ClipStacker(CroppingStacker):
         start, end = (value.start, value.end) if is_stored else (0.0, None)
         try:
             with value.opened_video() if is_stored else open_video(io.BytesIO(value)) as video:
-                # A frame that appears at the very end belongs to what follows.
-                last = (end or video.duration()) - 0.001
-                times = [min(time, max(last, start)) for time in self.times(seed, start, last + 0.001)]
+                end = end or video.duration()
+                # A frame that appears at a segment's very end belongs to what follows it.
+                last = max(end - 2 * ROUNDING, start)
+                times = [min(time, last) for time in self.times(seed, start, end)]
                 pictures = (Image.fromarray(upright_pixels(frame)) for frame in video.frames_at(times))
                 box = partial(self.box, seed)
                 clip = np.stack([cropped(picture, box, self.sides, self.channels) for picture in pictures])
