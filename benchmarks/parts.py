@@ -162,6 +162,10 @@ def load_weights(how: str, url: str) -> None:
     import safetensors.torch
     import torch
 
+    # No way's imports are timed.
+    import nra_reader.reading.tensors
+    import nra_reader.storage.http.storage
+
     if how == "tensorizer":
         import tensorizer
 

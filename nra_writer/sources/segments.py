@@ -19,6 +19,7 @@ _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?", re.IGNORECASE)
 _CLOCK = re.compile(r"(?:(\d+):)?(\d+):([0-5]\d(?:\.\d+)?)")
 # Kaldi writes this for the end of the recording.
 _TO_THE_END = -1
+NEMO = SegmentSettings("offset", duration="duration")
 
 
 def by_recording(rows: Iterable[T], recording_of: Callable[[T], Hashable]) -> list[list[T]]:
@@ -65,10 +66,12 @@ def _recording_in(fields: dict[str, Any], settings: SegmentSettings) -> Blob:
 
 
 def _segment_in(fields: dict[str, Any], settings: SegmentSettings) -> Segment:
-    """Return the span that a row gives. Without a start it is from 0, and without an end it has an infinite one."""
+    """Return the span that a row gives. One that lasts to its recording's end has an infinite end."""
     times = {column: _seconds(fields, column, settings.per_second) for column in settings.columns}
-    if all(time is None for time in times.values()):
-        raise ValueError(f"its segment has no times in {' and '.join(map(repr, settings.columns))}")
+    empty_columns = [column for column, time in times.items() if time is None]
+    # NeMo takes a row with no offset from the start, and one with no duration to the end.
+    if empty_columns and settings != NEMO:
+        raise ValueError(f'its segment has no time in "{empty_columns[0]}"')
     start = times[settings.start] or 0.0
     other = times[settings.columns[1]]
     if other is None or (settings.end and fields[settings.end] == _TO_THE_END):

@@ -176,12 +176,12 @@ def test_other_tables_must_say_what_their_times_mean(tmp_path):
 def test_bad_spans_and_bad_recordings_are_rejected_with_their_reasons(tmp_path):
     reasons = {
         ("a.wav", 2.5, 3.2): "a.wav: its segment, from 2.5 to 3.2 s, lies outside its recording of 3 s",
-        ("a.wav", 3, ""): "from 3 s, lies outside its recording",
+        ("a.wav", 3, -1): "from 3 s, lies outside its recording",
         ("a.wav", 2, 1): "is empty or starts before its recording",
         ("a.wav", -1, 1): "is empty or starts before its recording",
         ("a.wav", 1, 1.00001): "holds no sound",
         ("a.wav", "nan", 1): "column \"start\": 'nan' is no time",
-        ("a.wav", "", ""): "has no times",
+        ("a.wav", "", 1): 'has no time in "start"',
         ("cut.wav", 0, 1): "cut short",
     }
     files = {"a.wav": recording(3), "cut.wav": recording(3)[:-999]}

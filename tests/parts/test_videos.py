@@ -173,6 +173,16 @@ def test_a_segment_of_video_gives_only_its_own_frames_and_sound(tmp_path):
     assert np.flatnonzero(np.abs(sound) > 0.2)[0] / rate == pytest.approx(0.5, abs=0.005)
 
 
+@pytest.mark.slow
+def test_workers_give_the_same_clips_and_another_video_as_its_bytes(tmp_path, server):
+    nra_writer.write([{"video": video(seed=n), "depth": video()} for n in range(2)], tmp_path / "a.nra", workers=1)
+    data = nra_reader.open(f"{server.url}/a.nra")
+    collate = VideoClips(2, 16, places="random", videos="video")
+    (here,), (in_worker,) = (Loader(data, 2, collate_fn=collate, num_workers=workers) for workers in (0, 1))
+    assert torch.equal(here["video"], in_worker["video"])
+    assert in_worker["depth"] == [video()] * 2
+
+
 def test_the_report_shows_a_strip_of_frames(tmp_path):
     report = make_report(packed(tmp_path, {"a.mp4": video()}))
     (part,) = report.gallery[0].parts

@@ -1,6 +1,7 @@
 import random
 from itertools import chain, islice
 
+import numpy as np
 import pytest
 
 import nra_writer
@@ -13,7 +14,8 @@ LENGTHS = [random.Random(number).randint(0, 60) for number in range(150)]
 @pytest.fixture(scope="module")
 def data(tmp_path_factory):
     path = tmp_path_factory.mktemp("totals") / "a.nra"
-    nra_writer.write([{"n": n, "text": "a" * length} for n, length in enumerate(LENGTHS)], path, workers=1)
+    rows = [{"n": n, "text": "a" * length, "tokens": np.arange(length)} for n, length in enumerate(LENGTHS)]
+    nra_writer.write(rows, path, workers=1)
     return nra_writer.open(path, transform=lambda sample: sample["n"])
 
 
@@ -87,6 +89,10 @@ def test_the_data_loader_gives_the_same_batches_and_deals_them_to_frameworks(dat
     loader = DataLoader(data, shuffle=True, collate_fn=list, **options)
     assert [list(batch) for batch in loader.batch_sampler] == list(chain(*zip(*expected, strict=True)))
     assert list(loader) == expected[0]
+
+
+def test_arrays_count_by_their_tokens_and_not_by_their_bytes(data):
+    assert list(*ranks_of(data, 1, bucket_by="tokens")) == list(*ranks_of(data, 1))
 
 
 def test_what_cannot_be_followed_is_refused(data):

@@ -12,6 +12,7 @@ from nra_writer.formats import field_of
 from nra_writer.manifest.source import JoinSettings, SegmentSettings, SourceSettings
 from nra_writer.sources.files import SourceFile
 from nra_writer.sources.folder.join import named_by, rows_of
+from nra_writer.sources.segments import NEMO
 from nra_writer.sources.table.links import find_links
 from nra_writer.sources.table.reader import open_table
 from nra_writer.sources.table.rows import Columns
@@ -94,7 +95,7 @@ def _segments_of(
     if column is None:
         return None
     if is_nemo and any("offset" in row for row in chain(first_rows, later_rows)):
-        return SegmentSettings("offset", duration="duration")
+        return NEMO
     if not has_times:
         return None
     seen = set()

@@ -1,6 +1,7 @@
 """Parts of a video in forms of their own: a segment as an MP4 file, and a strip of frames for a page."""
 
 import io
+from collections import defaultdict
 from collections.abc import Iterator
 from fractions import Fraction
 from itertools import chain, takewhile
@@ -115,14 +116,15 @@ def _encoded_sound(video: Video, track: Any, start: float, end: float) -> list[A
     """Return the packets of `track` for the video's first track of sound between two times, with silence in any gap."""
     layout = track.codec_context.layout
     sound = np.zeros((layout.nb_channels, max(round((end - start) * _SOUND_RATE), 1)), np.float32)
-    resampler = av.AudioResampler("fltp", layout, _SOUND_RATE)
+    # A broadcast may change its channels or its rate midway, and a resampler takes only one form of sound.
+    resamplers: defaultdict[object, Any] = defaultdict(lambda: av.AudioResampler("fltp", layout, _SOUND_RATE))
     position = None
     for decoded in _sound_from(video, start):
         stated = round(((decoded.time or 0) - video.origin - start) * _SOUND_RATE)
         # Stated times are rounded, so sound follows on without a gap unless they jump.
         if position is None or (decoded.time is not None and abs(stated - position) > _SOUND_RATE // 10):
             position = stated
-        for resampled in resampler.resample(decoded):
+        for resampled in resamplers[decoded.format.name, decoded.layout.name, decoded.rate].resample(decoded):
             values = resampled.to_ndarray()[:, max(-position, 0) : max(sound.shape[1] - position, 0)]
             sound[:, max(position, 0) :][:, : values.shape[1]] = values
             position += resampled.samples
@@ -137,11 +139,11 @@ def _encoded_sound(video: Video, track: Any, start: float, end: float) -> list[A
 def _sound_from(video: Video, start: float) -> Iterator[Any]:
     """Yield the decoded packets of the video's first track of sound, from a little before a time."""
     # This moves the whole container to a keyframe before that time.
-    video.packets(start - _WARM_UP_SECONDS)
-    for number, packet in enumerate(video.container.demux(audio=0)):
+    video.packets(start - _WARM_UP_SECONDS - video.settling_seconds)
+    for packet in video.container.demux(audio=0):
         try:
             yield from packet.decode()
         except av.InvalidDataError:
-            # A seek in an MPEG stream may land within a packet.
-            if number:
+            # A seek in an MPEG stream may land within a packet, which spoils the next few.
+            if packet.pts is not None and packet.pts * packet.time_base - video.origin >= start:
                 raise

@@ -46,7 +46,7 @@ class Video:
         self._duration: float | None = None
         self._open()
         # An MPEG stream states the times of only some frames. Those of the others are right only a while after a seek.
-        self._settling_seconds = 2.0 if self.container.format.name.startswith("mpeg") else 0.0
+        self.settling_seconds = 2.0 if self.container.format.name.startswith("mpeg") else 0.0
 
     def _open(self) -> None:
         """Open the container at its start. Raise BadValue unless it has a track of pictures that can be decoded."""
@@ -92,7 +92,7 @@ class Video:
                 self._duration = stated
             else:
                 # Other files state the end of their sound, or an estimate, so their last packets are read.
-                near_the_end = (stated or (self.container.duration or 0) / av.time_base) - self._settling_seconds
+                near_the_end = (stated or (self.container.duration or 0) / av.time_base) - self.settling_seconds
                 self._duration = self._end_from(near_the_end) or self._end_from(0)
         return self._duration
 
@@ -122,7 +122,7 @@ class Video:
     def frames_from(self, time: float) -> Iterator[TimedFrame]:
         """Yield the frames in order, from one that is shown at `time` or earlier, or else from the very first."""
         # A format without an index may seek past the keyframe, so an earlier place is tried until one serves.
-        step_back = self._settling_seconds
+        step_back = self.settling_seconds
         while True:
             place = time + ROUNDING - step_back if time > step_back else 0
             try:

@@ -101,7 +101,7 @@ class Tensors(Mapping[str, NDArray[Any]]):
     def to_torch(
         self, device: "str | torch.device" = "cpu", names: Iterable[str] | Mapping[str, slice | None] | None = None
     ) -> "dict[str, torch.Tensor]":
-        """Return a state dict on `device`, fetched side by side. It takes the tensors' memory, and about 100 MB more.
+        """Return a state dict on `device`, fetched side by side. It takes the tensors' memory, and about 150 MB more.
 
         `names` chooses some tensors. As a mapping, it gives each a slice of its first axis, or None for all of it.
         Names that their file records as tied get one tensor. Tensors that are merely equal get one each.

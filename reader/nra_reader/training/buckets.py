@@ -22,10 +22,16 @@ _NOISE = 0.05
 class Buckets:
     """Each sample's length, from which `order` puts samples of like length in the same step."""
 
-    def __init__(self, data: Samples, bucket_by: str | Sequence[float]) -> None:
-        """Take the lengths from the column `bucket_by`, or as given. Raise unless every sample has one."""
+    def __init__(self, data: Samples, bucket_by: str | Sequence[float], reads_arrays: bool = False) -> None:
+        """Take the lengths from the column `bucket_by`, or as given. Raise unless every sample has one.
+
+        An array's size in bytes is enough to sort by. `reads_arrays` reads a field of arrays for their true lengths.
+        """
         try:
-            lengths = _lengths(data, bucket_by) if isinstance(bucket_by, str) else np.array(bucket_by, "<f4")
+            if isinstance(bucket_by, str):
+                lengths = _lengths(data, bucket_by, reads_arrays)
+            else:
+                lengths = np.array(bucket_by, "<f4")
         except (TypeError, ValueError):
             lengths = None
         if lengths is None or lengths.shape != (len(data),):
@@ -68,12 +74,13 @@ class Buckets:
         return order
 
 
-def _lengths(data: Samples, name: str) -> NDArray[Any]:
+def _lengths(data: Samples, name: str, reads_arrays: bool) -> NDArray[Any]:
     """Return each sample's length by a column: its `len`, or the number itself, or NaN where it is missing.
 
     A field of media is not fetched. Its length is the duration or the size in bytes that the index records.
     """
-    if name in data.features and name not in columns.plain_fields(data.features):
+    is_media = name in data.features and name not in columns.plain_fields(data.features)
+    if is_media and not (reads_arrays and data.features[name]["type"] == "tensor"):
         fact = "duration" if data.features[name]["type"] in ("audio", "video") else columns.BYTES
         name = f"{name}.{fact}"
     lengths = (len(value) if isinstance(value, Sized) else value for value in data.access.column(name))

@@ -251,7 +251,8 @@ class Epochs:
         if self._latest_buckets is None or self._latest_buckets[0] != data_pass:
             from nra_reader.training.buckets import Buckets
 
-            self._latest_buckets = data_pass, Buckets(samples_in_pass(self.data, data_pass), self._bucket_by)
+            data = samples_in_pass(self.data, data_pass)
+            self._latest_buckets = data_pass, Buckets(data, self._bucket_by, self._max_batch_length is not None)
         return self._latest_buckets[1]
 
     def _totals(self) -> "TotalBatches | None":

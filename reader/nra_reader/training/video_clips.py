@@ -101,6 +101,8 @@ class ClipStacker(CroppingStacker):
             seeds = self.crop_seeds(batch.samples, values)
             clips = map_ahead(lambda pair: self._clip(field, *pair), zip(values, seeds, strict=True), _THREADS)
             return StackedPixels(torch.from_numpy(np.stack(list(clips))))
+        if any(isinstance(value, StoredVideo) for value in values):
+            values = [value.read() if isinstance(value, StoredVideo) else value for value in values]
         return Stacker.stack_field(self, values, field, path, batch)
 
     def times(self, seed: CropSeed, start: float, end: float) -> list[float]:
