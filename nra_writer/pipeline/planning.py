@@ -17,7 +17,10 @@ from nra_reader.format.keys import Key
 from nra_reader.format.records import Naming
 from nra_reader.threads import MAX_THREADS, usable_cores
 from nra_reader.units import parse_size
+from nra_writer.edit_record import without_columns
 from nra_writer.manifest import Manifest
+from nra_writer.manifest.normalize import NormalizeSettings
+from nra_writer.pipeline.changes import changes_of
 from nra_writer.pipeline.context import BuildContext, ShardTask
 from nra_writer.pipeline.dependencies import read_dependencies
 from nra_writer.pipeline.pinning import pinned_commit
@@ -68,6 +71,10 @@ def plan_build(
     listed = datetime.now(UTC)
     if listing is None:
         listing = _list(manifest, folder, exclude, code.get("source.kind"), room, previous, reading)
+        if room is None and listing.shards[0].kind == "archive":
+            # An archive is never cut by names, but its shards follow the volume size in every run.
+            volume_room = Room(parse_size(manifest.archive.volume_size))
+            listing = _list(manifest, folder, exclude, None, volume_room, previous, reading)
     _allow_for_changed_samples(listing, manifest, code)
     if listing.has_videos and manifest.normalize.check != "none":
         require("av", f"Checking the videos of {listing.origin}, which `--check none` leaves out,")
@@ -99,6 +106,8 @@ def plan_build(
 
     tasks = [task_of(shard) for shard in listing.shards]
     later_tasks = map(task_of, listing.stream) if listing.stream else None
+    recipe = _recipe(manifest, listing, tasks, limit)
+    changes = changes_of(manifest, reuse.dependencies)
     return Plan(
         manifest=manifest,
         work=folder.path,
@@ -106,7 +115,7 @@ def plan_build(
         limit=limit,
         key_fingerprint=key_fingerprint,
         file_name=file_name_of(manifest, limit),
-        recipe=_recipe(manifest, listing, tasks, limit),
+        recipe=signature_of(recipe, changes.signature) if changes else recipe,
         context=context,
         tasks=tasks,
         reuse=reuse,
@@ -114,6 +123,7 @@ def plan_build(
         previous=previous,
         may_cut_by_name=room is not None,
         listed=listed,
+        changes=changes,
     )
 
 
@@ -191,6 +201,8 @@ def _list(
 
 def _allow_for_changed_samples(listing: Listing, manifest: Manifest, code: dict[str, UserCode]) -> None:
     """Take out of the listing what a transform or tokenizing may make untrue, and note code that has no version."""
+    if "transform" in code or manifest.normalize != NormalizeSettings(manifest.normalize.check):
+        listing.features = without_columns(listing.features)
     if "transform" in code:
         # A transform may change keys and labels, or make labels, and then the files' ids no longer tell them.
         listing.label_in_ids = False

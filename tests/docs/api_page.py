@@ -2,6 +2,8 @@
 
 import inspect
 
+import msgspec
+
 import nra_reader
 import nra_writer
 from nra_reader import training
@@ -20,7 +22,7 @@ and `nra_writer.training` is the same as `nra_reader.training`.
 _MODULES = {
     nra_reader: ["open", "verify", "Archive"],
     training: training.__all__,
-    nra_writer: ["pack", "write"],
+    nra_writer: ["pack", "write", "edit", "Column", "compact"],
     publish: ["audit", "open_target"],
     report: ["make_report", "render_html"],
 }
@@ -53,6 +55,9 @@ def _entry(name, value):
         yield from (_call(name, value), _text(value))
         return
     members = members_of(value)
+    if issubclass(value, msgspec.Struct):
+        yield from (_call(name, value), _text(value))
+        return
     if f"{name}.__init__" not in INTERNAL:
         yield _call(name, members["__init__"])
     yield from (_text(value), "" if f"{name}.__init__" in INTERNAL else _text(members["__init__"]))

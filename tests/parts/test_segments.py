@@ -248,3 +248,31 @@ def test_segments_survive_several_volumes_and_a_rewrite(tmp_path):
         assert data.info.block_bytes < 3.1 * len(files["0.wav"])
         for sample, (name, start, end) in zip(data, spans, strict=True):
             np.testing.assert_array_equal(sample["audio"], span_of(files[name], start, end))
+
+
+def first_values(samples):
+    return [float(decode_audio(sample["audio"])[0]) for sample in samples]
+
+
+def test_segments_stay_themselves_through_edits(tmp_path):
+    files = {"a.wav": recording(6), "b.wav": recording(6, seed=1)}
+    spans = [("a.wav", start, start + 1) for start in range(3)]
+    packed(tmp_path, {"a.wav": files["a.wav"]}, spans)
+    rows = [{"audio_filepath": "b.wav", "offset": start, "duration": 1} for start in (2, 4)]
+    more = write_files(
+        tmp_path / "more", {"b.wav": files["b.wav"], "m.json": "\n".join(map(json.dumps, rows)).encode()}
+    )
+    path = tmp_path / "a.nra"
+    nra_writer.edit(path, drop=["a"], append=more, columns={"first": first_values}, depends_on=[])
+    expected = [
+        span_of(files[name], start, start + 1) for name, start in zip(sorted([*files] * 2), (1, 2, 2, 4), strict=True)
+    ]
+    for is_compacted in (False, True):
+        if is_compacted:
+            nra_writer.compact(path)
+        nra_writer.verify(path).require()
+        data = nra_reader.open(path, decode=True)
+        np.testing.assert_array_equal([sample["audio"] for sample in data], expected)
+        assert data.column("first") == [sound[0] for sound in expected]
+        assert data.open_file("b", "audio", whole=True).read() == files["b.wav"]
+        assert data.info.file_bytes < 2.1 * len(files["a.wav"])

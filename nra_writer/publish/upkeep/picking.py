@@ -10,10 +10,11 @@ from nra_reader.storage.base import root_name
 from nra_writer.pipeline.erased import is_position, key_hash
 from nra_writer.pipeline.marks import Content, content_of
 from nra_writer.publish.catalogue.erasures import Purge
+from nra_writer.publish.catalogue.stored_samples import samples_with_keys
 from nra_writer.publish.upkeep.purge_result import some_of
 from nra_writer.publish.upkeep.search import Version
 from nra_writer.publish.upkeep.versions import CURRENT, files_named
-from nra_writer.sources.archive import samples_of
+from nra_writer.sample import Blob
 
 
 class PickedSample(Struct):
@@ -25,6 +26,8 @@ class PickedSample(Struct):
     label: Label
     # The key that the user gave. It differs from `key` only for a sample that was taken along as similar.
     named_key: str
+    # The fields that are segments. `content` has the whole recording of each.
+    segment_fields: tuple[str, ...] = ()
 
 
 def pick(
@@ -52,15 +55,12 @@ def samples_at(version: Version, keys: Sequence[str]) -> list[PickedSample]:
     """Read the samples that a version has under any of these keys. A key that it lacks is passed over."""
     with version.open() as archive:
         label_field = archive.index.label_field
-        places = archive.index.find_keys(keys)
-        present_keys = [key for key, place in zip(keys, places, strict=True) if place is not None]
-        entries = archive.select(present_keys).entries() if present_keys else iter(())
         picked = []
-        for sample in samples_of(archive, entries):
+        for sample in samples_with_keys(archive, keys):
             label = sample.fields.get(label_field or "")
-            picked.append(
-                PickedSample(sample.key, version, content_of(sample, label_field), label, named_key=sample.key)
-            )
+            segments = tuple(name for name, value in sample.fields.items() if type(value) is Blob and value.segment)
+            content = content_of(sample, label_field)
+            picked.append(PickedSample(sample.key, version, content, label, sample.key, segments))
         return picked
 
 

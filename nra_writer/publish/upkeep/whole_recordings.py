@@ -1,11 +1,12 @@
 """Purging segments. A recording is stored whole, so a segment's sound is gone only when all its segments are."""
 
-from collections.abc import Sequence
-
-from msgspec.structs import replace
+from collections.abc import Iterator, Sequence
 
 from nra_reader.errors import UsageError
-from nra_writer.publish.upkeep.picking import PickedSample, samples_at
+from nra_reader.format.records import Entry
+from nra_writer.pipeline.marks import Part, content_of
+from nra_writer.publish.catalogue.stored_samples import stored_samples
+from nra_writer.publish.upkeep.picking import PickedSample
 from nra_writer.publish.upkeep.purge_result import some_of
 
 
@@ -14,33 +15,37 @@ def with_whole_recordings(picked: Sequence[PickedSample], *, may_add: bool, exac
 
     Raise UsageError if a recording would stay: without `may_add`, or with `exact`, which spares other versions' cuts.
     """
-    result = list(picked)
-    for path in dict.fromkeys(sample.version.path for sample in picked):
-        samples = {sample.key: sample for sample in picked if sample.version.path == path}
-        version = next(iter(samples.values())).version
-        with version.open() as archive:
-            # A recording is known by its first and last chunks, and its size.
-            owners = {
-                (file.extents[0], file.extents[-1], file.size): samples[entry.key]
-                for entry in archive.select(list(samples)).entries()
-                for file in entry.files
-                if file.segment
-            }
-            if not owners:
-                continue
-            others = {}
-            for entry in archive.entries():
-                for file in entry.files:
-                    owner = owners.get((file.extents[0], file.extents[-1], file.size)) if file.extents else None
-                    if owner and entry.key not in samples:
-                        others[entry.key] = owner
-        if exact or (others and not may_add):
-            owner = next(iter((others or owners).values()))
-            sharing = [key for key in others if others[key] is owner]
-            rest = f" These samples of {path} use it too: {some_of(sharing)}." if sharing else ""
-            raise UsageError(
-                f"Nothing was changed: {owner.named_key!r} is a segment of a recording that is stored whole, so it "
-                f"cannot be erased alone.{rest} To erase the whole recording, with all its segments, give --similar."
-            )
-        result += [replace(other, named_key=others[other.key].named_key) for other in samples_at(version, list(others))]
-    return result
+    segments = [sample for sample in picked if sample.segment_fields]
+    others = []
+    for path in dict.fromkeys(segment.version.path for segment in segments):
+        others += _others_of_recordings([segment for segment in segments if segment.version.path == path], picked)
+    if (segments and exact) or (others and not may_add):
+        named_key = (others or segments)[0].named_key
+        sharing = [other.key for other in others if other.named_key == named_key]
+        rest = f" These samples use it too: {some_of(sharing)}." if sharing else ""
+        raise UsageError(
+            f"Nothing was changed: {named_key!r} is a segment of a recording that is stored whole, so it cannot be "
+            f"erased alone.{rest} To erase the whole recording, with all its segments, give --similar."
+        )
+    return [*picked, *others]
+
+
+def _others_of_recordings(segments: list[PickedSample], picked: Sequence[PickedSample]) -> Iterator[PickedSample]:
+    """Yield the unpicked samples that have the recordings of these segments of one version, even if dropped."""
+    version = segments[0].version
+    picked_keys = {sample.key for sample in picked if sample.version.path == version.path}
+    named_keys: dict[Part, str] = {
+        segment.content[field]: segment.named_key for segment in segments for field in segment.segment_fields
+    }
+    sizes = {recording.size for recording in named_keys}
+
+    def may_have_one(entry: Entry) -> bool:
+        return entry.key not in picked_keys and any(file.size in sizes for file in entry.files)
+
+    with version.open() as archive:
+        label_field = archive.index.label_field
+        for _, sample in stored_samples(archive, may_have_one):
+            content = content_of(sample, label_field)
+            named_key = next((named_keys[part] for part in content.values() if part in named_keys), None)
+            if named_key is not None:
+                yield PickedSample(sample.key, version, content, sample.fields.get(label_field or ""), named_key)
