@@ -256,17 +256,14 @@ def first_values(samples):
 
 def test_segments_stay_themselves_through_edits(tmp_path):
     files = {"a.wav": recording(6), "b.wav": recording(6, seed=1)}
-    spans = [("a.wav", start, start + 1) for start in range(3)]
-    packed(tmp_path, {"a.wav": files["a.wav"]}, spans)
-    rows = [{"audio_filepath": "b.wav", "offset": start, "duration": 1} for start in (2, 4)]
-    more = write_files(
-        tmp_path / "more", {"b.wav": files["b.wav"], "m.json": "\n".join(map(json.dumps, rows)).encode()}
-    )
+    for name, starts in (("a.wav", (0, 1, 2)), ("b.wav", (2, 4))):
+        rows = [json.dumps({"audio_filepath": name, "offset": start, "duration": 1}) for start in starts]
+        write_files(tmp_path / name[0], {name: files[name], "manifest.json": "\n".join(rows).encode()})
     path = tmp_path / "a.nra"
-    nra_writer.edit(path, drop=["a"], append=more, columns={"first": first_values}, depends_on=[])
-    expected = [
-        span_of(files[name], start, start + 1) for name, start in zip(sorted([*files] * 2), (1, 2, 2, 4), strict=True)
-    ]
+    nra_writer.pack(tmp_path / "a", path)
+    nra_writer.edit(path, drop=["a"], append=tmp_path / "b", columns={"first": first_values}, depends_on=[])
+    kept = [("a.wav", 1), ("a.wav", 2), ("b.wav", 2), ("b.wav", 4)]
+    expected = [span_of(files[name], start, start + 1) for name, start in kept]
     for is_compacted in (False, True):
         if is_compacted:
             nra_writer.compact(path)

@@ -16,7 +16,7 @@ def with_whole_recordings(picked: Sequence[PickedSample], *, may_add: bool, exac
     Raise UsageError if a recording would stay: without `may_add`, or with `exact`, which spares other versions' cuts.
     """
     segments = [sample for sample in picked if sample.segment_fields]
-    others = []
+    others: list[PickedSample] = []
     for path in dict.fromkeys(segment.version.path for segment in segments):
         others += _others_of_recordings([segment for segment in segments if segment.version.path == path], picked)
     if (segments and exact) or (others and not may_add):

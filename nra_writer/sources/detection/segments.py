@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from nra_reader.errors import DamagedShardError, UsageError
 from nra_writer.formats import field_of
 from nra_writer.manifest.source import JoinSettings, SegmentSettings, SourceSettings
+from nra_writer.sources.discovery.path_patterns import FilePatterns
 from nra_writer.sources.files import SourceFile
 from nra_writer.sources.folder.join import named_by, rows_of
 from nra_writer.sources.segments import NEMO
@@ -38,16 +39,22 @@ def with_segments_found(settings: SourceSettings, files: list[SourceFile]) -> So
     if settings.segments is False or settings.kind not in ("folder", "table"):
         return settings
     if settings.kind == "table":
-        tables = [(file, JoinSettings(file.name)) for file in files[:_MOST_TABLES] if not (file.remote or file.member)]
+        if settings.files:
+            patterns = FilePatterns(settings.files)
+            files = [file for file in files if patterns.match(file.name)]
+        # Only a local table's paths lead to recordings.
+        tables = [(file, JoinSettings(file.name)) for file in files if not (file.remote or file.member)]
         if not (settings.segments or (tables and _may_have_segments(tables[0][0], settings))):
             return settings
     elif settings.segments or any(field_of(file.name) in ("audio", "video") for file in files):
         joins = [join for join in settings.join if not join.field] if isinstance(settings.join, list) else []
-        tables = [(file, join) for join in joins if join.table for file in named_by(join, files)[:_MOST_TABLES]]
+        tables = [(file, join) for join in joins if join.table for file in named_by(join, files)]
     else:
         return settings
     columns: set[str] = set()
-    for table, join in tables:
+    for number, (table, join) in enumerate(tables):
+        if number >= _MOST_TABLES and _NEMO_COLUMN not in columns and join.columns != KALDI_COLUMNS:
+            continue
         # A damaged table fails the build when its turn comes.
         with suppress(DamagedShardError), closing(rows_of(table, join, settings)) as all_rows:  # type: ignore[type-var]
             rows = (row for row in all_rows if isinstance(row, dict))

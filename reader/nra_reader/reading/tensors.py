@@ -166,7 +166,8 @@ class Tensors(Mapping[str, NDArray[Any]]):
         if stored_type in _ML_DTYPES:
             import ml_dtypes
 
-            return np.dtype(getattr(ml_dtypes, _ML_DTYPES[stored_type]))
+            dtype: np.dtype[Any] = np.dtype(getattr(ml_dtypes, _ML_DTYPES[stored_type]))
+            return dtype
         if stored_type not in _DTYPES:
             raise self._no_array(name, f"NumPy has no type for {stored_type}")
         return np.dtype(_DTYPES[stored_type])
