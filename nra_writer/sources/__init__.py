@@ -94,14 +94,12 @@ def decided_and_listed(
         with checked_listing():
             proposals = propose(settings, commit, exclude, known_classes)
             candidate = choice.choose(proposals, settings, reading)
-            taken = candidate.files_in(proposals.found).files if candidate.settings.kind == "table" else None
-            with_segments = with_segments_found(candidate.settings, taken or proposals.found.files)
-            candidate = replace(candidate, settings=with_segments)
+            found = candidate.files_in(proposals.found)
+            candidate = replace(candidate, settings=with_segments_found(candidate.settings, found.files))
             record = recorded.record_of(candidate.settings, settings, reading)
             if earlier_reading:
                 recorded.require_same_reading(earlier_reading, record, proposals.examples, proposals.found.origin)
             candidate = replace(candidate, settings=with_objects_found(candidate.settings, proposals.found.files))
-            found = candidate.files_in(proposals.found)
             found.room = room
             listing = list_by(candidate.settings, settings, found)
     finally:
