@@ -31,6 +31,7 @@ from nra_writer.sample import Blob, Drop, Record, Reject, Sample
 from nra_writer.sources.base import Listing, Shard, version_of
 from nra_writer.sources.cuts import Room
 from nra_writer.sources.files import SourceFiles
+from nra_writer.sources.recording_spool import RecordingSpool, has_segments, recordings_of
 
 # An archive is cut into about this many shards, so that all workers have some, within the two sizes below.
 _SHARDS_WANTED = 32
@@ -177,15 +178,19 @@ def _with_contents(archive: ArchiveAccess, entries: Iterator[Entry]) -> Iterator
 
     An entry that has a large file gets paths of temporary files, which last until the next entry is asked for.
     """
-    for batch in in_batches(entries):
-        small = [entry for entry in batch if all(file.size <= _LARGEST_IN_MEMORY for file in entry.files)]
-        fetched = {id(entry): contents for entry, contents in archive.fetch_entries(small)}
-        for entry in batch:
-            if id(entry) in fetched:
-                yield entry, [*fetched[id(entry)]]
-                continue
-            with tempfile.TemporaryDirectory() as folder:
-                yield entry, _spooled(archive, entry, Path(folder))
+    with RecordingSpool(archive.index.content) as recordings:
+        for batch in in_batches(entries):
+            whole = [entry for entry in batch if not has_segments(entry)]
+            small = [entry for entry in whole if all(file.size <= _LARGEST_IN_MEMORY for file in entry.files)]
+            fetched = {id(entry): contents for entry, contents in archive.fetch_entries(small)}
+            for entry in batch:
+                if id(entry) in fetched:
+                    yield entry, [*fetched[id(entry)]]
+                elif has_segments(entry):
+                    yield entry, recordings.contents_of(entry)
+                else:
+                    with tempfile.TemporaryDirectory() as folder:
+                        yield entry, _spooled(archive, entry, Path(folder))
 
 
 def _sample(
@@ -201,7 +206,7 @@ def _sample(
         repeats_the_label = file.field == archive.index.label_field and entry.label is not None
         if not (_holds_values(file) or repeats_the_label):
             copied_facts = {name: fact for name, fact in (file_facts or {}).items() if name != "digest"}
-            fields[file.field] = Blob(file.kind, file.id(entry.key), content, copied_facts or None)
+            fields[file.field] = Blob(file.kind, file.id(entry.key), content, copied_facts or None, file.segment)
     ordered_fields = {name: fields[name] for name in archive.features if name in fields}
     return Sample(entry.key, split, ordered_fields, _stem_of(entry, split))
 
@@ -253,11 +258,11 @@ def _shard_bytes(contents: Contents) -> int:
 
 
 def _cut_into_pieces(index: Index, stretches: Iterable[_Stretch], shard_bytes: int) -> Iterator[_Piece]:
-    """Pack stretches into pieces of one split each. Only a piece of one sample can be larger than `shard_bytes`."""
+    """Pack stretches into pieces of one split each. Only one sample, or one recording, can be over `shard_bytes`."""
     piece = _Piece(None)
     for split, positions in stretches:
         for position, size in zip(positions, _sample_sizes(index, positions), strict=True):
-            is_full = piece.size + size > shard_bytes or piece.samples == _SHARD_SAMPLES
+            is_full = (size > 0 and piece.size + size > shard_bytes) or piece.samples == _SHARD_SAMPLES
             if is_full or split != piece.split:
                 if piece.samples:
                     yield piece
@@ -270,8 +275,12 @@ def _cut_into_pieces(index: Index, stretches: Iterable[_Stretch], shard_bytes: i
 def _sample_sizes(index: Index, positions: range) -> Iterator[int]:
     """Yield the size of each of these samples, from the index alone. A grouped row gets the mean size in its group."""
     if not isinstance(index, GroupedIndex):
+        earlier_recordings = None
         for entry in index.scan(positions.start, positions.stop):
-            yield sum(file.size for file in entry.files)
+            recordings = recordings_of(entry)
+            # A recording's later segments count for nothing, so that they stay in the shard that has read it.
+            yield 0 if recordings and recordings == earlier_recordings else sum(file.size for file in entry.files)
+            earlier_recordings = recordings
         return
     for groups in index.windows(positions.start, positions.stop):
         mean_sizes = index.mean_sizes([group.positions.start for group in groups])

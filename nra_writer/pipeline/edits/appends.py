@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 
 from nra_reader.errors import NraError, UsageError
+from nra_reader.field_types.base import Feature
 from nra_reader.format.records import Contents, Entry
 from nra_reader.reading.columns import Features
 from nra_reader.reading.layered_index import LayeredIndex
@@ -150,7 +151,7 @@ def _fitted(stack: Stack, plan: Plan) -> Plan:
     if label_field and their_classes and not our_classes:
         spelt_classes = list(map(str, theirs.pop(label_field)["names"]))
     features, new_numbers = _merged_features(ours, theirs)
-    renumbered = {
+    renumbered: dict[str, tuple[Feature, list[int]]] = {
         name: (stack.features.get(name, {}) | features[name], numbers) for name, numbers in new_numbers.items()
     }
     fit = Fit(

@@ -240,7 +240,7 @@ def _survey(staged: Staged, crypto: Crypto, name: str, inputs: list[str]) -> _Su
                 size = 0
                 for field in inputs:
                     is_file = field in files and is_media(files[field].kind)
-                    content = files[field].digest if is_file else values.encode_values({"": row.get(field)})
+                    content = files[field].own_digest if is_file else values.encode_values({"": row.get(field)})
                     hasher.update(len(content).to_bytes(8) + content)
                     size += files[field].size if is_file else len(content)
                 digests += hasher.digest(_DIGEST_BYTES)

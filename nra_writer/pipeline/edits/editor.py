@@ -144,13 +144,18 @@ class _FileTally:
         self._index = index
         self._digests = bytearray()
         self._sizes = array("Q")
+        self._recordings: set[bytes] = set()
 
     def samples(self) -> Iterator[Described]:
         """Yield each sample, once its files are counted."""
         for sample in self._index.describe():
             for file in sample.files:
+                # A recording counts once, however many segments it has.
+                is_later_segment = file.digest in self._recordings
+                if file.own_digest != file.digest:
+                    self._recordings.add(file.digest)
                 self._digests += file.digest[:8]
-                self._sizes.append(file.size)
+                self._sizes.append(0 if is_later_segment else file.size)
             yield sample
 
     def totals(self) -> Totals:

@@ -112,6 +112,8 @@ class PreviewField(Struct):
     image: bytes = b""
     audio: bytes = b""
     turns: tuple[Turn, ...] = ()
+    # Whether the image is a strip of a video's frames.
+    is_strip: bool = False
 
 
 class SamplePreview(Struct):

@@ -132,7 +132,7 @@ class _Outliner:
         outlines = []
         for file in sample.files:
             number = self._numbers.setdefault((file.field, not is_media(file.kind)), len(self._numbers))
-            digest = file.digest if self._by_digest else b""
+            digest = file.own_digest if self._by_digest else b""
             fingerprint = (file.facts or {}).get("fingerprint") if self._by_fingerprint else None
             file_hash = blake3(ascii((file.kind, file.size, digest, fingerprint)).encode()).digest(_HASH_BYTES)
             outlines.append(_FILE_OUTLINE.pack(number, file_hash))

@@ -77,7 +77,7 @@ class OpenLayer:
     def _renumbered(self, file: File) -> File:
         above = self.number << _VOLUME_BITS
         extents = [replace(extent, volume=above | extent.volume) for extent in file.extents]
-        return File(file.field, file.kind, file.name, file.follows_key, extents)
+        return replace(file, extents=extents)
 
 
 class LayeredContent(Content):

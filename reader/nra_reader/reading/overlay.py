@@ -90,4 +90,4 @@ def _with_infix(file_id: str, infix: str) -> str:
 def _with_id(file: File, key: str, file_id: str) -> File:
     name = file_id.removeprefix(key)
     follows_key = name != file_id and names.is_extension(name)
-    return File(file.field, file.kind, name if follows_key else file_id, follows_key, file.extents)
+    return replace(file, name=name if follows_key else file_id, follows_key=follows_key)

@@ -22,10 +22,16 @@ _NOISE = 0.05
 class Buckets:
     """Each sample's length, from which `order` puts samples of like length in the same step."""
 
-    def __init__(self, data: Samples, bucket_by: str | Sequence[float]) -> None:
-        """Take the lengths from the column `bucket_by`, or as given. Raise unless every sample has one."""
+    def __init__(self, data: Samples, bucket_by: str | Sequence[float], reads_arrays: bool = False) -> None:
+        """Take the lengths from the column `bucket_by`, or as given. Raise unless every sample has one.
+
+        An array's size in bytes is enough to sort by. `reads_arrays` reads a field of arrays for their true lengths.
+        """
         try:
-            lengths = _lengths(data, bucket_by) if isinstance(bucket_by, str) else np.array(bucket_by, "<f4")
+            if isinstance(bucket_by, str):
+                lengths = _lengths(data, bucket_by, reads_arrays)
+            else:
+                lengths = np.array(bucket_by, "<f4")
         except (TypeError, ValueError):
             lengths = None
         if lengths is None or lengths.shape != (len(data),):
@@ -37,7 +43,7 @@ class Buckets:
                 f"{unknown[0]:,}. Filter those out. Facts are recorded only by a build that checks its media, but "
                 f"every file has FIELD.{columns.BYTES}."
             )
-        self._lengths = lengths
+        self.lengths = lengths
         # A saved state has this hash, so that it is resumed only with the same lengths.
         self.digest = blake3(lengths.view(np.uint8).data).hexdigest(16)
 
@@ -47,7 +53,7 @@ class Buckets:
         The positions are shuffled and cut into pools. Each pool is sorted by length and cut into steps, which are
         shuffled. Without `seed_and_epoch` nothing is shuffled, and each pool is only sorted.
         """
-        order = np.arange(len(self._lengths), dtype=dtype_for(len(self._lengths)))
+        order = np.arange(len(self.lengths), dtype=dtype_for(len(self.lengths)))
         chance = None
         if seed_and_epoch:
             seed, epoch = seed_and_epoch
@@ -58,7 +64,7 @@ class Buckets:
             # The pool is a view, so writing to it changes `order`.
             pool = order[start : start + pool_size]
             noise = chance.uniform(1 - _NOISE, 1 + _NOISE, len(pool)) if chance else 1
-            pool[:] = pool[np.argsort(self._lengths[pool] * noise, kind="stable")]
+            pool[:] = pool[np.argsort(self.lengths[pool] * noise, kind="stable")]
             if chance:
                 steps, rest = divmod(len(pool), step_size)
                 # The short last step is cut from anywhere, so that drop_last does not always drop the longest.
@@ -68,13 +74,14 @@ class Buckets:
         return order
 
 
-def _lengths(data: Samples, name: str) -> NDArray[Any]:
+def _lengths(data: Samples, name: str, reads_arrays: bool) -> NDArray[Any]:
     """Return each sample's length by a column: its `len`, or the number itself, or NaN where it is missing.
 
     A field of media is not fetched. Its length is the duration or the size in bytes that the index records.
     """
-    if name in data.features and name not in columns.plain_fields(data.features):
-        fact = "duration" if data.features[name]["type"] == "audio" else columns.BYTES
+    is_media = name in data.features and name not in columns.plain_fields(data.features)
+    if is_media and not (reads_arrays and data.features[name]["type"] == "tensor"):
+        fact = "duration" if data.features[name]["type"] in ("audio", "video") else columns.BYTES
         name = f"{name}.{fact}"
     lengths = (len(value) if isinstance(value, Sized) else value for value in data.access.column(name))
     lengths_or_nan = (np.nan if length is None else length for length in lengths)

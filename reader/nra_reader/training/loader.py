@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from nra_reader.extras import require
 from nra_reader.reading.samples import Samples
-from nra_reader.training.arguments import require_samples, whole_number
+from nra_reader.training.arguments import as_collated, require_samples, whole_number
 from nra_reader.training.batches import Batches
 from nra_reader.training.epochs import Epochs
 from nra_reader.training.read_ahead import AHEAD_BYTES, Bounds
@@ -32,13 +32,14 @@ class Loader:
     def __init__(
         self,
         data: Samples,
-        batch_size: int,
+        batch_size: int | None = None,
         *,
         shuffle: bool = True,
         seed: int = 0,
         drop_last: bool = False,
         even_steps: bool = True,
         bucket_by: str | Sequence[float] | None = None,
+        max_batch_length: float | None = None,
         run_length: int = 1,
         window_bytes: int | str = WINDOW_BYTES,
         collate_fn: Callable[[list[Any]], Any] | None = None,
@@ -50,6 +51,7 @@ class Loader:
         world_size: int | None = None,
     ) -> None:
         require_samples("Loader", data)
+        data = as_collated(data, collate_fn)
         self._epochs = Epochs(
             data,
             batch_size,
@@ -58,6 +60,7 @@ class Loader:
             drop_last=drop_last,
             even_steps=even_steps,
             bucket_by=bucket_by,
+            max_batch_length=max_batch_length,
             rank=rank,
             world_size=world_size,
             run_length=run_length,
