@@ -23,7 +23,7 @@ from nra_writer.pipeline.edits.columns import Cache
 from nra_writer.pipeline.edits.compaction import plan_compaction
 from nra_writer.pipeline.edits.editor import EditSummary, apply_changes, finish
 from nra_writer.pipeline.edits.packed import PackedArchive
-from nra_writer.pipeline.edits.stack import Stack, stack_over
+from nra_writer.pipeline.edits.stack import NewClasses, Stack, stack_over
 from nra_writer.pipeline.interfaces import Summary
 from nra_writer.pipeline.pack import in_words_of_pack, paths_of
 from nra_writer.pipeline.reuse import ERRORS_TO_MEND
@@ -64,7 +64,7 @@ def edit(
     update: Any = None,
     drop: PathLike | Iterable[Any] | None = None,
     append: Any = None,
-    new_classes: str | Sequence[str] = (),
+    new_classes: NewClasses = (),
     key: KeyLike | None = None,
     workers: int | None = None,
     batch_size: int | None = None,
@@ -84,8 +84,8 @@ def edit(
     `update` has new values, as a dict by key or as a table with a `__key__` column. `drop` has keys, or is the Path of
     a file of them. `append` is whatever `pack` or `write` takes, and is read with their options, such as `split`.
     `columns` has, by name, a function that takes a list of samples, a class, a `Column`, or a dict of values by key.
-    `new_classes` are added to the label's. `depends_on` names the files that the columns' code reads, and `force`
-    computes the columns anew. `announce` hears what the user must know of the result.
+    `new_classes` are added to the label's, or to each field's if they are a dict by field. `depends_on` names the files
+    that the columns' code reads, and `force` computes the columns anew. `announce` hears what the user must know.
     """
     if append is None and (source or transform or reading):
         option = next(iter(source), "transform" if transform else "reading")
@@ -98,7 +98,7 @@ def edit(
         dependencies = None if depends_on is None else paths_of(depends_on)
         defaults = {"batch_size": batch_size, "gpus": gpus, "workers": workers}
         changes = changes_given(columns or {}, update, drop, dependencies, place.own_paths, defaults)
-        stack.add_classes([new_classes] if isinstance(new_classes, str) else list(new_classes))
+        stack.add_classes(new_classes)
         if force:
             _forget_columns(stack, changes)
         plan = None

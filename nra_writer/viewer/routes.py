@@ -111,6 +111,8 @@ class ViewerRoutes:
     async def _stored(self, request: web.Request) -> web.StreamResponse:
         field = request.query.get("field", "")
         file = await asyncio.to_thread(showing.playable_file, self._archive, self._position(request), field)
+        if file.segment:
+            return await self._converted(request)
         span = _span_asked(request, file.size)
         return await _send(request, showing.pieces_of(file, span, self._read_chunk), span, file.size)
 

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from itertools import chain, repeat
-from pathlib import PurePosixPath
 from typing import Any, Literal
 
 import numpy as np
@@ -21,13 +20,13 @@ from nra_reader.format.values import is_array
 from nra_reader.media.excerpts import excerpt
 from nra_reader.media.viewing import as_jpeg, thumbnail
 from nra_reader.reading.archive import Archive
+from nra_reader.reading.recordings import is_video
 from nra_writer.quality.report.previews import LARGEST_SHOWN, caption_of, make_previews, own_files
 
 _FULL_SIDE = 1600
 _MOST_CHARACTERS = 200_000
 _TURNS_IN_BRIEF = 4
 _CONVERTED_SECONDS = 600
-_VIDEO_EXTENSIONS = (".mp4", ".m4v", ".mov", ".webm", ".mkv", ".ogv")
 
 
 class ShownField(Struct, omit_defaults=True):
@@ -66,7 +65,7 @@ def in_full(archive: Archive, position: int) -> list[ShownField]:
     """Return every field of a sample. Clips and large files are not read, and a clip is played by ranges."""
     (entry,) = archive.index.entries([position])
     (described,) = _described(archive, [position])
-    players = {file.field: _player_of(entry, file) for file in entry.files}
+    players = {file.field: _player_of(file) for file in entry.files}
     to_read = [file for file in entry.files if file.size <= LARGEST_SHOWN and not players[file.field]]
     (values,) = archive.present(archive.fetch_entries([Entry(entry.key, entry.label, to_read)]))
     files = own_files(described)
@@ -92,7 +91,7 @@ def playable_file(archive: Archive, position: int, field: str) -> File:
     """Return a sample's clip or video. No other file is ever sent as it is stored."""
     (entry,) = archive.index.entries([position])
     for file in entry.files:
-        if file.field == field and _player_of(entry, file):
+        if file.field == field and _player_of(file):
             return file
     raise UsageError(f"{entry.key!r} has no clip or video in {field!r}.")
 
@@ -107,8 +106,12 @@ def pieces_of(file: File, span: range, read_chunk: Callable[[Extent], bytes]) ->
 
 
 def converted_clip(archive: Archive, position: int, field: str) -> bytes:
-    """Return a clip as an MP3, for a browser that cannot play its encoding."""
+    """Return a segment cut out of its recording, or a clip as an MP3 for a browser that cannot play its encoding."""
     file = playable_file(archive, position, field)
+    if file.segment:
+        (entry,) = archive.index.entries([position])
+        (values,) = archive.present(archive.fetch_entries([Entry(entry.key, entry.label, [file])]))
+        return bytes(values[field])
     if file.size > 8 * LARGEST_SHOWN:
         raise UsageError("This clip is too large to convert.")
     return excerpt(b"".join(archive.index.content.stream(file.extents)), _CONVERTED_SECONDS)
@@ -130,12 +133,10 @@ def _brief(turns: Sequence[Turn]) -> list[Turn]:
     return brief
 
 
-def _player_of(entry: Entry, file: File) -> Literal["audio", "video"] | None:
+def _player_of(file: File) -> Literal["audio", "video"] | None:
     if file.kind == "audio":
         return "audio"
-    if PurePosixPath(file.id(entry.key)).suffix.lower() in _VIDEO_EXTENSIONS:
-        return "video"
-    return None
+    return "video" if is_video(file) else None
 
 
 def _whole_field(name: str, value: Any, feature: dict[str, Any], file: DescribedFile | None) -> ShownField:

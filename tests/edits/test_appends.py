@@ -6,7 +6,7 @@ import nra_writer
 from nra_reader.errors import UsageError
 from nra_writer import compact, edit
 from tests.support import drawings
-from tests.support.archives import write_files
+from tests.support.archives import write_files, write_tar
 from tests.support.edits import by_key, info_of, read, stored_files, write_photos
 from tests.support.made_data import picture
 
@@ -115,3 +115,10 @@ def test_bad_samples_are_set_aside_as_in_any_build(photos, tmp_path, capsys):
     assert (summary.appended, summary.rejected) == (2, 1)
     assert [key for key, _, _ in nra_writer.open(photos).rejects()] == ["train/cat/8"]
     assert "remarks.jsonl" in capsys.readouterr().out
+
+
+def test_a_tar_of_one_class_folder_joins_that_class(photos, tmp_path):
+    members = {f"train/dog/new{number}.jpg": picture(f"new{number}") for number in range(2)}
+    edit(photos, append=write_tar(tmp_path / "new.tar", members))
+    added = by_key(photos)["train/dog/new1"]
+    assert (added["label"], added["image"]) == (1, members["train/dog/new1.jpg"])

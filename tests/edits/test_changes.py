@@ -90,6 +90,25 @@ def test_a_new_class_is_added_only_when_it_is_named(photos):
     with nra_writer.open(photos) as archive:
         assert archive.features["label"]["names"] == ["cat", "dog", "fox"]
         assert archive["train/cat/0"]["label"] == 2
+    nra_writer.verify(photos, "full").require()
+
+
+def test_a_class_is_added_to_the_field_that_is_named_or_to_the_only_one_with_classes(tmp_path):
+    rows = [{"__key__": "a", "moods": [0], "topics": [0]}, {"__key__": "b", "moods": [1], "topics": [0]}]
+    nra_writer.write(rows, one := tmp_path / "one.nra", class_names={"moods": ["joy", "fear"]})
+    nra_writer.write(rows, two := tmp_path / "two.nra", class_names={"moods": ["joy", "fear"], "topics": ["work"]})
+    update = {"a": {"moods": ["love"]}}
+    with pytest.raises(UsageError, match="as a dict with the key 'moods'"):
+        edit(two, update=update)
+    with pytest.raises(UsageError, match="has classes in moods, topics"):
+        edit(two, update=update, new_classes=["love"])
+    edit(one, update=update, new_classes=["love"])
+    edit(two, update=update, new_classes={"moods": "love"})
+    for path in (one, two):
+        nra_writer.verify(path, "full").require()
+        with nra_writer.open(path) as archive:
+            assert archive.features["moods"]["names"] == ["joy", "fear", "love"]
+            assert list(archive["a"]["moods"]) == [2]
 
 
 ROW = {"text": "a", "n": 1, "score": 0.5, "ok": True, "tags": ["x"], "day": datetime.date(2026, 1, 2), "label": "neg"}

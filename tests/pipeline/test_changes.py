@@ -371,6 +371,6 @@ def test_diff_between_keys(versions, tmp_path):
     assert found.labels.renumbered == {"a": (2, 0), "b": (0, 1), "c": (1, 2)}
     arguments = tmp_path / "a.nra", versions / "v2/a.nra", "--old-key", key, "--read-limit", "0"
     text = run("diff", *arguments).stdout
-    assert "0 added, 0 removed, 1 changed\n~ train/b/0\n" in text
+    assert "0 added, 0 removed, 1 changed\n~ train/b/0 (text)\n" in text
     assert "Field text: was text, and is absent" in text
     assert "Not compared: the bytes of 40 samples" in text

@@ -31,6 +31,11 @@ def keys_of(definition, section=""):
             yield from keys_of(SCHEMA["$defs"][inner[0].rpartition("/")[2]], f"{section}{name}.")
         else:
             yield section + name, rules.get("default")
+        # A mapping by the user's own names, such as `columns`, has its values' keys listed too.
+        for option in rules.get("anyOf", ()):
+            values = option.get("additionalProperties") or {}
+            for reference in (value["$ref"] for value in values.get("anyOf", ()) if "$ref" in value):
+                yield from keys_of(SCHEMA["$defs"][reference.rpartition("/")[2]], f"{section}{name}.")
 
 
 def test_the_reference_lists_every_key_with_its_default_and_no_other():

@@ -136,6 +136,21 @@ def test_a_state_resumes_in_mid_epoch_and_is_refused_for_another_order(train):
         next(iter(other))
 
 
+@pytest.mark.parametrize("epoch", [0, 2])
+def test_resuming_after_the_librarys_own_shuffle_is_refused_since_its_buffer_would_be_lost(train, epoch):
+    def resumed(make):
+        first, second = make(), make()
+        first.set_epoch(epoch)
+        taken = keys_of(islice(first, 17))
+        second.load_state_dict(first.state_dict())
+        second.set_epoch(epoch)
+        return taken + keys_of(second)
+
+    assert sorted(resumed(train.to_datasets)) == sorted(train.column("__key__"))
+    with pytest.raises(UsageError, match="would lose the samples in its buffer"):
+        resumed(lambda: train.to_datasets().shuffle(seed=3))
+
+
 def test_a_rare_member_survives_and_a_value_that_would_be_changed_is_refused(tmp_path):
     def sample(number):
         message = {"role": "user", "content": "12"} | ({"tool_calls": [0.1234567890123]} if number == 20 else {})

@@ -1,5 +1,6 @@
 """The viewer's server, through HTTP: who may ask, what the filters find, and what is fetched."""
 
+import io
 import json
 import operator
 import os
@@ -11,9 +12,11 @@ import sys
 from http.client import HTTPConnection
 from urllib.parse import urlsplit
 
+import numpy as np
 import psutil
 import pyarrow as pa
 import pytest
+import soundfile
 
 import nra_writer
 from nra_reader import UsageError
@@ -174,6 +177,20 @@ def test_a_range_of_a_video_fetches_only_its_chunks(view, tmp_path):
         assert ask(stored, Range="bytes=-10").body == clip[-10:]
         assert ask(stored, Range=f"bytes={len(clip)}-").status == 416
         assert ask(stored).body == clip
+
+
+def test_a_segment_plays_only_its_span(view, tmp_path):
+    sound = np.random.default_rng(0).integers(-9000, 9000, 8000 * 10, np.int16)
+    (tmp_path / "talks").mkdir()
+    soundfile.write(tmp_path / "talks/a.wav", sound, 8000)
+    rows = [{"audio_filepath": "a.wav", "offset": start, "duration": 2, "text": "so"} for start in (1, 5)]
+    (tmp_path / "talks/manifest.json").write_text("\n".join(map(json.dumps, rows)))
+    nra_writer.pack(tmp_path / "talks", tmp_path / "talks.nra")
+    url = view(tmp_path / "talks.nra").url
+    assert ask_json(url + "samples/1")[0]["player"] == "audio"
+    played, _ = soundfile.read(io.BytesIO(ask(url + "samples/1/stored?field=audio").body), dtype="int16")
+    assert np.array_equal(played, sound[5 * 8000 : 7 * 8000])
+    assert ask_json(url + "samples/1/copies")["total"] == 0
 
 
 @pytest.mark.slow

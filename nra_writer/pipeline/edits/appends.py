@@ -56,6 +56,9 @@ def plan_append(stack: Stack, given: Any, options: AppendOptions, own_paths: Seq
         plan = plan_with(defaults | ({"split": splits[0]} if len(splits) == 1 and not has_own_splits else {}))
     else:
         plan = plan_with(defaults)
+        if _is_a_class_folder_in_a_tar(stack, plan):
+            defaults["kind"] = "folder"
+            plan = plan_with(defaults)
         if splits and any(shard.split is None for shard in plan.listing.shards) and not options.transform:
             if len(splits) > 1:
                 raise _needs_split(splits)
@@ -69,6 +72,16 @@ def plan_append(stack: Stack, given: Any, options: AppendOptions, own_paths: Seq
             f"own in {label_field!r}. Give the source's that name, with `rename`."
         )
     return plan
+
+
+def _is_a_class_folder_in_a_tar(stack: Stack, plan: Plan) -> bool:
+    """Tell whether the source was read as WebDataset shards with no labels, though folders give the archive's.
+
+    A tar with only one folder could be either, so the archive decides.
+    """
+    naming = stack.descriptor.naming
+    is_webdataset = any(shard.kind == "webdataset" for shard in plan.listing.shards)
+    return is_webdataset and naming.label_in_ids and bool(naming.label_field) and not plan.listing.label_field
 
 
 def _is_paths(given: Any) -> bool:

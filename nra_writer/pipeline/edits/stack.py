@@ -2,7 +2,7 @@
 
 import copy
 import json
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, closing
 from functools import partial
 from itertools import groupby
@@ -43,6 +43,8 @@ from nra_writer.writer.volume import require_few_fields, write_layered_root
 
 # A function that runs one build.
 BuildOne = Callable[[Plan, VolumeStore], Built]
+# The names of new classes, for the label or by field.
+NewClasses = str | Sequence[str] | Mapping[str, str | Sequence[str]]
 SAMPLES_A_READ = 1024
 # With an edit a day, a reader can open its version again for as long as a target keeps one by default.
 _EARLIER_ROOTS_KEPT = 14
@@ -62,9 +64,10 @@ class Stack:
         self, staged: Staged, manifest: Manifest, crypto: Crypto, store: LayerStore, work: WorkFolder, build: BuildOne
     ) -> None:
         """Start from `staged`. The layers get the name, and the `archive` and `run` sections, of `manifest`."""
-        self.descriptor = copy.deepcopy(staged.descriptor)
-        self.layers = self.descriptor.layers = list(self.descriptor.layers or ())
-        self.contents = self.descriptor.contents = copy.deepcopy(self.descriptor.contents)
+        # The root and a layer's record may share objects. They are copied apart, since an edit changes only the root.
+        self.descriptor = copy.deepcopy(replace(staged.descriptor, layers=None))
+        self.layers = self.descriptor.layers = copy.deepcopy(list(staged.descriptor.layers or ()))
+        self.contents = self.descriptor.contents
         self.record: EditRecord = record_in(self.descriptor.features)
         self.manifest = manifest
         self.crypto = crypto
@@ -92,14 +95,27 @@ class Stack:
     def opened(self) -> AbstractContextManager[LayeredIndex]:
         return self.staged().opened(self.crypto)
 
-    def add_classes(self, names: Sequence[str]) -> None:
-        """Add classes after those that the label has. Raise if the archive numbers no classes."""
-        if not names:
+    def add_classes(self, classes: NewClasses) -> None:
+        """Add classes after those that a field has. Raise if it numbers none, or if it is unclear which is meant."""
+        if not classes:
             return
-        feature = self.descriptor.features.get(self.descriptor.naming.label_field or "", {})
-        if "names" not in feature:
+        features = self.descriptor.features
+        fields = [name for name, feature in features.items() if "names" in feature]
+        if not fields:
             raise UsageError(f"{self.manifest.name} has no list of classes, so none can be added. Leave those out.")
-        feature["names"] = [*feature["names"], *(name for name in dict.fromkeys(names) if name not in feature["names"])]
+        if not isinstance(classes, Mapping):
+            label_field = self.descriptor.naming.label_field
+            if label_field not in fields and len(fields) > 1:
+                raise UsageError(
+                    f"{self.manifest.name} has classes in {', '.join(fields)}. Give `new_classes` as a dict by field."
+                )
+            classes = {label_field if label_field in fields else fields[0]: classes}
+        for field, given in classes.items():
+            if field not in fields:
+                raise UsageError(f"{self.manifest.name} has classes in {', '.join(fields)}, and none in {field!r}.")
+            names = features[field]["names"]
+            new_names = dict.fromkeys([given] if isinstance(given, str) else given)
+            features[field]["names"] = [*names, *(name for name in new_names if name not in names)]
 
     def drop(self, positions: Sequence[int], *, may_empty: bool = False) -> None:
         """Hide the samples at these positions, which are distinct. Raise if none would be left, unless that may be."""

@@ -188,7 +188,10 @@ class _RowMaker:
                     value = _as_file_like(old_files[name], key, value)
                 stored = self._checkers[name].stored(key, value, old.get(name))
             except ValueError as error:
-                advice = " Add a class with `new_classes`." if self._features.get(name, {}).get("names") else ""
+                advice = ""
+                if self._features.get(name, {}).get("names"):
+                    under_field = "" if name == self._index.label_field else f", as a dict with the key {name!r}"
+                    advice = f" Add a class with `new_classes`{under_field}."
                 raise UsageError(f"{refusal}: {error}.{advice}") from None
             if is_same_value(stored, old.get(name)):
                 continue

@@ -88,6 +88,8 @@ class SampleSource(_BaseExamplesIterable):  # type: ignore[misc]
         self._epoch = 0
         # The seed before the latest call of `shuffle_data_sources`, until another call follows that one.
         self._seed_before: int | None = None
+        # The dataset's own `shuffle` puts a buffer after this source, and a saved state lacks the samples in it.
+        self._buffers_after = 0
 
     @property
     def num_shards(self) -> int:
@@ -103,11 +105,16 @@ class SampleSource(_BaseExamplesIterable):  # type: ignore[misc]
             raise DataSourcesShufflingDisallowed()
         shuffled = self._shuffled(int(copy.deepcopy(generator).integers(1 << 62)), 0)
         shuffled._seed_before = self._seed
+        shuffled._buffers_after += 1
         return shuffled
 
     def shift_rngs(self, value: int) -> Self:
         """Start the epoch `value`, if this call follows a shuffle. After a share, `value` is only a worker's number."""
-        return self if self._seed_before is None else self._shuffled(self._seed_before, value)
+        if self._seed_before is None:
+            return self
+        later_epoch = self._shuffled(self._seed_before, value)
+        later_epoch._buffers_after -= 1
+        return later_epoch
 
     def shard_data_sources(self, num_shards: int, index: int, contiguous: bool = True) -> Self:
         """Return one of `num_shards` shares. Their sizes differ by one sample at most."""
@@ -137,6 +144,11 @@ class SampleSource(_BaseExamplesIterable):  # type: ignore[misc]
         state = self._state_dict or self._init_state_dict()
         if state["order"] != self._identity():
             raise UsageError(f"This state was saved for other data than {self._data.access.name}, or another order.")
+        if state["samples_taken"] and self._buffers_after:
+            raise UsageError(
+                "This state was saved after the dataset's own `shuffle`, so resuming would lose the samples in its "
+                "buffer. Leave that call out, and give the seed to `to_datasets`."
+            )
         while self._length and (self._endless or state["samples_taken"] < self._length):
             epochs_done, start = divmod(state["samples_taken"], self._length)
             source = self
