@@ -29,6 +29,8 @@ class EditRecord(Struct, omit_defaults=True):
     by_hand: list[str] = field(default_factory=list)
     # For each row that a manifest names by its position: a hash of its key, and then a hash of its content.
     rows: list[str] = field(default_factory=list)
+    # The fields whose times the segments were cut by. A new value there would not move a segment.
+    segment_times: list[str] = field(default_factory=list)
 
     @property
     def added_fields(self) -> set[str]:
@@ -63,4 +65,5 @@ def with_record(features: Features, record: EditRecord) -> Features:
 
 def without_columns(features: Features) -> Features:
     """Return the features of a copy whose samples are changed, so that its columns are plain fields from then on."""
-    return with_record(features, EditRecord(by_hand=record_in(features).by_hand))
+    record = record_in(features)
+    return with_record(features, EditRecord(by_hand=record.by_hand, segment_times=record.segment_times))

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from nra_reader.errors import DamagedShardError, SourceError, UsageError
 from nra_reader.field_types import objects
 from nra_reader.storage.addresses import public_address
+from nra_writer.edit_record import EditRecord, with_record
 from nra_writer.formats import field_of
 from nra_writer.manifest.source import SegmentSettings, SourceSettings
 from nra_writer.sample import Blob, Notice, Record, Reject, Rows, Sample, Skip
@@ -106,9 +107,12 @@ def decided_and_listed(
         drop_local_copies()
     listing.reading = record
     listing.has_videos = any(field_of(name) == "video" for name in proposals.examples)
-    if candidate.settings.segments:
-        listing.joined.append("segments from {} and {}".format(*candidate.settings.segments.columns))
     listing = _narrowed(listing, settings)
+    if candidate.settings.segments:
+        columns = candidate.settings.segments.columns
+        listing.joined.append("segments from {} and {}".format(*columns))
+        fields = [(settings.rename or {}).get(column, column) for column in columns]
+        listing.features = with_record(listing.features, EditRecord(segment_times=fields))
     listing.read_as = choice.described(candidate, proposals.containers, listing)
     if room and candidate.settings.kind in ("table", "text", "arrays", "webdataset"):
         listing.shards = with_volume_starts(listing.shards, room)

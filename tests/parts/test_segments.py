@@ -273,3 +273,5 @@ def test_segments_stay_themselves_through_edits(tmp_path):
         assert data.column("first") == [sound[0] for sound in expected]
         assert data.open_file("b", "audio", whole=True).read() == files["b.wav"]
         assert data.info.file_bytes < 2.1 * len(files["a.wav"])
+        with pytest.raises(UsageError, match="cannot set the offset of 'b', since its segment was cut by that time"):
+            nra_writer.edit(path, update={"b": {"offset": 3}})

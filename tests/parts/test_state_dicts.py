@@ -73,6 +73,13 @@ def test_tied_tensors_are_one_and_equal_tensors_are_two_but_fetched_once(tmp_pat
     torch.testing.assert_close(loaded.state_dict(), model.state_dict(), rtol=0, atol=0)
 
 
+def test_a_note_that_happens_to_name_a_tensor_is_no_tie(tmp_path):
+    (tmp_path / "model").mkdir()
+    safetensors.save_file({"embedding": torch.ones(2)}, tmp_path / "model/model.safetensors", {"type": "embedding"})
+    pack(tmp_path / "model", tmp_path / "a.nra")
+    assert list(nra_reader.open(tmp_path / "a.nra").tensors.to_torch()) == ["embedding"]
+
+
 def test_only_a_window_is_in_memory_beside_the_tensors(tmp_path, monkeypatch):
     monkeypatch.setattr("nra_reader.reading.tensors.usable_threads", lambda: 2)
     stored = nra_reader.open(packed(tmp_path, {"large": torch.rand(8 * MiB)})).tensors

@@ -85,9 +85,8 @@ def test_seeking_gives_the_frames_that_ffmpeg_shows_at_those_times(kind, is_vari
     content = video(kind, is_variable=is_variable)
     chance = random.Random(kind)
     starts, frames = ffmpeg_frames(content)
-    if kind == "avi":
-        # AVI has no times for frames that are out of order. FFmpeg shows each when the decoder gives it.
-        starts = [(number + 1) / 25 for number in range(len(frames))]
+    if KINDS[kind][0] == "avi":
+        assert starts == [number / 25 for number in range(len(frames))]
     with open_video(io.BytesIO(content)) as opened:
         assert opened.duration() == pytest.approx(check_video(content, decode=False)["duration"])
         for _ in range(12):

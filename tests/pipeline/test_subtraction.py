@@ -14,6 +14,7 @@ from nra_writer.pipeline.local_store import LocalVolumeStore
 from nra_writer.pipeline.subtraction import without_samples
 from tests.support.archives import files_of, photo, samples_of, stock_archive_of, write_files, write_tar
 from tests.support.builds import Killed, Store, build
+from tests.support.edits import read
 
 FIXTURES = Path(__file__).parent.parent / "fixtures"
 FROZEN = sorted(path for path in FIXTURES.glob("format-*/*.nra") if path.name != "weights.nra")
@@ -186,7 +187,24 @@ def test_a_stock_archive_is_written_whole(tmp_path):
     assert list(samples_of(built.root)) == ["b.txt"]
 
 
-@pytest.mark.parametrize("frozen", FROZEN, ids=lambda path: f"{path.parent.name}/{path.name}")
+FROZEN_WITH_LAYERS = [path for path in FROZEN if path.name.startswith("edited-")]
+
+
+@pytest.mark.parametrize("frozen", FROZEN_WITH_LAYERS, ids=lambda path: path.name)
+def test_a_frozen_archive_with_layers_loses_a_sample_and_comes_out_compact(tmp_path, monkeypatch, frozen):
+    monkeypatch.setenv("NRA_ENCRYPTION_KEY", (frozen.parent / "test.key").read_text())
+    first, *others = read(frozen)
+    _, built = without_samples(str(frozen), [first["__key__"]], Store(tmp_path / "a.volumes"), tmp_path / "work")
+    root = shutil.copyfile(built.root, tmp_path / "a.nra")
+    assert verify(root, "full").problems == []
+    assert (read(root), info_of(root).layers) == (others, 0)
+
+
+@pytest.mark.parametrize(
+    "frozen",
+    [path for path in FROZEN if path not in FROZEN_WITH_LAYERS],
+    ids=lambda path: f"{path.parent.name}/{path.name}",
+)
 def test_a_frozen_archive_loses_its_last_sample_and_then_its_first(tmp_path, monkeypatch, frozen):
     monkeypatch.setenv("NRA_ENCRYPTION_KEY", (frozen.parent / "test.key").read_text())
     root = shutil.copytree(frozen.parent, tmp_path / "frozen") / frozen.name

@@ -14,6 +14,7 @@ KINDS = {
     "mkv": ("mkv", "matroska", "libx264", {}),
     "webm": ("webm", "webm", "libvpx", {}),
     "avi": ("avi", "avi", "mpeg4", {}),
+    "h264 in avi": ("avi", "avi", "libx264", {}),
     "mpg": ("mpg", "mpeg", "mpeg2video", {}),
 }
 RATE = 25
@@ -61,4 +62,9 @@ def ffmpeg_frames(content):
     with av.open(io.BytesIO(content)) as container:
         frames = list(container.decode(video=0))
         origin = (container.start_time or 0) / av.time_base
-        return [frame.time - origin for frame in frames], [frame.to_ndarray(format="rgb24") for frame in frames]
+        times = [frame.time - origin for frame in frames]
+        if container.format.name == "avi":
+            # An AVI's frames are shown in the order in which they are decoded, each in its packet's place.
+            container.seek(0)
+            times = [float(packet.dts * packet.time_base) for packet in container.demux(video=0) if packet.size]
+        return times, [frame.to_ndarray(format="rgb24") for frame in frames]

@@ -17,7 +17,7 @@ from nra_reader.reading.columns import Features
 from nra_reader.reading.layered_index import LayeredIndex
 from nra_reader.reading.samples import Samples
 from nra_reader.units import counted
-from nra_writer.edit_record import RECORD
+from nra_writer.edit_record import RECORD, record_in
 from nra_writer.manifest.normalize import Check
 from nra_writer.pipeline.edits.stack import SAMPLES_A_READ, Stack, bare
 from nra_writer.pipeline.fitting import Fit
@@ -133,6 +133,8 @@ def _require_no_lone_class(plan_with_labels: Callable[[], Plan], label_field: st
 def append(stack: Stack, plan: Plan) -> Summary:
     """Build the planned source as a layer of the stack, and return the summary of that build."""
     old_contents = copy.deepcopy(stack.contents)
+    segment_times = [*stack.record.segment_times, *record_in(plan.listing.features).segment_times]
+    stack.record.segment_times = list(dict.fromkeys(segment_times))
     plan = _fitted(stack, plan)
     built = stack.build(plan, stack.store)
     with stack.opened() as before:

@@ -198,6 +198,12 @@ class _RowMaker:
             if name in self._record.columns:
                 raise UsageError(f"{refusal}, since that column is computed. Change its code or its inputs.")
             changed[name] = stored
+        moved = [name for name in changed if name in self._record.segment_times]
+        if moved and any(file.kind in ("audio", "video") and file.field not in changed for file in entry.files):
+            raise UsageError(
+                f"Nothing was changed: {self._updates.origin} cannot set the {moved[0]} of {key!r}, since its segment "
+                "was cut by that time. Correct the source and pack it again."
+            )
         return changed
 
     def _require_maps_still_fit(

@@ -53,4 +53,5 @@ def read_tied_names(read: Callable[[int, int], bytes], names: Collection[str]) -
         metadata = msgspec.json.decode(header.get("__metadata__", b"{}"), type=dict[str, str])
     except msgspec.MsgspecError:
         return {}
-    return {name: kept for name, kept in metadata.items() if kept in names and name not in names and name != "format"}
+    # Nothing marks a tie among the user's own notes, such as {"type": "embedding"}, but a module's names have dots.
+    return {name: kept for name, kept in metadata.items() if kept in names and name not in names and "." in name + kept}

@@ -1,6 +1,7 @@
 """The one way to open a video, for the build's check, the reader and the report. FFmpeg decodes it, through `av`.
 
-A time is in seconds from the start of the file, as a player and `ffmpeg -ss` count it.
+A time is in seconds from the start of the file, as a player and `ffmpeg -ss` count it. In an AVI, a frame's time is its
+number over the rate, where FFmpeg would add its decoder's delay.
 """
 
 import math
@@ -45,6 +46,8 @@ class Video:
         self._file = file
         self._duration: float | None = None
         self._open()
+        # AVI has no times at which frames are shown. They leave the decoder in order, one for each packet.
+        self._goes_by_packets = self.container.format.name == "avi"
         # An MPEG stream states the times of only some frames. Those of the others are right only a while after a seek.
         self.settling_seconds = 2.0 if self.container.format.name.startswith("mpeg") else 0.0
 
@@ -104,7 +107,7 @@ class Video:
 
     def end_of(self, packet: Any) -> float:
         """Return the time at which a packet's frame ends, or 0 if the packet has no time."""
-        timestamp = packet.dts if packet.pts is None else packet.pts
+        timestamp = packet.dts if self._goes_by_packets or packet.pts is None else packet.pts
         return 0.0 if timestamp is None else self.time_of(timestamp + (packet.duration or 0))
 
     def packets(self, time: float = 0) -> Iterator[Any]:
@@ -159,9 +162,9 @@ class Video:
 
     def _decoded(self, packets: Iterator[Any], from_keyframe: bool) -> Iterator[TimedFrame]:
         """Yield the packets' frames with their times. `from_keyframe` leaves out those that lack an earlier frame."""
-        # AVI has no times at which frames are shown. They leave the decoder in order, one for each packet.
-        goes_by_packets = self.container.format.name == "avi"
         step = float(1 / Fraction(self.track.guessed_rate or 25))
+        # A decoder holds frames back to reorder them, so each leaves it with a later packet than its own.
+        delay = step * self.track.codec_context.reorder_depth if self._goes_by_packets else 0.0
         time = -step
         is_decoding = has_keyframe = not from_keyframe
         for packet in packets:
@@ -169,9 +172,9 @@ class Video:
             if not is_decoding:
                 continue
             for frame in packet.decode():
-                timestamp = frame.dts if goes_by_packets or frame.pts is None else frame.pts
+                timestamp = frame.dts if self._goes_by_packets or frame.pts is None else frame.pts
                 has_keyframe |= frame.key_frame and timestamp is not None
-                time = time + step if timestamp is None else self.time_of(timestamp)
+                time = time + step if timestamp is None else self.time_of(timestamp) - delay
                 if has_keyframe:
                     yield TimedFrame(time, frame)
 
