@@ -254,6 +254,14 @@ def first_values(samples):
     return [float(decode_audio(sample["audio"])[0]) for sample in samples]
 
 
+def test_a_comment_on_a_manifests_first_line_is_rejected_and_its_rows_are_still_segments(tmp_path):
+    rows = [json.dumps({"audio_filepath": "a.wav", "offset": start, "duration": 1}) for start in range(3)]
+    files = {"a.wav": recording(6), "manifest.json": "\n".join(["# made on Monday", *rows]).encode()}
+    summary = nra_writer.pack(write_files(tmp_path / "in", files), tmp_path / "a.nra", workers=1)
+    assert (summary.samples, summary.rejected) == (3, 1)
+    assert nra_reader.open(tmp_path / "a.nra").column("audio.duration") == [1, 1, 1]
+
+
 def test_segments_stay_themselves_through_edits(tmp_path):
     files = {"a.wav": recording(6), "b.wav": recording(6, seed=1)}
     for name, starts in (("a.wav", (0, 1, 2)), ("b.wav", (2, 4))):

@@ -137,8 +137,9 @@ def is_json_lines(head: str) -> bool:
         return False
     with suppress(ValueError, RecursionError):
         return type(decode_json(lines[0])) is dict
-    # The first line may be malformed. It is JSON Lines all the same if the next lines look like whole objects.
-    return lines[0].startswith('{"') and all(line[0] + line[-1] == "{}" for line in lines[1:7])
+    # The first line may be malformed or a comment. It is JSON Lines all the same if the next look like whole objects.
+    is_comment = lines[0].startswith(("#", "//")) and len(lines) > 2
+    return (is_comment or lines[0].startswith('{"')) and all(line[0] + line[-1] == "{}" for line in lines[1:7])
 
 
 def outline(file: SourceFile, text: TextFile) -> JsonOutline:
