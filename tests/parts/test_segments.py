@@ -5,6 +5,7 @@ import tarfile
 import zipfile
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import soundfile
@@ -260,6 +261,15 @@ def test_a_comment_on_a_manifests_first_line_is_rejected_and_its_rows_are_still_
     summary = nra_writer.pack(write_files(tmp_path / "in", files), tmp_path / "a.nra", workers=1)
     assert (summary.samples, summary.rejected) == (3, 1)
     assert nra_reader.open(tmp_path / "a.nra").column("audio.duration") == [1, 1, 1]
+
+
+def test_times_that_mix_whole_numbers_and_fractions_bring_no_facts_of_their_own(tmp_path):
+    rows = [json.dumps({"file_name": "a.wav", "start": start, "end": 3}) for start in (0, 1.5)]
+    source = write_files(tmp_path / "in", {"a.wav": recording(6), "metadata.jsonl": "\n".join(rows).encode()})
+    nra_writer.pack(source, tmp_path / "a.nra", workers=1, **COLUMNS)
+    data = nra_reader.open(tmp_path / "a.nra")
+    assert data.column("duration") == [3, 1.5]
+    assert not [name for name in pa.table(data).column_names if name.startswith("start.")]
 
 
 def test_segments_stay_themselves_through_edits(tmp_path):

@@ -172,6 +172,27 @@ def test_a_segment_of_video_gives_only_its_own_frames_and_sound(tmp_path):
     assert np.flatnonzero(np.abs(sound) > 0.2)[0] / rate == pytest.approx(0.5, abs=0.005)
 
 
+@pytest.mark.parametrize(("encoder", "pixel_format"), [("png", "rgb24"), ("libx264rgb", "rgb24"), ("qtrle", "argb")])
+def test_a_segment_of_a_video_in_rgb_keeps_its_colours(tmp_path, encoder, pixel_format):
+    green = np.full((48, 64, 3), (20, 200, 40), np.uint8)
+    file = io.BytesIO()
+    with av.open(file, "w", "mov") as container:
+        track = container.add_stream(encoder, 25, width=64, height=48, pix_fmt=pixel_format)
+        for _ in range(10):
+            container.mux(track.encode(av.VideoFrame.from_ndarray(green)))
+        container.mux(track.encode(None))
+    data = packed(tmp_path, {"a.mov": file.getvalue()}, [("a.mov", 0.1, 0.3)])
+    _, frames = ffmpeg_frames(data[0]["video"])
+    assert np.abs(np.stack(frames) - green.astype(int)).max() <= 3
+
+
+def test_to_datasets_gives_a_videos_bytes_and_a_segment_cut_out(tmp_path):
+    data = packed(tmp_path, {"a.mp4": video()}, [("a.mp4", 0, 4), ("a.mp4", 1, 2)])
+    whole, segment = data.to_datasets(shuffle=False)
+    assert whole["video"]["bytes"] == video()
+    assert len(ffmpeg_frames(segment["video"]["bytes"])[1]) == 25
+
+
 @pytest.mark.slow
 def test_workers_give_the_same_clips_and_another_video_as_its_bytes(tmp_path, server):
     nra_writer.write([{"video": video(seed=n), "depth": video()} for n in range(2)], tmp_path / "a.nra", workers=1)

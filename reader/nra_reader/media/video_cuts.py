@@ -36,6 +36,9 @@ def as_mp4(video: Video, start: float, end: float) -> bytes:
             sound = container.add_stream("aac", _SOUND_RATE, layout="mono" if is_mono else "stereo")
         packets = []
         for time, frame in chain([first], frames):
+            if frame.format.is_rgb or frame.format.has_palette:
+                # The encoder would keep an RGB frame's full range, and a player takes an untagged track for limited.
+                frame = frame.reformat(format=pictures.pix_fmt, dst_colorspace="ITU601", dst_color_range="MPEG")
             frame.pts = round((time - start) / _TIME_BASE)
             frame.time_base = _TIME_BASE
             frame.pict_type = av.video.frame.PictureType.NONE
@@ -101,7 +104,7 @@ def _add_pictures(container: Any, video: Video, frame: Any) -> Any:
     track.time_base = track.codec_context.time_base = _TIME_BASE
     # With one thread, the same frames give the same bytes on every machine.
     track.codec_context.thread_count = 1
-    if not frame.format.is_rgb:
+    if not (frame.format.is_rgb or frame.format.has_palette):
         for name in ("colorspace", "color_range", "color_primaries", "color_trc"):
             setattr(track.codec_context, name, getattr(frame, name))
     if video.track.sample_aspect_ratio:

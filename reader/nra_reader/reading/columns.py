@@ -60,6 +60,11 @@ def fact_names(features: Features) -> list[str]:
     return [name for name in names if name not in features]
 
 
+def sure_fact_names(features: Features) -> list[str]:
+    """Return the facts of the fields that surely hold media. One of mixed types may hold only numbers, as 0 and 1.5."""
+    return [name for name in fact_names(features) if features[name.rpartition(".")[0]]["type"] != "mixed"]
+
+
 def full_name(name: str, features: Features, origin_columns: tuple[str, ...], data_name: str) -> str:
     """Return the column that a name means: `duration` stands for `audio.duration` where no other column fits.
 
@@ -69,6 +74,7 @@ def full_name(name: str, features: Features, origin_columns: tuple[str, ...], da
         return name
     facts = fact_names(features)
     matches = [fact for fact in facts if name in (fact, fact.rpartition(".")[2])]
+    matches = [fact for fact in matches if fact in sure_fact_names(features)] or matches
     if len(matches) > 1:
         raise UsageError(f"{data_name} has several columns that {name!r} could mean. Name one: {', '.join(matches)}.")
     if not matches:

@@ -124,7 +124,7 @@ class Samples(ABC):
         from nra_reader.reading.arrow_stream import ArrowStream
 
         if fields is None:
-            fields = [*columns.plain_fields(self.features), *columns.fact_names(self.features)]
+            fields = [*columns.plain_fields(self.features), *columns.sure_fact_names(self.features)]
         return ArrowStream(self.access, [*self.access.origin_columns, *columns.listed(fields)])
 
     def __arrow_c_stream__(self, requested_schema: object = None) -> object:

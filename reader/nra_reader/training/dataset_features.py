@@ -71,7 +71,7 @@ class DatasetForm:
         for name, feature in data.features.items():
             file_feature = type_named(feature["type"]).datasets_file_feature
             if file_feature:
-                files[name] = {"Image": ArchiveImage, "Audio": ArchiveAudio}[file_feature]()
+                files[name] = _file_feature(file_feature)
             known_type = fixed_type(feature)
             if file_feature or name in given or feature["type"] in ("binary", "weights"):
                 known_type = pa.binary()
@@ -121,6 +121,12 @@ class DatasetForm:
             if types[name] == arrow.JSON:
                 del self._sampled[name]
         return types
+
+
+def _file_feature(name: str) -> Any:
+    """Return the feature of this name. Files that `decode=True` leaves as bytes, such as videos, are not decoded."""
+    decoding = {"Image": ArchiveImage, "Audio": ArchiveAudio}
+    return decoding[name]() if name in decoding else getattr(datasets, name)(decode=False)
 
 
 def _as_clip(sound: Any) -> dict[str, Any]:
