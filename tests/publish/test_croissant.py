@@ -8,6 +8,7 @@ import pytest
 import nra_writer
 from nra_writer import publish
 from nra_writer.publish.upkeep.removal import remove_archive
+from tests.support.videos import video
 
 mlcroissant = pytest.importorskip("mlcroissant")
 
@@ -64,6 +65,16 @@ def test_a_release_has_its_own_with_the_licence(project, place, tmp_path):
     assert ([file.name for file in metadata.distribution], metadata.license) == (["a.nra"], ["cc-by-4.0"])
     assert "Some notes." in metadata.description
     assert b"hidden" not in place.files("v1")["croissant.json"]
+
+
+def test_a_field_of_several_labels_has_its_classes(in_folder, tmp_path):
+    rows = [{"video": video(frames=5), "tags": ["joy", "sad"]}]
+    nra_writer.write(rows, tmp_path / "a.nra", class_names={"tags": ["joy", "sad"]}, encrypt=False, workers=1)
+    publish.publish_packed(tmp_path / "a.nra", in_folder.target, name="a")
+    dataset = accepted(in_folder.files(), tmp_path)
+    (tags,) = (field for records in dataset.metadata.record_sets for field in records.fields if field.name == "tags")
+    assert (tags.data_type, tags.repeated) == (int, True)
+    assert listed(dataset, "a.nra/classes/tags", "number", "name") == {0: "joy", 1: "sad"}
 
 
 def test_the_owners_own_file_is_left_alone(in_folder, tmp_path):

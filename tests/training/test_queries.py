@@ -167,6 +167,18 @@ def test_select_takes_a_querys_result_in_every_form(rows, sql):
     assert rows.select(pl.DataFrame(rows)["hash"] == 9).column("hash") == [9]
 
 
+def test_a_column_that_would_select_other_samples_than_it_means_is_refused(rows):
+    for numbered_keys in (pd.Series([3, 2], name="__key__"), pl.Series("__key__", [3, 2])):
+        with pytest.raises(UsageError, match="which is no key"):
+            rows.select(numbered_keys)
+    frame = pd.DataFrame({"score": rows.column("score")})
+    assert min(rows.select(frame.score > 0.8).column("score")) > 0.8
+    with pytest.raises(UsageError, match="a data frame that was sorted"):
+        rows.select(frame.sort_values("score").score > 0.8)
+    with pytest.raises(UsageError, match="has a missing value"):
+        rows.select(pl.Series([True, None, *[False] * (len(rows) - 2)]))
+
+
 @pytest.mark.parametrize(
     ("query", "message"),
     [

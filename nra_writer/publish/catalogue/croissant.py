@@ -25,7 +25,10 @@ _DATA_TYPES = {
     "image": "sc:ImageObject",
     "int": "sc:Integer",
     "text": "sc:Text",
+    "video": "sc:VideoObject",
 }
+# With classes, a field of one of these types holds their numbers: one a sample, or several.
+_NUMBERED_TYPES = ("label", "list", "tensor")
 _CROISSANT_TERMS = (
     "citeAs", "column", "extract", "field", "fileObject", "fileProperty", "fileSet", "format", "includes",
     "isLiveDataset", "jsonPath", "key", "md5", "parentField", "path", "recordSet", "references", "regex", "repeated",
@@ -119,8 +122,10 @@ def _record_sets(file: str, entry: CatalogueEntry) -> Iterator[Node]:
         fields.append(split | {"references": {"field": {"@id": f"{file}/splits/name"}}})
     for name, summary in (entry.features or {}).items():
         field = _stored_field(file, name, _data_type(summary), f"A field of the type {summary.type}.")
+        if summary.type in ("list", "tensor") and summary.classes:
+            field["repeated"] = True
         # The catalogue has only the start of a long list of classes, which would be untrue as the whole.
-        if summary.type == "label" and summary.names and len(summary.names) == summary.classes:
+        if summary.type in _NUMBERED_TYPES and summary.names and len(summary.names) == summary.classes:
             classes = f"{file}/classes/{_escaped(name)}"
             yield _listed(classes, {"number": "sc:Integer", "name": "sc:Text"}, list(enumerate(summary.names)))
             field["references"] = {"field": {"@id": f"{classes}/number"}}
@@ -148,7 +153,7 @@ def _stored_field(file: str, name: str, data_type: str, description: str) -> Nod
 
 def _data_type(summary: FieldSummary) -> str:
     """Return Croissant's type for a field. It has none for lists, dicts or other files, which are stated as text."""
-    if summary.type == "label" and summary.classes:
+    if summary.type in _NUMBERED_TYPES and summary.classes:
         return "sc:Integer"
     return _DATA_TYPES.get(summary.type, "sc:Text")
 

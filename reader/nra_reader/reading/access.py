@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain
 from typing import TYPE_CHECKING, Any, Self, SupportsIndex
 
+from nra_reader.errors import UsageError
 from nra_reader.format.records import KEY_FIELD
 from nra_reader.reading import columns
 from nra_reader.reading.columns import Features, Row
@@ -119,6 +120,8 @@ class SampleAccess(ABC):
                 included = [place for place in next(places_of_keys) if self.includes(place)]
                 places.append(self.choose_place(item, included))
                 continue
+            if item is None:
+                raise UsageError("A selection has a missing value. Fill it, as with False in a column of booleans.")
             position = operator.index(item)
             if not -length <= position < length:
                 raise IndexError(f"{self.name} has {length:,} samples, so none at {position:,}")

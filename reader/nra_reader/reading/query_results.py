@@ -24,6 +24,13 @@ def keys_in(result: Any) -> Any:
         return keys_in(result.read_all())
     if hasattr(result, "columns"):
         return _as_keys(result[_key_column(list(result.columns))])
+    if getattr(result, "name", None) == KEY_FIELD:
+        return _as_keys(result)
+    if _is_reordered_mask(result):
+        raise UsageError(
+            "select got booleans from a data frame that was sorted, so they may not follow the samples' order. "
+            "Give it the frame's chosen rows instead: select(frame[mask])."
+        )
     if hasattr(result, "to_pylist"):
         return keys_in(result.to_pylist())
     if isinstance(result, list) and result and isinstance(result[0], Mapping):
@@ -36,6 +43,14 @@ def keys_in(result: Any) -> Any:
 
 def _is_column(value: Any) -> bool:
     return isinstance(value, Iterable) and not isinstance(value, str | bytes | Mapping)
+
+
+def _is_reordered_mask(result: Any) -> bool:
+    """Tell whether this is a pandas column of booleans whose index shows that its rows have changed places."""
+    index = getattr(result, "index", None)
+    if index is None or not hasattr(index, "is_monotonic_increasing"):
+        return False
+    return bool(result.dtype.kind == "b" and index.dtype.kind in "iu" and not index.is_monotonic_increasing)
 
 
 def _key_column(names: list[Any]) -> Any:
@@ -65,6 +80,6 @@ def _as_keys(column: Any) -> list[str]:
     for value in values:
         if not isinstance(value, str):
             raise UsageError(
-                f"select got a column with {value!r:.60}, which is no key. Have the query give {KEY_FIELD}."
+                f"select got a column with {value!r:.60}, which is no key. Have the query give {KEY_FIELD}, as text."
             )
     return values
