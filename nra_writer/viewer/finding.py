@@ -71,7 +71,8 @@ class SampleFinder:
         self.label_field = archive.index.label_field
         self._label_feature = archive.features.get(self.label_field or "", {})
         self.label_names: list[str] = self._label_feature.get("names") or []
-        self.facts = columns.fact_names(archive.features)
+        self._fact_types = columns.fact_types(archive.features)
+        self.facts = list(self._fact_types)
         runs = archive.index.contents.runs
         self._run_splits = [split for split, _ in runs]
         self._run_starts = list(accumulate((length for _, length in runs), initial=0))
@@ -149,7 +150,7 @@ class SampleFinder:
         if condition.fact not in self.facts:
             raise UsageError(f"There is no fact {condition.fact!r}. There are: {', '.join(self.facts)}.")
         compare = _COMPARISONS[condition.comparison]
-        if condition.fact.rpartition(".")[2] in columns.TEXT_FACTS:
+        if self._fact_types[condition.fact] is str:
             text = condition.value.strip().casefold()
             return lambda value: value is not None and compare(value.casefold(), text)
         try:

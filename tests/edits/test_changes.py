@@ -85,6 +85,13 @@ def test_an_edit_that_changes_nothing_writes_nothing(photos):
     assert stored_files(photos) == before
 
 
+def test_a_file_that_is_cleared_has_no_facts(photos):
+    edit(photos, update={"train/cat/0": {"image": None}})
+    with nra_writer.open(photos) as archive:
+        cleared = archive.select(["train/cat/0"])
+        assert (cleared.column("image.bytes"), cleared.column("image.width")) == ([None], [None])
+
+
 def test_a_new_class_is_added_only_when_it_is_named(photos):
     edit(photos, update={"train/cat/0": {"label": "fox"}}, new_classes=["fox"])
     with nra_writer.open(photos) as archive:

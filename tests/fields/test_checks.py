@@ -175,7 +175,7 @@ from nra_reader.field_types.base import CheckedFile, FieldType, Preview
 class PointsType(FieldType):
     extensions = ("xyz",)
     is_media = True
-    fact_names = ("points",)
+    facts = {"points": int}
 
     def check_file(self, content, options):
         if len(content.split()) % 3:

@@ -5,6 +5,7 @@ It needs a package index and the Hub, so `.ci/run` calls it and `make test` does
 
 import hashlib
 import json
+import signal
 import subprocess
 import sys
 import tarfile
@@ -108,6 +109,8 @@ def check_use(venv, folder):
 
 def main():
     telemetry.turn_off()
+    # A background job ignores Ctrl-C, and so would the commands that this check stops with it.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     with tempfile.TemporaryDirectory() as name:
         top = Path(name)
         # By way of a source archive, so that one is checked too.

@@ -60,6 +60,12 @@ def test_any_reads_and_seeks_give_what_a_file_in_memory_gives(tmp_path, server, 
             file.read(1)
 
 
+def test_a_size_that_is_a_narrow_numpy_integer_does_not_overflow(tmp_path):
+    with nra_reader.open(packed(tmp_path, "a.wav", wav())) as data, data.open_file(0) as file:
+        file.seek(65_000)
+        assert file.read(np.uint16(2000)) == wav()[65_000:67_000]
+
+
 def test_audio_libraries_fetch_only_the_part_that_they_read(tmp_path, server):
     packed(tmp_path, "a.wav", wav())
     with nra_reader.open(f"{server.url}/a.nra") as data:

@@ -269,7 +269,7 @@ def test_times_that_mix_whole_numbers_and_fractions_bring_no_facts_of_their_own(
     nra_writer.pack(source, tmp_path / "a.nra", workers=1, **COLUMNS)
     data = nra_reader.open(tmp_path / "a.nra")
     assert data.column("duration") == [3, 1.5]
-    assert not [name for name in pa.table(data).column_names if name.startswith("start.")]
+    assert [name for name in pa.table(data).column_names if name.startswith("start.")] == ["start.bytes"]
 
 
 def test_segments_stay_themselves_through_edits(tmp_path):

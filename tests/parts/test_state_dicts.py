@@ -1,3 +1,4 @@
+import json
 import random
 import tracemalloc
 
@@ -78,6 +79,18 @@ def test_a_note_that_happens_to_name_a_tensor_is_no_tie(tmp_path):
     safetensors.save_file({"embedding": torch.ones(2)}, tmp_path / "model/model.safetensors", {"type": "embedding"})
     pack(tmp_path / "model", tmp_path / "a.nra")
     assert list(nra_reader.open(tmp_path / "a.nra").tensors.to_torch()) == ["embedding"]
+
+
+def test_the_index_of_shards_says_which_copy_of_a_tensor_counts(tmp_path):
+    (model := tmp_path / "model").mkdir()
+    safetensors.save_file({"weight": torch.ones(1), "bias": torch.ones(1)}, model / "model-1.safetensors")
+    safetensors.save_file({"weight": torch.full((1,), 9.0)}, model / "model-overlay.safetensors")
+    shards = {"weight": "model-overlay.safetensors", "bias": "model-1.safetensors"}
+    (model / "model.safetensors.index.json").write_text(json.dumps({"weight_map": shards}))
+    pack(model, tmp_path / "a.nra")
+    tensors = nra_reader.open(tmp_path / "a.nra").tensors
+    assert {name: tensor.item() for name, tensor in tensors.to_torch().items()} == {"weight": 9, "bias": 1}
+    assert (len(tensors), tensors["model-1.safetensors:weight"]) == (2, 1)
 
 
 def test_only_a_window_is_in_memory_beside_the_tensors(tmp_path, monkeypatch):

@@ -6,6 +6,7 @@ from bisect import bisect_right
 
 import av
 import numpy as np
+import pyarrow as pa
 import pytest
 from PIL import Image
 
@@ -184,6 +185,13 @@ def test_a_segment_of_a_video_in_rgb_keeps_its_colours(tmp_path, encoder, pixel_
     data = packed(tmp_path, {"a.mov": file.getvalue()}, [("a.mov", 0.1, 0.3)])
     _, frames = ffmpeg_frames(data[0]["video"])
     assert np.abs(np.stack(frames) - green.astype(int)).max() <= 3
+
+
+def test_a_query_gets_a_videos_facts_as_they_were_recorded(tmp_path):
+    data = packed(tmp_path, {"a.mp4": video(is_variable=True)})
+    (row,) = pa.table(data).to_pylist()
+    assert row["video.codec"] == "h264"
+    assert row["video.rate"] == data.column("rate")[0] != round(row["video.rate"])
 
 
 def test_to_datasets_gives_a_videos_bytes_and_a_segment_cut_out(tmp_path):

@@ -1,7 +1,7 @@
 """An audio file. Readers get its bytes, or with `decode=True` its sound."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from nra_reader.field_types.base import CheckedFile, CheckOptions, DecodeOptions, Feature, FieldType, Preview
 
@@ -12,7 +12,7 @@ class AudioType(FieldType):
         "rf64", "spx", "m4b", "mp2", "mpga",
     )  # fmt: skip
     is_media = True
-    fact_names = ("format", "encoding", "rate", "channels", "duration")
+    facts: ClassVar = {"format": str, "encoding": str, "rate": int, "channels": int, "duration": float}
     datasets_file_feature = "Audio"
 
     def check_file(self, content: bytes | Path, options: CheckOptions) -> CheckedFile:

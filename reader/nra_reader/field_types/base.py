@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple
 
 from nra_reader.errors import BadValue
 from nra_reader.field_types.chats import Turn, turns_of
@@ -67,7 +67,8 @@ class FieldType:
     # Whether the type has a `load` of its own, which a reader must then call.
     is_loaded = False
     # The facts that `check_file` records, which a reader can ask for as columns such as `image.width`.
-    fact_names: tuple[str, ...] = ()
+    # Each has its type: str, int or float.
+    facts: ClassVar[Mapping[str, type]] = {}
     # Whether the values are drawn on the sample's picture, and so must be moved whenever the picture is.
     follows_picture = False
     # Whether a member that a dict value lacks is the same as one that is None, so that all values fit one Arrow struct.

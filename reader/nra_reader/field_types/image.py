@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from nra_reader.field_types.base import CheckedFile, CheckOptions, DecodeOptions, Feature, FieldType, Preview
 from nra_reader.media.picture_shape import Size
@@ -14,7 +14,7 @@ class ImageType(FieldType):
         "pgm", "ppm", "pnm", "qoi",
     )  # fmt: skip
     is_media = True
-    fact_names = ("format", "width", "height", "mode", "frames")
+    facts: ClassVar = {"format": str, "width": int, "height": int, "mode": str, "frames": int}
     datasets_file_feature = "Image"
 
     def check_file(self, content: bytes | Path, options: CheckOptions) -> CheckedFile:

@@ -2,7 +2,7 @@
 
 import io
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from nra_reader.extras import require
 from nra_reader.field_types.base import CheckedFile, CheckOptions, Feature, FieldType, Preview
@@ -11,7 +11,7 @@ from nra_reader.field_types.base import CheckedFile, CheckOptions, Feature, Fiel
 class VideoType(FieldType):
     extensions = ("mp4", "m4v", "mov", "mkv", "webm", "avi", "mpg", "mpeg")
     is_media = True
-    fact_names = ("format", "codec", "width", "height", "rate", "duration")
+    facts: ClassVar = {"format": str, "codec": str, "width": int, "height": int, "rate": float, "duration": float}
     datasets_file_feature = "Video"
 
     def check_file(self, content: bytes | Path, options: CheckOptions) -> CheckedFile:

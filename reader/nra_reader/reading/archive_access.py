@@ -213,7 +213,7 @@ class ArchiveAccess(SampleAccess):
             # The fields' kinds spare most archives a scan of the whole index.
             may_have_weights = any(kind in ("weights", "mixed") for kind, _ in self.index.contents.fields.values())
             entries = self.entries() if may_have_weights else ()
-            files = ((file.id(entry.key), file) for entry in entries for file in entry.files if file.kind == "weights")
+            files = ((file.id(entry.key), file) for entry in entries for file in entry.files)
             self.cached_tensors = Tensors(self.index.content, files)
         return self.cached_tensors
 
@@ -338,7 +338,7 @@ def _fact(entry: Entry, file_facts: list[Facts], field: str, fact: str) -> Any:
     `file_facts` runs parallel to the entry's files, and may be shorter.
     """
     for file, facts in zip(entry.files, chain(file_facts, repeat(None)), strict=False):
-        if file.field == field:
+        if file.field == field and file.kind != ONE_VALUE:
             if fact == columns.BYTES:
                 return recordings.size_in_memory(file, leaves_videos=False) if file.kind == "audio" else file.size
             return facts.get(fact) if facts else None

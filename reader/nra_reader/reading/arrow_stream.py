@@ -20,6 +20,7 @@ _BATCH_BYTES = 16 * MiB
 _BATCH_ROWS = 8192
 # These types of field have one Arrow type whatever their values are.
 _FIXED_TYPES = {"text": pa.string(), "float": pa.float64(), "bool": pa.bool_(), "null": pa.null()}
+_FACT_TYPES = {str: pa.string(), int: pa.int64(), float: pa.float64()}
 
 
 class ArrowStream:
@@ -66,10 +67,7 @@ class ArrowStream:
             return fixed_type(self.access.features[full_name])
         if full_name in self.access.origin_columns:
             return pa.int64() if full_name == columns.SOURCE else pa.string()
-        fact = full_name.rpartition(".")[2]
-        if fact in columns.TEXT_FACTS:
-            return pa.string()
-        return pa.float64() if fact in columns.FRACTIONAL_FACTS else pa.int64()
+        return _FACT_TYPES[columns.fact_types(self.access.features)[full_name]]
 
     def _batches(self) -> Iterator[pa.RecordBatch]:
         for rows in self._row_batches(self.schema.names):

@@ -13,9 +13,6 @@ SPLIT = "__split__"
 SOURCE = "__source__"
 # The one fact that every file has.
 BYTES = "bytes"
-# Every other fact is a whole number.
-TEXT_FACTS = ("format", "mode", "encoding")
-FRACTIONAL_FACTS = ("duration",)
 
 
 class Row(dict[str, Any]):
@@ -48,21 +45,36 @@ def is_media(kind: str) -> bool:
     return type_named(kind).is_media
 
 
-def fact_names(features: Features) -> list[str]:
-    """Return the columns, such as `image.width`, that the index may record for media, unless a field has the name."""
-    names = []
+def fact_types(features: Features) -> dict[str, type]:
+    """Return the type of each column, such as `image.width`, that the index may record for media.
+
+    A field that has such a name takes the fact's place.
+    """
+    types: dict[str, type] = {}
     for field, feature in features.items():
         kind = feature["type"]
-        if is_media(kind) or kind == "mixed":
-            field_types = all_types().values() if kind == "mixed" else [type_named(kind)]
-            facts = dict.fromkeys(fact for field_type in field_types for fact in field_type.fact_names)
-            names += [f"{field}.{fact}" for fact in (*facts, BYTES)]
-    return [name for name in names if name not in features]
+        if not is_media(kind) and kind != "mixed":
+            continue
+        for field_type in all_types().values() if kind == "mixed" else [type_named(kind)]:
+            for fact, fact_type in field_type.facts.items():
+                # A clip's rate is whole and a video's is not, and a field of mixed types may hold both.
+                if types.get(f"{field}.{fact}") is not float:
+                    types[f"{field}.{fact}"] = fact_type
+        types[f"{field}.{BYTES}"] = int
+    return {name: fact_type for name, fact_type in types.items() if name not in features}
+
+
+def fact_names(features: Features) -> list[str]:
+    return list(fact_types(features))
 
 
 def sure_fact_names(features: Features) -> list[str]:
-    """Return the facts of the fields that surely hold media. One of mixed types may hold only numbers, as 0 and 1.5."""
-    return [name for name in fact_names(features) if features[name.rpartition(".")[0]]["type"] != "mixed"]
+    """Return the facts without those of a field of mixed types, which may hold only numbers. Its `bytes` stays."""
+    return [
+        name
+        for name in fact_names(features)
+        if features[name.rpartition(".")[0]]["type"] != "mixed" or name.endswith(f".{BYTES}")
+    ]
 
 
 def full_name(name: str, features: Features, origin_columns: tuple[str, ...], data_name: str) -> str:

@@ -73,7 +73,7 @@ class StoredFile(io.BufferedIOBase):
             self._start_in_this_process()
         with self._lock:
             start = self._position
-            end = self.size if size is None or size < 0 else min(start + size, self.size)
+            end = self.size if size is None or size < 0 else min(start + operator.index(size), self.size)
             # BytesIO hands its buffer over without a copy, so a large read is in memory only once.
             result = io.BytesIO()
             offset = start

@@ -1,10 +1,12 @@
 """The tensors of the safetensors files in an archive: each read alone, or many side by side into a state dict."""
 
 import math
+import posixpath
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
@@ -22,6 +24,7 @@ from nra_reader.threads import map_ahead, usable_threads
 if TYPE_CHECKING:
     import torch
 
+_INDEX = ".safetensors.index.json"
 # The name of each safetensors type in NumPy or ml_dtypes, which is its name in PyTorch too.
 _DTYPES = {
     "BOOL": "bool",
@@ -46,6 +49,12 @@ class _Placed(NamedTuple):
     tensor: StoredTensor
 
 
+class _ShardIndex(msgspec.Struct):
+    """The file beside a model's shards that names the shard of each tensor."""
+
+    weight_map: dict[str, str]
+
+
 class _Part(NamedTuple):
     """Some rows of a tensor: their shape, their size in bytes, and where they lie."""
 
@@ -58,18 +67,25 @@ class Tensors(Mapping[str, NDArray[Any]]):
     """An archive's tensors by name. A name that several files have is listed as `FILE_ID:NAME`, which always works."""
 
     def __init__(self, content: Content, files: Iterable[tuple[str, File]]) -> None:
+        """`files` are the archive's, each with its id. Only the weights and their indexes of shards are read."""
         self._content = content
         self._address = content.storage.address
+        files = [(file_id, file) for file_id, file in files if file.kind == "weights" or file_id.endswith(_INDEX)]
+        weights = [(file_id, file) for file_id, file in files if file.kind == "weights"]
         self._qualified: dict[str, _Placed] = {}
         # For each tensor's own name, its `FILE_ID:NAME` in every file that has it.
         self._qualified_names: dict[str, list[str]] = {}
-        for file_id, tensors in map_ahead(self._read_header, files, _REMOTE_TASKS):
+        for file_id, tensors in map_ahead(self._read_header, weights, _REMOTE_TASKS):
             for name, placed in tensors.items():
                 self._qualified[f"{file_id}:{name}"] = placed
                 self._qualified_names.setdefault(name, []).append(f"{file_id}:{name}")
+        if any(len(qualified_names) > 1 for qualified_names in self._qualified_names.values()):
+            for file_id, file in files:
+                if file_id.endswith(_INDEX):
+                    self._follow_index(file_id, file)
 
     def __len__(self) -> int:
-        return len(self._qualified)
+        return sum(map(len, self._qualified_names.values()))
 
     def __iter__(self) -> Iterator[str]:
         """Yield each tensor's own name or, where several files have that name, its `FILE_ID:NAME`."""
@@ -150,6 +166,22 @@ class Tensors(Mapping[str, NDArray[Any]]):
             chunks = ChunkMap(file.extents)
             placed = {name: _Placed(chunks, tensor) for name, tensor in tensors.items()}
             return file_id, placed | {name: placed[kept] for name, kept in read_tied_names(read, tensors).items()}
+
+    def _follow_index(self, file_id: str, file: File) -> None:
+        """Where several shards of one model have a name, let it mean the tensor in the shard that the index states."""
+        try:
+            index = msgspec.json.decode(b"".join(self._content.stream(file.extents)), type=_ShardIndex)
+        except msgspec.MsgspecError:
+            # The name then stays one that several files have, which is never guessed at.
+            return
+        folder = posixpath.dirname(file_id)
+        shard_of = {name: posixpath.join(folder, shard) for name, shard in index.weight_map.items()}
+        shards = set(shard_of.values())
+        for name, shard in shard_of.items():
+            copies = self._qualified_names.get(name, [])
+            if len(copies) > 1 and f"{shard}:{name}" in copies:
+                stale = {f"{other}:{name}" for other in shards - {shard}}
+                self._qualified_names[name] = [copy for copy in copies if copy not in stale]
 
     def _find(self, name: str) -> _Placed:
         """Return the tensor that a name means. Raise KeyError if it means none, or several."""
