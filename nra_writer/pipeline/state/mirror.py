@@ -18,6 +18,11 @@ def cache_folder() -> Path:
     return folder
 
 
+def has_cache_folder() -> bool:
+    """Tell whether this user has a cache folder, without creating it."""
+    return os.path.isdir(_cache_path())
+
+
 def _cache_path() -> Path:
     """Return the path of this user's cache folder, without creating it."""
     return user_path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").absolute() / "nra-pipeline"

@@ -17,6 +17,7 @@ from nra_reader.format.keys import Key
 from nra_reader.progress import OnProgress, ignore_progress
 from nra_writer.net import telemetry
 from nra_writer.pipeline.erased import key_hash
+from nra_writer.pipeline.state.mirror import has_cache_folder
 from nra_writer.pipeline.state.places import locked
 from nra_writer.publish.builds import check_files
 from nra_writer.publish.catalogue.entries import now
@@ -271,7 +272,7 @@ class _Purge:
     def _work_files(self) -> WorkFiles:
         """Return the work files of the dataset, and of each manifest that has built one of its versions."""
         builds = (version.entry.build for version in self._versions if version.entry)
-        edits = [work_of_edits(self._target, file) for file in sorted(self._files)]
+        edits = [work_of_edits(self._target, file) for file in sorted(self._files)] if has_cache_folder() else []
         return WorkFiles(self._builds, {self._name, *(build.manifest for build in builds if build)}, edits)
 
     def _change_recording(self, snapshot: Snapshot) -> Change:
