@@ -240,7 +240,7 @@ def _file_at(path: str) -> SourceFile:
 
 def _rows_in(table: SourceFile) -> Iterator[dict[str, Any]]:
     """Yield a table's rows. Raise for one that cannot be read, since an edit is made whole or not at all."""
-    from nra_writer.sources.folder.join import rows_of
+    from nra_writer.sources.table.joined_tables import rows_of
     from nra_writer.sources.table.rows import BadRow
 
     if not table.size and not table.remote:

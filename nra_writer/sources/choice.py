@@ -17,7 +17,7 @@ from nra_writer.sources.detection.propose import Proposals
 from nra_writer.sources.discovery.private import PRIVATE_RULES
 from nra_writer.sources.discovery.walk import JUNK
 from nra_writer.sources.files import SHARD_BYTES
-from nra_writer.sources.folder.join import lacks_its_file
+from nra_writer.sources.folder.row_matching import lacks_its_file
 from nra_writer.sources.folder.source import listed_samples
 from nra_writer.sources.kinds import list_by, module_of
 

@@ -131,3 +131,39 @@ def test_a_cell_means_the_same_file_whether_its_table_is_joined_or_named_alone(t
     write(tmp_path, {"img/cafe\u0301.jpg": A, "rows.csv": "photo,taste\nimg\\caf\xe9.jpg,hot\n"})
     (row,) = read(tmp_path / source).rows
     assert (A in row.values(), row["taste"]) == (True, "hot")
+
+
+@pytest.mark.parametrize(
+    "cell",
+    [
+        "images/{name}",
+        "./images/{name}",
+        "images\\{name}",
+        " images/{name} ",
+        "/home/someone/photos/images/{name}",
+        "C:\\Users\\someone\\photos\\images\\{name}",
+    ],
+)
+def test_a_table_alone_and_its_folder_join_the_same_rows_to_the_same_files(tmp_path, cell):
+    photos = {f"caf\u00e9 {number}.jpg": picture(number) for number in range(12)}
+    # The rows spell the accent apart, as macOS does. The last one names a file that is not there.
+    names = [name.replace("\u00e9", "e\u0301") for name in (*photos, "gone.jpg")]
+    rows = "".join(f"{cell.format(name=name)},about {number}\n" for number, name in enumerate(names))
+    write(
+        tmp_path, {f"images/{name}": photo for name, photo in photos.items()} | {"list.csv": f"file_name,text\n{rows}"}
+    )
+    expected = {f"about {number}": photo for number, photo in enumerate(photos.values())}
+    for source in (tmp_path, tmp_path / "list.csv"):
+        result = read(source)
+        assert {row["text"]: row["image"] for row in result.rows} == expected
+        assert len(result.rejected) == 1
+        assert "someone" not in str(list(result.rejected.values()))
+
+
+def test_a_path_from_another_machine_reaches_no_file_by_its_bare_name_or_out_of_the_source(tmp_path):
+    paths = ["/x/set/1.jpg", "/x/other/1.jpg", "/x/../../2.jpg", "/x/set/.hidden/3.jpg"]
+    files = {"set/1.jpg": picture(1), "2.jpg": picture(2), "set/.hidden/3.jpg": picture(3)}
+    write(tmp_path, files | {"set/list.csv": "\n".join(["file_name", *paths])})
+    result = read(tmp_path / "set/list.csv")
+    assert [row["image"] for row in result.rows] == [picture(1)]
+    assert len(result.rejected) == 3

@@ -11,8 +11,7 @@ import pytest
 from nra_reader.errors import DamagedShardError, SourceError, UsageError
 from nra_writer.sources import list_source, read_shard
 from nra_writer.sources.detection.candidate import UNCLAIMED
-from nra_writer.sources.table import arrow_rows
-from nra_writer.sources.table import links as table_links
+from nra_writer.sources.table import arrow_rows, named_media
 from nra_writer.sources.table import source as table
 from tests.support.hub_datasets import parquet
 from tests.support.sources import build, listed, manifest_for, picture, read, write
@@ -57,7 +56,7 @@ def test_paths_are_followed_inside_the_source_only(tmp_path, as_cell):
 
 
 def test_a_table_of_paths_is_cut_by_its_media_and_follows_their_edits(tmp_path, monkeypatch):
-    monkeypatch.setattr(table_links, "SHARD_BYTES", len(picture()) * 3 // 2)
+    monkeypatch.setattr(named_media, "SHARD_BYTES", len(picture()) * 3 // 2)
     write(tmp_path, {f"{n}.jpg": picture(n) for n in range(6)})
     write(tmp_path, {"list.csv": "file_name,label\n" + "".join(f"{n}.jpg,cat\n\n" for n in range(5))})
     result = read(tmp_path, kind="table")

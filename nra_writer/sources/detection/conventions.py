@@ -14,7 +14,7 @@ from nra_writer.manifest.source import WHITESPACE, JoinSettings
 from nra_writer.sources.detection.segments import KALDI_COLUMNS
 from nra_writer.sources.detection.survey import Survey, evenly_spaced, files_of
 from nra_writer.sources.files import SourceFile
-from nra_writer.sources.folder.join import named_by, rows_of
+from nra_writer.sources.table.joined_tables import named_by, rows_of
 from nra_writer.sources.table.json_rows import outline
 from nra_writer.sources.text.lines import TextFile, head_of
 

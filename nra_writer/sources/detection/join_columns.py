@@ -6,7 +6,7 @@ from itertools import compress
 from typing import Any, NamedTuple
 
 from nra_writer.formats import MEDIA_FIELDS, field_of
-from nra_writer.sources.folder.join import NAME_COLUMN
+from nra_writer.sources.folder.row_matching import NAME_COLUMN
 
 METADATA = re.compile(r"(.*/)?metadata\.(csv|tsv|jsonl|parquet)", re.IGNORECASE)
 _SURELY_NAMES_A_FILE = re.compile("file|image|img|audio|clip|video", re.IGNORECASE)

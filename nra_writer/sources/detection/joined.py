@@ -14,7 +14,7 @@ from nra_writer.sources.detection.joins import JoinFinder, first_rows
 from nra_writer.sources.detection.survey import Family, Survey, files_of
 from nra_writer.sources.discovery.splits import splits_of_lists
 from nra_writer.sources.files import SourceFile
-from nra_writer.sources.folder.join import named_by
+from nra_writer.sources.table.joined_tables import named_by
 
 # The numbers in a list of splits may stand for any of these. CelebA means the first, and CUB the second.
 _MEANINGS_OF_SPLIT_NUMBERS: tuple[dict[str | int, str | None], ...] = (

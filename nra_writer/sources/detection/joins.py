@@ -16,12 +16,12 @@ from nra_writer.sources.detection.candidate import one_or_list
 from nra_writer.sources.detection.join_columns import METADATA, TableRows, cells_of, naming_columns
 from nra_writer.sources.detection.lists import join_of_id_list, join_of_list
 from nra_writer.sources.detection.words import base_name, common_prefix, seems_to_describe_samples
-from nra_writer.sources.discovery.file_index import FileIndex
 from nra_writer.sources.discovery.private import glob_for
 from nra_writer.sources.discovery.splits import splits_of_lists
 from nra_writer.sources.files import SourceFile
-from nra_writer.sources.folder.join import named_by, rows_of
+from nra_writer.sources.join.file_index import FileIndex
 from nra_writer.sources.table.csv_header import NoHeaderError
+from nra_writer.sources.table.joined_tables import named_by, rows_of
 from nra_writer.sources.table.json_rows import EACH_VALUE, outline
 from nra_writer.sources.table.xml_rows import repeated_elements
 from nra_writer.sources.text.lines import TextFile

@@ -23,7 +23,7 @@ from nra_writer.sources.detection.survey import MOST_STRAYS, Survey, evenly_spac
 from nra_writer.sources.discovery.path_patterns import ANY_FIELD, FilePatterns
 from nra_writer.sources.discovery.splits import splits_of_lists
 from nra_writer.sources.files import SourceFile
-from nra_writer.sources.folder.join import named_by
+from nra_writer.sources.table.joined_tables import named_by
 
 _OUTSIDE = "a file outside the folders of the classes and splits: source.unit `file` stores it"
 _UNPAIRED = "a file in a folder that is no part of the pairs"

@@ -21,7 +21,7 @@ from nra_writer.sources.detection.survey import evenly_spaced
 from nra_writer.sources.discovery.path_patterns import FilePatterns
 from nra_writer.sources.files import SourceFile
 from nra_writer.sources.folder.annotations import parse_file
-from nra_writer.sources.folder.join import named_by, rows_of
+from nra_writer.sources.table.joined_tables import named_by, rows_of
 
 _FORMAT_OF_EXTENSION = {"xml": "voc", "txt": "yolo", "json": "labelme"}
 _FILES_MATCHED = 400

@@ -12,9 +12,9 @@ from nra_writer.formats import field_of
 from nra_writer.manifest.source import JoinSettings, SegmentSettings, SourceSettings
 from nra_writer.sources.discovery.path_patterns import FilePatterns
 from nra_writer.sources.files import SourceFile
-from nra_writer.sources.folder.join import named_by, rows_of
 from nra_writer.sources.segments import NEMO
-from nra_writer.sources.table.links import find_links
+from nra_writer.sources.table.joined_tables import named_by, rows_of
+from nra_writer.sources.table.named_media import find_links
 from nra_writer.sources.table.reader import open_table
 from nra_writer.sources.table.rows import Columns
 

@@ -26,8 +26,10 @@ from nra_writer.sources.discovery.path_patterns import FilePatterns
 from nra_writer.sources.discovery.splits import split_order
 from nra_writer.sources.files import IN_MEMORY_BYTES, SHARD_BYTES, SHARD_SAMPLES, SourceFile, SourceFiles, as_utf8, load
 from nra_writer.sources.folder.groups import FileGroup, group_files, packed
-from nra_writer.sources.folder.join import OnRow, TableJoin, named_by
+from nra_writer.sources.folder.joined_samples import JoinedSamples
+from nra_writer.sources.folder.row_matching import OnRow
 from nra_writer.sources.segments import by_recording, in_shards
+from nra_writer.sources.table.joined_tables import named_by
 
 
 def list_shards(found: SourceFiles, settings: SourceSettings) -> Listing:
@@ -144,9 +146,9 @@ def samples_of_folder(
     listing.features |= {field: {"names": names} for field, names in (settings.class_names or {}).items()}
     if joins:
         with tempfile.SpooledTemporaryFile(IN_MEMORY_BYTES, prefix="nra-rows-") as spool:
-            table_join = TableJoin(groups, settings, listing, spool, on_row)
-            table_join.add_all(joins)
-            return table_join.samples(), table_join.columns
+            joined = JoinedSamples(groups, settings, listing, spool, on_row)
+            joined.add_all(joins)
+            return joined.samples(), joined.columns
     converters = converters_for(dict(settings.types or {}))
     for group in groups:
         if group.parts:

@@ -18,7 +18,7 @@ from nra_writer.sources.column_types import Converter, converters_for, label_con
 from nra_writer.sources.discovery.row_files import classes_in_paths, take_matching
 from nra_writer.sources.discovery.splits import files_by_split
 from nra_writer.sources.files import SHARD_BYTES, SourceFile, SourceFiles
-from nra_writer.sources.table import csv_rows, links
+from nra_writer.sources.table import csv_rows, named_media
 from nra_writer.sources.table.reader import format_of, open_table
 from nra_writer.sources.table.rows import Columns, Row, RowConverter, SplitRows
 from nra_writer.sources.table.split_column import split_by_column
@@ -57,7 +57,7 @@ def list_shards(found: SourceFiles, settings: SourceSettings) -> Listing:
     preview = preview_table(found, files, settings)
     columns = _settle_columns(preview, found, settings)
     is_local = bool(preview.rows) and not files[0].remote and not files[0].member
-    names_media = is_local and links.find_links(preview.rows, files[0], columns)
+    names_media = is_local and named_media.find_links(preview.rows, files[0], columns)
     if preview.complete:
         _require_columns(preview.name, preview.columns + list(columns.links.values()), settings)
     elif preview.columns:
@@ -87,9 +87,9 @@ def list_shards(found: SourceFiles, settings: SourceSettings) -> Listing:
     listing.example = (
         f"the first row of {preview.name}, with {', '.join(preview.columns[:12])}" if preview.columns else ""
     )
-    listing.remarks += links.not_followed(preview.name, preview.rows, columns)
+    listing.remarks += named_media.not_followed(preview.name, preview.rows, columns)
     if names_media:
-        links.add_shards(listing, found, files, columns, settings)
+        named_media.add_shards(listing, found, files, columns, settings)
     else:
         _add_shards(listing, found, files, columns, settings)
     split_column = settings.split_column
@@ -152,7 +152,7 @@ def _rows_in(file: SourceFile) -> int:
 def listed_files(shard: Shard) -> list[ListedFile]:
     """Return the local files that a shard reads: the media of the rows that it carries, or else its table."""
     if "rows" in shard.spec:
-        return links.listed_files(shard)
+        return named_media.listed_files(shard)
     return msgspec.convert(shard.spec, Piece).file.listed
 
 
@@ -162,13 +162,13 @@ def read(
     """Yield the records of one piece of a table. With `in_batches`, consecutive plain rows come as one `Rows`."""
     # A shard of a table that names media by path carries its rows.
     if "rows" in shard.spec:
-        yield from links.read(shard, settings, _converters)
+        yield from named_media.read(shard, settings, _converters)
         return
     piece = msgspec.convert(shard.spec, Piece)
     columns = msgspec.convert(piece.more, Columns)
     with (
         open_table(piece.file, piece.file.on_disk(local), settings, piece.parts) as table,
-        links.following(piece.file, settings) as follow,
+        named_media.following(piece.file, settings) as follow,
     ):
         if table.columns is not None:
             _require_columns(piece.file.name, table.columns, settings)

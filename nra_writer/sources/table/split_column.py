@@ -10,7 +10,7 @@ from nra_writer.manifest.source import SourceSettings
 from nra_writer.sources.base import Listing, Shard, version_of
 from nra_writer.sources.discovery.splits import split_order, splits_of_values
 from nra_writer.sources.files import local_copy
-from nra_writer.sources.table import links
+from nra_writer.sources.table import named_media
 from nra_writer.sources.table.reader import format_of, open_table
 from nra_writer.sources.table.rows import Row, SplitRows, split_value
 from nra_writer.sources.text.pieces import Piece
@@ -64,7 +64,7 @@ def split_by_column(listing: Listing, column: str, settings: SourceSettings) -> 
 def _rows(shard: Shard, column: str, settings: SourceSettings) -> Iterator[Row]:
     """Yield a shard's rows, in order to read one `column` of them. With `source.salvage`, damage just ends them."""
     if "rows" in shard.spec:
-        yield from links.rows_of(shard)
+        yield from named_media.rows_of(shard)
         return
     piece = msgspec.convert(shard.spec, Piece)
     # A remote Parquet file gives one column by ranges. Any other format is downloaded whole.

@@ -15,7 +15,7 @@ from nra_writer.sources.base import Listing
 from nra_writer.sources.files import SourceFile
 from nra_writer.sources.folder.annotations import coco, parse_file
 from nra_writer.sources.folder.annotations.shapes import DrawnObject
-from nra_writer.sources.folder.join import named_by, rows_of
+from nra_writer.sources.table.joined_tables import named_by, rows_of
 from nra_writer.sources.table.rows import split_value
 
 _REMOTE_FILES_AT_ONCE = 16

@@ -1,11 +1,10 @@
-"""Tables that name their media by path.
+"""Makes a sample of each row of a table that names its media by path. The join finds the files.
 
 Such a table is small beside its media, so it is read when it is listed, and cut by the size of the files that it names.
 """
 
 import os
 import re
-import stat
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from operator import attrgetter
@@ -21,12 +20,11 @@ from nra_writer.manifest.source import SourceSettings
 from nra_writer.sample import Notice, Record, Skip
 from nra_writer.sources import segments
 from nra_writer.sources.base import Listing, Shard, version_of
-from nra_writer.sources.changes import ListedFile, checked_afterwards, stamp_of
+from nra_writer.sources.changes import ListedFile, checked_afterwards
 from nra_writer.sources.column_types import Converter
-from nra_writer.sources.discovery.file_index import paths_meant
-from nra_writer.sources.discovery.private import PRIVATE_MEDIA, Privacy, glob_for
 from nra_writer.sources.discovery.splits import files_by_split
 from nra_writer.sources.files import SHARD_BYTES, SHARD_SAMPLES, SourceFile, SourceFiles, load
+from nra_writer.sources.join import Join, NoFileError, PrivateFileError, shown_path
 from nra_writer.sources.table.reader import open_table
 from nra_writer.sources.table.rows import BadRow, Columns, Row, RowConverter, RowWarning, SkippedRow, SplitRows
 
@@ -34,19 +32,6 @@ from nra_writer.sources.table.rows import BadRow, Columns, Row, RowConverter, Ro
 # must never change.
 _TAGS: dict[Any, str] = {BadRow: "Fault", SkippedRow: "Omission", RowWarning: "Oddity"}
 _NOT_ROWS = {tag: kind for kind, tag in _TAGS.items()}
-
-
-class _MediaFile(NamedTuple):
-    """A file that a table names."""
-
-    # The file's path within the source, and its real path, at the end of any links.
-    name: str
-    location: str
-    status: os.stat_result
-
-    @property
-    def listed(self) -> ListedFile:
-        return ListedFile(self.name, self.location, stamp_of(self.status))
 
 
 def find_links(rows: list[dict[str, Any]], table: SourceFile, columns: Columns) -> bool:
@@ -68,8 +53,8 @@ def find_links(rows: list[dict[str, Any]], table: SourceFile, columns: Columns) 
             columns.links[name] = name
         # Beside embedded media, a path only says where that came from.
         elif not has_embedded_media and name not in columns.types:
-            field = field_of(path)
-            if field in MEDIA_FIELDS and _try_locate(table, path):
+            field = field_of(path.strip())
+            if field in MEDIA_FIELDS and _exists(path, table):
                 is_named_as_path = re.search("path|file|name", name, re.IGNORECASE) and field not in taken_names
                 columns.links[name] = field if is_named_as_path else name
                 taken_names.add(field)
@@ -85,7 +70,7 @@ def not_followed(table: str, rows: list[dict[str, Any]], columns: Columns) -> li
     if columns.links or any(type(value) is bytes or is_media_cell(value) for _, value in cells):
         return []
     paths = filter(None, (_path_in(value) for name, value in cells if name not in columns.types))
-    if any("://" not in path and field_of(path) in MEDIA_FIELDS for path in paths):
+    if any("://" not in path and field_of(path.strip()) in MEDIA_FIELDS for path in paths):
         return [Notice(table, "a table that names media which is not found from its folder: only the names are stored")]
     return []
 
@@ -97,17 +82,15 @@ def following(table: SourceFile, settings: SourceSettings) -> Iterator[Callable[
     When the `with` block ends, raise if a file that was loaded has changed.
     """
     followed: list[ListedFile] = []
-    rule_for = _privacy_rule(table, settings)
+    join = Join(reaches_disk=True, include=settings.include)
 
     def follow(path: str) -> bytes | Path:
-        media = _locate(table, path)
-        if rule_for(media):
-            raise ValueError(PRIVATE_MEDIA)
-        followed.append(media.listed)
+        (media,) = join.files_named(path, table)
+        followed.append(_as_listed(media))
         try:
-            return load(media.location, media.status.st_size)
+            return load(media.location, media.size)
         except PermissionError as error:
-            raise ValueError(f"{_shown(path)} cannot be read: {error.strerror}") from None
+            raise ValueError(f"{shown_path(path)} cannot be read: {error.strerror}") from None
 
     with checked_afterwards(lambda: followed):
         yield follow
@@ -224,7 +207,7 @@ def _encoded_rows(
     """
     count = 0
     row_limit = settings.first_rows
-    rule_for = _privacy_rule(table, settings)
+    join = Join(reaches_disk=True, include=settings.include)
     for row in rows:
         if row_limit and count >= row_limit:
             row = SkippedRow("past source.first_rows")
@@ -236,18 +219,16 @@ def _encoded_rows(
         listed = []
         if isinstance(row, dict):
             for path in filter(None, map(_path_in, map(row.get, columns.links))):
-                media = _try_locate(table, path)
-                if media is None:
+                try:
+                    (media,) = join.files_named(path, table)
+                except NoFileError as error:
                     stamps.append(None)
-                    continue
-                rule = rule_for(media)
-                if rule:
-                    stamps.append(None)
-                    private[media.name] = rule
+                    if isinstance(error, PrivateFileError):
+                        private[error.left_out.key] = error.left_out.rule
                 else:
-                    listed.append(media.listed)
+                    listed.append(_as_listed(media))
                     stamps.append(listed[-1].stamp)
-                    size += media.status.st_size
+                    size += media.size
             try:
                 values = encode_values(row)
                 yield _EncodedRow(values, True, size + len(values), stamps, listed)
@@ -264,63 +245,13 @@ def _path_in(value: Any) -> str | None:
     return value if type(value) is str and len(value) < 4096 else None
 
 
-def _privacy_rule(table: SourceFile, settings: SourceSettings) -> Callable[[_MediaFile], str | None]:
-    """Return a function that gives the privacy rule which leaves a media file out, or None if the file may be taken.
-
-    The table's own folder counts as asked for, even if it is hidden.
-    """
-    privacy = Privacy([*(settings.include or ()), glob_for(os.path.dirname(table.path))])
-    root = os.path.join(os.path.realpath(table.root), "")
-    return lambda media: privacy.rule_for(media.name, media.status.st_size, media.location.removeprefix(root))
-
-
-def _try_locate(table: SourceFile, path: str) -> _MediaFile | None:
-    """Return the file that a cell's path names, or None if it is not to be found inside the source."""
+def _exists(path: str, table: SourceFile) -> bool:
+    """Tell whether a cell's path leads to a file inside the source, even a private one."""
     try:
-        return _locate(table, path)
-    except ValueError:
-        return None
+        return bool(Join(reaches_disk=True).files_named(path, table))
+    except NoFileError as error:
+        return isinstance(error, PrivateFileError)
 
 
-def _locate(table: SourceFile, path: str) -> _MediaFile:
-    """Return the file at a cell's path, from the table's folder or else from the source's. Raise ValueError if none.
-
-    A table can come from anyone, so only a local table's paths are followed, and never out of the source.
-    """
-    if table.remote or table.member or "://" in path:
-        raise ValueError(
-            f"its media is given by a path, {_shown(path)}, and only a local table's local paths are followed"
-        )
-    root = os.path.join(os.path.realpath(table.root), "")
-    leads_outside = False
-    for candidate in paths_meant(path, os.path.dirname(table.location), table.root):
-        try:
-            location = os.path.realpath(candidate)
-            if not location.startswith(root):
-                leads_outside = True
-                continue
-            status = os.stat(location)
-            if stat.S_ISREG(status.st_mode):
-                written_path = os.path.normpath(candidate)
-                name = (
-                    written_path.removeprefix(table.root)
-                    if written_path.startswith(table.root)
-                    else location[len(root) :]
-                )
-                return _MediaFile(name, location, status)
-        except (OSError, ValueError):
-            continue
-    problem = "lies outside the source" if leads_outside else "does not exist"
-    raise ValueError(f"its media, {_shown(path)}, {problem}")
-
-
-def _shown(path: str) -> str:
-    """Return a cell's path as a reject's reason may show it. A full path or a URL is cut to its file's name.
-
-    The reason goes into the archive, where a full path would tell of this machine, and a URL could hold a signature.
-    """
-    if Privacy(None).rule_for(path):
-        return "a hidden file or a file of keys"
-    if path.startswith("/") or "://" in path:
-        path = path.partition("?")[0].rpartition("/")[2]
-    return repr(path)
+def _as_listed(media: SourceFile) -> ListedFile:
+    return ListedFile(media.name, media.location, int(media.stamp))
