@@ -14,11 +14,12 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from importlib import import_module
 from multiprocessing import get_context
 from pathlib import Path
 from typing import Any, NoReturn
+from urllib.request import ProxyHandler, Request, build_opener
 
 import psutil
 
@@ -26,6 +27,7 @@ import nra_writer
 from benchmarks.link import Link
 
 BATCH = 32
+_DOWNLOAD_THREADS = 16
 _KEY = bytes(range(32)).hex()
 
 
@@ -53,6 +55,23 @@ def throughput(
     return _in_fresh_process(
         _throughput, archive, megabits, round_trip, seconds, index_cached, run_length, through_aiohttp
     )
+
+
+def plain_download(archive: Path, *, megabits: float) -> dict[str, float]:
+    """Time downloading the archive by 16 threads, each with a stretch of its own. The bytes are thrown away."""
+    size = archive.stat().st_size
+    edges = [size * number // _DOWNLOAD_THREADS for number in range(_DOWNLOAD_THREADS + 1)]
+
+    def download(start: int, end: int) -> None:
+        request = Request(f"{link.url}/{archive.name}", headers={"Range": f"bytes={start}-{end - 1}"})
+        with build_opener(ProxyHandler({})).open(request) as answer:
+            while answer.read(1 << 20):
+                pass
+
+    with Link(archive.parent, megabits=megabits) as link, ThreadPoolExecutor(_DOWNLOAD_THREADS) as pool:
+        started = time.perf_counter()
+        list(pool.map(download, edges, edges[1:]))
+        return {"share_of_link": size / (time.perf_counter() - started) / link.bytes_per_second}
 
 
 def local_reading(archive: Path, *, seconds: float = 3) -> dict[str, float]:

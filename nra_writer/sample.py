@@ -53,7 +53,7 @@ class Sample(Struct, gc=False):
 
 
 class Rows(Struct):
-    """Samples with consecutive made-up keys, as columns of one length."""
+    """Consecutive samples, as columns of one length. Their keys are made up, unless `keys` has them."""
 
     split: str | None
     # A sample's key is the split, the class's folder, and `STEM-NUMBER`. `first` is the first row's number.
@@ -63,14 +63,18 @@ class Rows(Struct):
     # The field that holds the class, and the function that gives a class's folder in the key, or "" for no folder.
     label: str | None = None
     class_folder: Callable[[Any], str] = str
+    keys: list[str] | None = None
 
     def __len__(self) -> int:
         return len(next(iter(self.fields.values())))
 
     def samples(self) -> Iterator[Sample]:
-        """Yield each row as a Sample, with a key made of its split, its class's folder, the stem and its number."""
+        """Yield each row as a Sample. A made-up key has its split, its class's folder, the stem and its number."""
         for number, cells in enumerate(zip(*self.fields.values(), strict=True), self.first):
             fields = dict(zip(self.fields, cells, strict=True))
+            if self.keys:
+                yield Sample(self.keys[number - self.first], self.split, fields)
+                continue
             folder = "" if self.label is None else self.class_folder(fields[self.label])
             key = "/".join(filter(None, (self.split, folder, f"{self.stem}-{number:06d}")))
             yield Sample(key, self.split, fields)

@@ -4,6 +4,7 @@ import re
 from typing import Annotated, Literal
 
 from msgspec import Meta, field
+from msgspec.structs import replace
 
 from nra_reader.errors import UsageError
 from nra_reader.units import parse_size
@@ -18,6 +19,8 @@ Count = Annotated[int, Meta(ge=0)]
 Positive = Annotated[int, Meta(ge=1)]
 DropDuplicates = Literal["none", "samples", "media"]
 RowStorage = Literal["files", "grouped"]
+# A row of this many tokens is well within what a group holds.
+_LONGEST_GROUPED_ROW = 1 << 22
 
 
 def _refuse_a_key_itself(name: str | None, where: str) -> None:
@@ -46,8 +49,9 @@ class ArchiveSettings(Section, frozen=True):
         Meta(description="Drop a sample that repeats an earlier one in every field (`samples`) or in its `media`."),
     ] = "none"
     rows: Annotated[
-        RowStorage, Meta(description="`grouped` stores many small samples in one file. They may hold no media.")
-    ] = "files"
+        RowStorage | None,
+        Meta(description="`grouped` stores many small samples in one file. Default: only for `normalize.tokens`."),
+    ] = None
 
     def __post_init__(self) -> None:
         parse_size(self.volume_size)
@@ -177,6 +181,14 @@ class Manifest(Section, frozen=True):
         if self.source.kind and self.source.is_users:
             names["source.kind"] = self.source.kind
         return names
+
+    @property
+    def settled_archive(self) -> ArchiveSettings:
+        """The `archive` section with its `rows` decided. Rows of tokens are grouped, unless groups cannot hold them."""
+        archive = self.archive
+        tokens = self.normalize.tokens
+        suit_groups = tokens is not None and tokens.length <= _LONGEST_GROUPED_ROW and archive.drop_duplicates == "none"
+        return replace(archive, rows=archive.rows or ("grouped" if suit_groups else "files"))
 
     @property
     def edits(self) -> list[str]:

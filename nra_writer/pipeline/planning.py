@@ -66,7 +66,7 @@ def plan_build(
 
     room = None
     if cut_by_name and not limit and not _resumes_filling_in_turn(folder, reuse, previous):
-        rows_a_file = GROUPED_ROWS_A_FILE if manifest.archive.rows == "grouped" else 1
+        rows_a_file = GROUPED_ROWS_A_FILE if manifest.settled_archive.rows == "grouped" else 1
         room = Room(parse_size(manifest.archive.volume_size), rows_a_file=rows_a_file)
     listed = datetime.now(UTC)
     if listing is None:
@@ -84,7 +84,7 @@ def plan_build(
         work=folder,
         source=manifest.source,
         normalize=pinned(manifest.normalize),
-        archive=manifest.archive,
+        archive=manifest.settled_archive,
         fingerprints=manifest.quality.fingerprints,
         key_fingerprint=key_fingerprint,
         naming=Naming(listing.label_field, listing.label_in_ids, split_in_ids),
@@ -240,7 +240,9 @@ def _settings_signature(context: BuildContext) -> str:
 
 def _recipe(manifest: Manifest, listing: Listing, tasks: list[ShardTask], limit: int | None) -> str:
     """Return a signature of the whole archive: of its parts, and of the settings and rules that act after them."""
-    archive = replace(manifest.archive, key=None, opaque_names=manifest.archive.hides_names or None)
+    archive = manifest.settled_archive
+    rows = None if archive.rows == "files" else archive.rows
+    archive = replace(archive, key=None, opaque_names=archive.hides_names or None, rows=rows)
     quality = replace(manifest.quality, report="none")
     later_settings = (
         non_default_settings(archive),

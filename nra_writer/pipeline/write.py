@@ -12,7 +12,8 @@ from nra_reader.format.keys import KeyLike
 from nra_reader.progress import OnProgress, ignore_progress
 from nra_reader.reading.samples import Samples
 from nra_writer.manifest.normalize import Check
-from nra_writer.manifest.source import SourceSettings, SplitName
+from nra_writer.manifest.schema import Manifest
+from nra_writer.manifest.source import SplitName
 from nra_writer.pipeline.interfaces import Summary
 from nra_writer.pipeline.pack import manifest_of, with_dependencies
 from nra_writer.pipeline.run import PathLike, pack_manifest
@@ -64,16 +65,18 @@ def write(
         verify=verify,
         force=force,
         transform=transform,
-        list_shards=partial(list_given, samples, manifest.source, is_transformed=transform is not None),
+        list_shards=partial(list_given, samples, manifest, is_transformed=transform is not None),
         on_progress=on_progress,
         announce=announce,
     )
 
 
-def list_given(samples: Any, settings: SourceSettings, scratch: Path, *, is_transformed: bool) -> Listing:
+def list_given(samples: Any, manifest: Manifest, scratch: Path, *, is_transformed: bool) -> Listing:
     """List a program's samples as shards, and settle which field is the label. `scratch` is a folder to write to."""
+    settings = manifest.source
     splits = _splits(samples, settings.split)
-    listing = python.list_samples(splits, scratch, is_transformed=is_transformed)
+    is_grouped = manifest.archive.rows == "grouped"
+    listing = python.list_samples(splits, scratch, is_transformed=is_transformed, is_grouped=is_grouped)
     if settings.label is not False:
         listing.label_field = settings.label or views.label_field_of(splits.values()) or _usual_label(listing)
         if not is_transformed:

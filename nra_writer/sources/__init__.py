@@ -161,7 +161,7 @@ def read_shard(
 
 
 def read_batches(shard: Shard, settings: SourceSettings, local: Mapping[str, Path]) -> Iterator[Record | Rows]:
-    """Return the records of a shard of a table or of text, as `read_shard` does.
+    """Return the records of a shard of a table, of text or of a program's arrays, as `read_shard` does.
 
     Consecutive plain samples come as one `Rows` of columns, which is quicker to store.
     """

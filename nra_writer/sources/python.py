@@ -6,29 +6,28 @@ import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import lru_cache
-from itertools import chain, count, islice
-from operator import itemgetter
+from itertools import chain, count, islice, repeat
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from blake3 import blake3
 from msgspec import Struct
 
-from nra_reader.batching import batched_by_size
 from nra_reader.errors import UsageError
 from nra_reader.field_types import objects
 from nra_reader.files import write_whole
+from nra_reader.format.records import KEY_FIELD
 from nra_reader.format.values import decode_json_cell
 from nra_reader.limits import MiB
 from nra_reader.reading.samples import Samples
 from nra_reader.units import counted
 from nra_writer.manifest.source import SourceSettings
-from nra_writer.sample import Notice, RawSample, Record, Reject
+from nra_writer.sample import Notice, RawSample, Record, Reject, Rows
 from nra_writer.sources.base import Listing, Shard
 from nra_writer.sources.views import Rekeyed
-from nra_writer.usercode.code import LoadedCode, NotPicklableError, UserCode, blamed, prepare
+from nra_writer.usercode.code import LoadedCode, NotPicklableError, UserCode, blamed, prepare, raised_by_user
 from nra_writer.usercode.snapshots import snapshot
-from nra_writer.usercode.values import opened_image
+from nra_writer.usercode.values import key_of, opened_image
 
 # These shards are smaller than a folder's, since a stream's shards are in memory while they wait for a worker.
 SHARD_BYTES = 8 * MiB
@@ -41,11 +40,21 @@ _LEAST_SAMPLES = 16
 _END = object()
 
 
+class _Snapshot(NamedTuple):
+    """The pickle of one sample or of an ArrayBatch, its size with the files that it names, and its samples."""
+
+    content: bytes
+    size: int
+    samples: int = 1
+    is_batch: bool = False
+
+
 class _CarriedSamples(Struct):
-    """The spec of a shard that carries its samples, each pickled. `first` is the position of the first."""
+    """The spec of a shard that carries its samples as pickles. `first` is the position of the first."""
 
     first: int
     snapshots: Iterable[bytes]
+    has_only_batches: bool
 
 
 class _IndexedSamples(Struct):
@@ -66,35 +75,38 @@ class _ListSlice:
     The list can be large, so only the slice that a worker needs is copied, and only when it is sent.
     """
 
-    def __init__(self, samples: Sequence[Any], positions: range) -> None:
+    def __init__(self, samples: Sequence[Any], positions: range, in_batches: bool) -> None:
         self._samples = samples
         self._positions = positions
+        self._in_batches = in_batches
 
     def __iter__(self) -> Iterator[bytes]:
-        return (snapshot(self._samples[position], str(position), as_stored=False)[0] for position in self._positions)
+        values = map(self._samples.__getitem__, self._positions)
+        return (taken.content for taken in _snapshots(values, None, as_stored=False, in_batches=self._in_batches))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return list, (list(self),)
 
 
-def list_samples(splits: Mapping[str | None, Any], scratch: Path, *, is_transformed: bool) -> Listing:
+def list_samples(splits: Mapping[str | None, Any], scratch: Path, *, is_transformed: bool, is_grouped: bool) -> Listing:
     """List a program's samples as shards. `splits` has each split's list, dataset or iterable.
 
     A dataset is pickled into `scratch` for the workers. If any split can be read only once, just the first two shards
     are made, and `Listing.stream` gives the rest. `is_transformed` says that a transform of the user's will get each
-    sample.
+    sample, and `is_grouped` that the samples are stored in groups.
     """
+    in_batches = is_grouped and not is_transformed
     listing = Listing([], "the samples", label_in_ids=False, split_in_ids=False)
     shards_of_splits: list[Iterable[Shard]] = []
     for split, samples in splits.items():
         samples, images = _undecoded(as_rows(samples), listing, is_transformed)
         shards: Iterable[Shard] | None = None
         if type(samples) in (list, tuple):
-            shards = list(_shards_of_list(samples, split))
+            shards = list(_shards_of_list(samples, split, in_batches))
         elif _is_indexable(samples):
             shards = _shards_of_indexable(samples, split, scratch / f"{len(shards_of_splits)}.pickle", images, listing)
         if shards is None:
-            shards = _shards_of_stream(samples, split, is_transformed, images)
+            shards = _shards_of_stream(samples, split, is_transformed, in_batches, images)
         shards_of_splits.append(shards)
     if all(isinstance(split_shards, list) for split_shards in shards_of_splits):
         listing.shards = list(chain.from_iterable(shards_of_splits))
@@ -109,13 +121,17 @@ def list_samples(splits: Mapping[str | None, Any], scratch: Path, *, is_transfor
     return listing
 
 
-def read(shard: Shard, settings: SourceSettings, local: Mapping[str, Path]) -> Iterator[Record]:
-    """Yield a shard's samples as raw values: unpickled from the shard, or taken from the dataset by position."""
+def read(
+    shard: Shard, settings: SourceSettings, local: Mapping[str, Path], in_batches: bool = False
+) -> Iterator[Record | Rows]:
+    """Yield a shard's samples as raw values: unpickled from the shard, or taken from the dataset by position.
+
+    With `in_batches`, which is for a shard that `has_only_batches`, they come as `Rows`.
+    """
     spec = shard.spec
     split = shard.split
     if isinstance(spec, _CarriedSamples):
-        for position, content in enumerate(spec.snapshots, spec.first):
-            yield RawSample(_key(split, position), split, pickle.loads(content))
+        yield from _carried(spec, split, in_batches)
         return
     with _loaded_dataset(spec.path, spec.code_id).running(shard.name) as samples:
         for position in spec.positions:
@@ -126,6 +142,33 @@ def read(shard: Shard, settings: SourceSettings, local: Mapping[str, Path]) -> I
                 yield RawSample(key, split, _decoded(value, spec.images))
             except (OSError, ValueError) as error:
                 yield Reject(key, f"its image cannot be decoded: {type(error).__name__}")
+
+
+def _carried(spec: _CarriedSamples, split: str | None, in_batches: bool) -> Iterator[RawSample | Rows]:
+    """Unpickle the samples that a shard carries."""
+    from nra_writer.usercode.array_batches import ArrayBatch
+
+    first = spec.first
+    for value in map(pickle.loads, spec.snapshots):
+        if not isinstance(value, ArrayBatch):
+            yield RawSample(_key(split, first), split, value)
+            first += 1
+            continue
+        keys = [_key(split, position) for position in range(first, first + value.length)]
+        first += value.length
+        if in_batches:
+            columns = value.columns()
+            if KEY_FIELD in columns:
+                own_keys = zip(columns.pop(KEY_FIELD), keys, strict=True)
+                keys = [key_of({KEY_FIELD: key}, default) for key, default in own_keys]
+            yield Rows(split, "", 0, columns, keys=keys)
+        else:
+            yield from map(RawSample, keys, repeat(split), value.rows())
+
+
+def has_only_batches(shard: Shard) -> bool:
+    """Tell whether a shard carries nothing but batches of rows with arrays."""
+    return isinstance(shard.spec, _CarriedSamples) and shard.spec.has_only_batches
 
 
 def runs_code(listing: Listing) -> bool:
@@ -153,49 +196,77 @@ def _shard(split: str | None, first: int, size: int, version: str, spec: _Carrie
     return Shard(f"the samples from {_key(split, first)}", "python", split, size, version, spec)
 
 
-def _batches(snapshots: Iterable[tuple[bytes, int]]) -> Iterator[tuple[range, int, list[bytes]]]:
-    """Group pickled samples, each given with its size, into shards. Yield each shard's positions, size and pickles."""
-    first = 0
-    for batch in batched_by_size(snapshots, itemgetter(1), SHARD_BYTES, SHARD_SAMPLES):
-        positions = range(first, first + len(batch))
-        yield positions, sum(size for _, size in batch), [content for content, _ in batch]
-        first = positions.stop
+def _snapshots(values: Iterator[Any], split: str | None, *, as_stored: bool, in_batches: bool) -> Iterator[_Snapshot]:
+    """Pickle each sample as it is given. With `in_batches`, consecutive rows of arrays share one pickle."""
+    from nra_writer.usercode.array_batches import ArrayBatch, gathered
+
+    position = 0
+    for value in gathered(values) if in_batches else values:
+        if isinstance(value, ArrayBatch):
+            content = pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
+            taken = _Snapshot(content, len(content), value.length, is_batch=True)
+        else:
+            taken = _Snapshot(*snapshot(value, _key(split, position), as_stored=as_stored))
+        position += taken.samples
+        yield taken
 
 
-def _shards_of_list(samples: Sequence[Any], split: str | None) -> Iterator[Shard]:
+def _cut_into_shards(snapshots: Iterable[_Snapshot]) -> Iterator[tuple[range, int, list[bytes], bool]]:
+    """Yield each shard's positions, its size, its pickles, and whether those are all batches."""
+    first = end = size = 0
+    contents = []
+    has_only_batches = True
+    for taken in snapshots:
+        contents.append(taken.content)
+        size += taken.size
+        end += taken.samples
+        has_only_batches &= taken.is_batch
+        if size >= SHARD_BYTES or end - first >= SHARD_SAMPLES:
+            yield range(first, end), size, contents, has_only_batches
+            first, size, contents, has_only_batches = end, 0, [], True
+    if contents:
+        yield range(first, end), size, contents, has_only_batches
+
+
+def _shards_of_list(samples: Sequence[Any], split: str | None, in_batches: bool) -> Iterator[Shard]:
     """Yield the shards of a list or a tuple.
 
     A shard's version is the hash of its samples, so a killed write resumes.
     """
-    snapshots = (snapshot(value, _key(split, position), as_stored=False) for position, value in enumerate(samples))
-    for positions, size, contents in _batches(snapshots):
+    snapshots = _snapshots(iter(samples), split, as_stored=False, in_batches=in_batches)
+    for positions, size, contents, has_only_batches in _cut_into_shards(snapshots):
         version = blake3(b"".join(contents)).hexdigest(16)
-        yield _shard(
-            split, positions.start, size, version, _CarriedSamples(positions.start, _ListSlice(samples, positions))
-        )
+        spec = _CarriedSamples(positions.start, _ListSlice(samples, positions, in_batches), has_only_batches)
+        yield _shard(split, positions.start, size, version, spec)
 
 
-def _shards_of_stream(samples: Any, split: str | None, is_transformed: bool, images: list[str]) -> Iterator[Shard]:
+def _shards_of_stream(
+    samples: Any, split: str | None, is_transformed: bool, in_batches: bool, images: list[str]
+) -> Iterator[Shard]:
     """Yield shards that carry their samples, reading the iterable only as shards are asked for.
 
     Nothing shows that a second pass would give the same samples, so each shard gets a random version.
     """
 
-    def snapshots() -> Iterator[tuple[bytes, int]]:
-        """Yield each sample pickled, with its size. An error of the iterable is reported with the sample's key."""
+    def each_value() -> Iterator[Any]:
+        """Yield each sample. An error of the iterable is reported with the sample's key."""
         with blamed("The iterable, at its start,"):
             values = map(samples.__getitem__, range(len(samples))) if _is_indexable(samples) else iter(samples)
         for position in count():
-            key = _key(split, position)
-            with blamed(f"The iterable, at the sample {key!r},"):
+            try:
                 value = next(values, _END)
                 if value is _END:
                     return
-                value = _decoded(value, images)
-            yield snapshot(value, key, as_stored=not is_transformed)
+                if images:
+                    value = _decoded(value, images)
+            except (Exception, SystemExit) as error:
+                raise raised_by_user(f"The iterable, at the sample {_key(split, position)!r},", error) from error
+            yield value
 
-    for positions, size, contents in _batches(snapshots()):
-        yield _shard(split, positions.start, size, os.urandom(16).hex(), _CarriedSamples(positions.start, contents))
+    snapshots = _snapshots(each_value(), split, as_stored=not is_transformed, in_batches=in_batches)
+    for positions, size, contents, has_only_batches in _cut_into_shards(snapshots):
+        spec = _CarriedSamples(positions.start, contents, has_only_batches)
+        yield _shard(split, positions.start, size, os.urandom(16).hex(), spec)
 
 
 def _shards_of_indexable(

@@ -2,6 +2,7 @@
 
 import re
 from functools import lru_cache
+from typing import Any
 
 from nra_reader.errors import BadValue
 from nra_reader.field_types import FieldType, objects, type_named, type_of
@@ -45,6 +46,22 @@ class SampleChecker:
         value = fields.get(objects.FIELD)
         if value is not None and "type" not in self._objects_feature and objects.are_objects(objects.FIELD, value):
             fields[objects.FIELD] = objects.TYPE.check(value, self._objects_feature)
+
+    def leaves_alone(self, columns: dict[str, list[Any]]) -> bool:
+        """Return whether rows of arrays, numbers and text, given as columns, would all pass their check unchanged."""
+        for name, column in columns.items():
+            if _kind_meant_by(name) and str in map(type, column):
+                return False
+            kind = self._declared.get(name)
+            if kind is None:
+                continue
+            feature = self._features[name]
+            try:
+                if any(cell is not None and kind.check(cell, feature) is not cell for cell in column):
+                    return False
+            except BadValue:
+                return False
+        return True
 
     def check_files(self, sample: Sample, trust_facts: bool) -> list[str]:
         """Check each of a sample's files and record its facts. Return the topics of notices, or raise BadValue.

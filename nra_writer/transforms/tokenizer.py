@@ -140,6 +140,15 @@ def load_for_documents(settings: TokenSettings) -> tuple[Encoder, int]:
     return encoder, separator_id
 
 
+def ids_of_document(encoder: Encoder, text: str) -> list[int]:
+    """Return a document's token ids, with no special token added."""
+    # In `tokenizers` 0.x, only this method leaves out the offsets, which take a fifth of the time. 1.x has none.
+    if hasattr(encoder, "encode_batch_fast"):
+        ids: list[int] = encoder.encode_batch_fast([text], add_special_tokens=False)[0].ids
+        return ids
+    return encoder.encode(text, add_special_tokens=False).ids
+
+
 def _special_tokens(definition: _Json, config: _Json) -> set[str]:
     """Return the added tokens that the definition marks as special, or to which the config gives a role."""
     with_roles = {_configured_token(config, role) for role in config if role.endswith("_token")}

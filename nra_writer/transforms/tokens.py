@@ -14,7 +14,7 @@ from nra_reader.errors import UsageError
 from nra_reader.limits import MiB
 from nra_writer.manifest.normalize import TokenSettings
 from nra_writer.sample import Added, Notice, Record, Reject, Sample, Skip
-from nra_writer.transforms.tokenizer import load_for_documents
+from nra_writer.transforms.tokenizer import ids_of_document, load_for_documents
 from nra_writer.usercode.values import value_of
 
 FIELD = "input_ids"
@@ -51,7 +51,7 @@ def tokenized(records: Iterable[Record], settings: TokenSettings) -> Iterator[Re
                     first_document = record
                 record = Skip(record.key, "a document that became rows of tokens")
             yield record
-        encoded = (tokenizer.encode(text, add_special_tokens=False).ids + separator for text in texts)
+        encoded = (ids_of_document(tokenizer, text) + separator for text in texts)
         waiting = np.concatenate([waiting, np.fromiter(chain.from_iterable(encoded), np.int64)])
         in_full_rows = len(waiting) - len(waiting) % length
         for ids in waiting[:in_full_rows].reshape(-1, length):

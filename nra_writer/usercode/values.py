@@ -28,7 +28,7 @@ from nra_writer.sample import MEDIA_KINDS, OWN_FILE_BYTES, Blob, Kind, Sample
 if TYPE_CHECKING:
     from PIL import Image
 
-_PLAIN = frozenset({str, int, float, bool, type(None)})
+PLAIN_TYPES = frozenset({str, int, float, bool, type(None)})
 # How an instance of each of these types, or of a subclass, becomes the plain type.
 _SUBCLASSES: dict[type, Callable[[Any], Any]] = {
     **dict.fromkeys((bytes, bytearray, memoryview), bytes),
@@ -128,7 +128,7 @@ def make_sample(key: str, split: str | None, fields: Mapping[Any, Any]) -> Sampl
 def is_stored_as_it_is(value: Any) -> bool:
     """Return whether a value needs no conversion: it is text, a number, a bool, None or a NumPy array of numbers."""
     kind = type(value)
-    if kind in _PLAIN:
+    if kind in PLAIN_TYPES:
         return True
     np = sys.modules.get("numpy")
     return np is not None and kind is np.ndarray and value.dtype.kind in "biufc"
@@ -221,7 +221,7 @@ def _stored(value: Any) -> Any:
         return FileValue("image", media_extension(content) or "img", content)
     if type(value).__name__ == "Audio" and getattr(value, "sampling_rate", None):
         return FileValue("audio", "wav", _as_wav(value))
-    value = _plain(value, 0)
+    value = plain_value(value)
     if type(value) is bytes:
         extension = media_extension(value) or "bin"
         kind = BY_EXTENSION[extension][0]
@@ -232,23 +232,23 @@ def _stored(value: Any) -> Any:
     return value
 
 
-def _plain(value: Any, depth: int) -> Any:
+def plain_value(value: Any, depth: int = 0) -> Any:
     """Return a value with everything in it converted to built-in types and NumPy arrays. `depth` is its nesting so far.
 
     A list or a dict cannot hold a file of its own, so an image or a path in one becomes its bytes. A value of an
     unknown type is returned as it is.
     """
-    if type(value) in _PLAIN:
+    if type(value) in PLAIN_TYPES:
         return value
     if depth > MAX_NESTING:
         raise ValueError(f"it is nested more than {MAX_NESTING} deep")
     if isinstance(value, list | tuple):
-        items = [_plain(item, depth + 1) for item in value]
+        items = [plain_value(item, depth + 1) for item in value]
         return items if isinstance(value, list) else tuple(items)
     if isinstance(value, Mapping):
-        return {_plain(name, depth + 1): _plain(item, depth + 1) for name, item in value.items()}
+        return {plain_value(name, depth + 1): plain_value(item, depth + 1) for name, item in value.items()}
     if isinstance(value, enum.Enum):
-        return _plain(value.value, depth + 1)
+        return plain_value(value.value, depth + 1)
     pandas = sys.modules.get("pandas")
     if pandas and (value is pandas.NaT or value is pandas.NA):
         return None

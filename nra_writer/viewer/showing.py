@@ -67,7 +67,8 @@ def in_full(archive: Archive, position: int) -> list[ShownField]:
     (described,) = _described(archive, [position])
     players = {file.field: _player_of(file) for file in entry.files}
     to_read = [file for file in entry.files if file.size <= LARGEST_SHOWN and not players[file.field]]
-    (values,) = archive.present(archive.fetch_entries([Entry(entry.key, entry.label, to_read)]))
+    (fetched,) = archive.fetch_entries([Entry(entry.key, entry.label, to_read)])
+    values = archive.access.sample_of(*fetched)
     files = own_files(described)
     shown = {}
     for name, value in values.items():

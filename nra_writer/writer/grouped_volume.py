@@ -1,10 +1,9 @@
 """The index of a volume with grouped rows: an entry for each group, and a table that leads from a row to its group."""
 
-from collections import deque
 from collections.abc import Iterator
 
 from nra_reader.format.described import Described
-from nra_reader.format.groups import GROUPS, Series, SeriesLayout
+from nra_reader.format.groups import ARRAYS, GROUPS, Series, SeriesLayout
 from nra_reader.format.head import Head
 from nra_reader.format.records import Contents, Naming, Table, Volume
 from nra_writer.writer.hash_set import HashSet
@@ -21,6 +20,7 @@ class GroupedVolumeWriter(VolumeWriter):
         self._rows = Contents()
         self._series: list[tuple[Series, SeriesLayout]] = []
         self._row_names = HashSet()
+        self._has_arrays = False
 
     def add_part(self, table: PartTable, placement: Placement) -> Iterator[Described]:
         """Index a part's groups, and count its rows.
@@ -35,7 +35,8 @@ class GroupedVolumeWriter(VolumeWriter):
                 if not self._row_names.add(name_hash(key), (first + row).to_bytes(4)):
                     raise repeated("samples have the key", key)
         # The base class indexes the groups only as its descriptions are consumed.
-        deque(super().add_part(table, placement), maxlen=0)
+        kinds = {group.files[0].kind for group in super().add_part(table, placement)}
+        self._has_arrays |= ARRAYS in kinds
         self._series += rows.series
         self._rows.totals.samples += table.samples
         for split, count in table.split_stretches():
@@ -56,4 +57,7 @@ class GroupedVolumeWriter(VolumeWriter):
     def _more_tables(self) -> dict[str, Table]:
         """Write the table of groups: one page that lists every series, and then a page with each series' layout."""
         contents = [[series for series, _ in self._series], *(layout for _, layout in self._series)]
-        return {GROUPS: self._output.add_table(GROUPS, contents)}
+        tables = {GROUPS: self._output.add_table(GROUPS, contents)}
+        if self._has_arrays:
+            tables[ARRAYS] = Table()
+        return tables

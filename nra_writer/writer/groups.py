@@ -1,9 +1,9 @@
-"""A part whose samples are lines in groups. A batch of rows gives the same bytes as its samples one at a time."""
+"""A part whose samples are rows in groups. A batch of rows gives the same bytes as its samples one at a time."""
 
 import math
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from functools import lru_cache
 from itertools import accumulate, filterfalse, repeat
 from operator import itemgetter
@@ -15,12 +15,13 @@ from xxhash import xxh3_128_digest
 from nra_reader.errors import BuildError, UsageError
 from nra_reader.format import groups, values
 from nra_reader.format.crypto import Crypto
-from nra_reader.format.groups import GROUP_EXTENSION, GROUP_KIND, Series, SeriesLayout
+from nra_reader.format.groups import GROUP_EXTENSIONS, Series, SeriesLayout
 from nra_reader.format.records import KEY_FIELD, VALUES, Contents, Label, Naming
-from nra_reader.limits import MAX_FIELDS, MiB
+from nra_reader.limits import MAX_FIELDS, MAX_NAME_BYTES, MiB
 from nra_reader.text import decode_text
 from nra_reader.units import format_size
 from nra_writer.sample import Blob, GroupedRows, Rows, Sample
+from nra_writer.writer.filling_group import ArrayColumns, FillingGroup, binary_arrays, sizes_of
 from nra_writer.writer.part import PartTable, PartWriter, WriteBlocks
 from nra_writer.writer.sample_files import require_storable_names
 
@@ -40,7 +41,7 @@ _ADVICE = "Store each sample as files of its own: leave out `--rows grouped`, or
 
 
 class GroupWriter:
-    """Writes a shard's samples as lines of JSON, in groups of about 16 KiB that are each stored as one file.
+    """Writes a shard's samples as lines of JSON and binary arrays, in groups of about 16 KiB that are each one file.
 
     With `computes_keys`, every key is `[SPLIT/][CLASS/]STEM-NUMBER`, and no two have the same split, stem and number.
     Such keys are not stored. A series is a stretch of rows with one stem and rising numbers.
@@ -65,7 +66,7 @@ class GroupWriter:
         self._start_series(None, 0)
 
     def add(self, sample: Sample) -> str | None:
-        """Store a sample as one line and return None, or return the reason why it cannot be stored."""
+        """Store a sample as one row and return None, or return the reason why it cannot be stored."""
         key = sample.key
         label_field = self._naming.label_field
         try:
@@ -75,67 +76,76 @@ class GroupWriter:
                 for field, value in sample.fields.items()
                 if field != KEY_FIELD
             }
-            line = values.encode_values(fields)
+            arrays = binary_arrays(fields)
+            in_line = _without(fields, arrays)
+            line = values.encode_values(in_line)
         except ValueError as error:
             return str(error)
         if key in self._keys:
             return "an earlier sample has the same key"
         label = None
         # These are the fields by which duplicate rows are found. An empty row gets a digest of zeros.
-        compared = fields
+        compared = in_line
         if label_field in fields and (fields[label_field] is None or values.fits_the_index(fields[label_field])):
             label = fields[label_field]
             if self._naming.label_in_ids and len(fields) > 1:
-                compared = {field: value for field, value in fields.items() if field != label_field}
-        content = line if compared is fields else values.encode_values(compared)
+                compared = _without(in_line, [label_field])
+        content = line if compared is in_line else values.encode_values(compared)
         is_empty = len(compared) < 2 and all(type(value) is str and not value for value in compared.values())
-        self._digests += bytes(_DIGEST_BYTES) if is_empty else xxh3_128_digest(content, self._seed)[:_DIGEST_BYTES]
+        self._digests += bytes(_DIGEST_BYTES) if is_empty and not arrays else self._digests_of([content], arrays)
         number = self._enter_row(key, label) if self._computes_keys else 0
         if not self._computes_keys or key != self._series.key(self._class_folder(label), number):
             # A reader could not compute this key, so the line holds it.
             self._rows.keys[len(self._rows.label_codes)] = key
             self._keys.add(key)
-            line = values.encode_values({KEY_FIELD: key} | fields)
+            line = values.encode_values({KEY_FIELD: key} | in_line)
         self._rows.label_codes.append(self._labels.setdefault(label, len(self._labels)))
         self._shapes[tuple(zip(fields, map(values.type_name, fields.values()), strict=True))] += 1
-        self._add_lines([line], number)
+        self._add_rows([line], arrays, number)
         return None
 
     def add_batch(self, rows: Rows) -> bool:
         """Store a batch of rows column by column, with the same result as `add` for each, and return True.
 
-        Return False, with nothing stored, if some row needs the checks of `add`.
+        Return False, with nothing stored, if some row needs the checks of `add`. A column of arrays must have one type
+        and one number of axes.
         """
         label_field = self._naming.label_field
         count = len(rows)
-        labels = rows.fields.get(label_field, ()) if label_field is not None else ()
-        types = {field: set(map(type, column)) for field, column in rows.fields.items()}
-        if not all(map(_is_plain, rows.fields.values(), types.values())) or not self._computes_keys:
+        array_fields = binary_arrays({field: column[0] for field, column in rows.fields.items()})
+        arrays = {field: rows.fields[field] for field in array_fields}
+        in_lines = _without(rows.fields, arrays)
+        labels = in_lines.get(label_field, ()) if label_field is not None else ()
+        types = {field: set(map(type, column)) for field, column in in_lines.items()}
+        if not all(map(_is_plain, in_lines.values(), types.values())) or not self._can_take_keys(rows):
             return False
         # True and 1.0 would pass for the label 1.
         if labels and not types[str(label_field)] <= {int, str, type(None)}:
             return False
         distinct_labels = dict.fromkeys(labels or [None])
-        compared = dict(rows.fields)
-        if labels and self._naming.label_in_ids and len(compared) > 1:
-            del compared[str(label_field)]
-        expected_label_field = label_field if labels else None
-        if rows.label != expected_label_field:
-            return False
+        compared = in_lines
+        if labels and self._naming.label_in_ids and len(rows.fields) > 1:
+            compared = _without(in_lines, [label_field])
         if not all(label is None or values.fits_the_index(label) for label in distinct_labels):
             return False
         try:
-            lines = _encode_rows(rows.fields)
-            contents = lines if len(compared) == len(rows.fields) else _encode_rows(compared)
+            _require_plain_names(tuple(rows.fields))
+            lines = _encode_rows({KEY_FIELD: rows.keys} | in_lines if rows.keys else in_lines, count)
+            contents = lines if compared is in_lines and not rows.keys else _encode_rows(compared, count)
         except ValueError:
             return False
-        self._continue_or_start_series(rows.stem, rows.first)
-        folders = [(label, rows.class_folder(label)) for label in distinct_labels if label is not None]
-        if any(self._class_folders.get(label, folder) != folder for label, folder in folders):
+        if rows.keys:
+            self._rows.keys.update(enumerate(rows.keys, len(self._rows.label_codes)))
+            self._keys.update(rows.keys)
+        elif not self._enter_rows(rows, distinct_labels if labels else None):
             return False
-        self._class_folders.update(folders)
 
-        self._digests += self._digests_of(contents, list(compared))
+        digests = self._digests_of(contents, arrays)
+        if len(compared) == 1 and not arrays:
+            # A row whose only field is an empty text gets zeros, as in `add`.
+            empty = self._digests_of([values.encode_values(dict.fromkeys(compared, ""))], {})
+            digests = digests.replace(empty, bytes(_DIGEST_BYTES))
+        self._digests += digests
         for label in distinct_labels:
             self._labels.setdefault(label, len(self._labels))
         if labels:
@@ -144,11 +154,14 @@ class GroupWriter:
             self._rows.label_codes += [self._labels[None]] * count
         self._count_shapes()
         for field, column in rows.fields.items():
+            if field in arrays:
+                self._contents.add_field(field, "tensor", count)
+                continue
             present = count - column.count(None) if type(None) in types[field] else count
             self._contents.add_field(field, "null", present)
             for kind in types[field]:
                 self._contents.add_field(field, _PLAIN_TYPES[kind], 0)
-        self._add_lines(lines, rows.first)
+        self._add_rows(lines, arrays, rows.first)
         return True
 
     def start_split(self, split: str | None) -> None:
@@ -171,14 +184,40 @@ class GroupWriter:
         table.grouped = msgspec.Raw(msgspec.msgpack.encode(rows))
         return table
 
-    def _digests_of(self, encoded_rows: list[bytes], fields: list[str]) -> bytes:
-        """Return the rows' digests, joined. A row whose only field is an empty text gets zeros, as in `add`."""
+    def _can_take_keys(self, rows: Rows) -> bool:
+        """Return whether a batch's keys can be computed, or else are all new and surely of a length that fits."""
+        if self._computes_keys or rows.keys is None:
+            return self._computes_keys and rows.keys is None
+        # A character takes at most four bytes.
+        have_fitting_lengths = all(rows.keys) and 4 * max(map(len, rows.keys)) <= MAX_NAME_BYTES
+        return have_fitting_lengths and len(set(rows.keys)) == len(rows) and self._keys.isdisjoint(rows.keys)
+
+    def _enter_rows(self, rows: Rows, labels: Iterable[Label] | None) -> bool:
+        """Move to the series of a batch whose keys are computed, and record the class folders of its distinct labels.
+
+        Return False if a reader would compute other keys than the batch has.
+        """
+        if rows.label != (None if labels is None else self._naming.label_field):
+            return False
+        self._continue_or_start_series(rows.stem, rows.first)
+        folders = [(label, rows.class_folder(label)) for label in labels or () if label is not None]
+        if any(self._class_folders.get(label, folder) != folder for label, folder in folders):
+            return False
+        self._class_folders.update(folders)
+        return True
+
+    def _digests_of(self, encoded_rows: Iterable[bytes], arrays: ArrayColumns) -> bytes:
+        """Return the digests of rows, joined, given their encoded values and their arrays."""
+        for field, column in arrays.items():
+            from nra_reader.format.array_groups import type_name
+
+            form = f"{field} {type_name(column[0].dtype)}".encode()
+            encoded_rows = [
+                b"%b%b%a%b" % (row, form, array.shape, xxh3_128_digest(array.tobytes(), self._seed))
+                for row, array in zip(encoded_rows, column, strict=True)
+            ]
         hashes = map(xxh3_128_digest, encoded_rows, repeat(self._seed))
-        digests = b"".join(map(itemgetter(slice(_DIGEST_BYTES)), hashes))
-        if len(fields) == 1:
-            empty = xxh3_128_digest(values.encode_values(dict.fromkeys(fields, "")), self._seed)
-            digests = digests.replace(empty[:_DIGEST_BYTES], bytes(_DIGEST_BYTES))
-        return digests
+        return b"".join(map(itemgetter(slice(_DIGEST_BYTES)), hashes))
 
     def _value_of(self, blob: Blob, key: str) -> Any:
         """Return the text, array or bytes that a file stands for.
@@ -232,10 +271,7 @@ class GroupWriter:
         self._next_number = first
         self._layout = SeriesLayout()
         self._class_folders: dict[int | str, str] = {}
-        # The group that is open, and the key that names it.
-        self._lines: list[bytes] = []
-        self._group_bytes = 0
-        self._group_name = ""
+        self._group: FillingGroup | None = None
 
     def _close_series(self) -> None:
         """Close the open group, and record the open series with its layout, unless it has no rows."""
@@ -252,10 +288,10 @@ class GroupWriter:
             )
             self._rows.series.append((series, layout))
 
-    def _add_lines(self, lines: Sequence[bytes], number: int) -> None:
-        """Add the lines of consecutive rows, the first of which has this number, and close each group as it fills.
+    def _add_rows(self, lines: Sequence[bytes], arrays: ArrayColumns, number: int) -> None:
+        """Add the rows that were counted last, the first of which has this number, and close each group as it fills.
 
-        A group ends with the line that takes it to its size, not counting line ends.
+        A group ends with the row that takes it to its size, or before an array that does not suit its field there.
         """
         if self._computes_keys:
             # Each pair is a count of row numbers that were skipped, and a count of the rows that follow them.
@@ -266,42 +302,46 @@ class GroupWriter:
                 skipped, earlier_rows = stretches.pop()
             stretches.append((skipped, earlier_rows + len(lines)))
             self._next_number = number + len(lines)
-        ends = list(accumulate(map(len, lines), initial=0))
+        if arrays and self._group and not self._group.suits(arrays):
+            self._close_group()
+        sizes = sizes_of(lines, arrays)
+        ends = list(accumulate(sizes, initial=0))
+        first_row = len(self._rows.label_codes) - len(lines)
         start = 0
         while start < len(lines):
-            if not self._lines:
-                self._group_name = self._name_of_group(number + start)
-            end = min(bisect_left(ends, ends[start] + GROUP_BYTES - self._group_bytes, start), len(lines))
-            if len(lines[end - 1]) > MAX_ROW_BYTES:
+            group = self._group = self._group or FillingGroup(self._name_of_group(first_row + start, number + start))
+            end = min(bisect_left(ends, ends[start] + GROUP_BYTES - group.size, start), len(lines))
+            if sizes[end - 1] > MAX_ROW_BYTES:
                 raise UsageError(
-                    f"A row in the group {self._group_name!r} has {format_size(len(lines[end - 1]))}, and a grouped "
+                    f"A row in the group {group.name!r} has {format_size(sizes[end - 1])}, and a grouped "
                     f"row holds {MAX_ROW_BYTES // MiB} MiB. {_ADVICE}"
                 )
-            self._lines += lines[start:end]
-            self._group_bytes += ends[end] - ends[start]
-            if self._group_bytes >= GROUP_BYTES:
+            group.add(lines, arrays, slice(start, end), ends[end] - ends[start])
+            if group.size >= GROUP_BYTES:
                 self._close_group()
             start = end
 
-    def _name_of_group(self, number: int) -> str:
-        """Return the name of a new group, which comes from the key of its first row. That row has this number."""
+    def _name_of_group(self, row: int, number: int) -> str:
+        """Return the name of a new group, which comes from the key of its first row: the part's `row`, numbered so."""
         if self._computes_keys:
             return self._series.key("", number)
-        return groups.id_stem(self._rows.keys[len(self._rows.label_codes) - 1], self._folder, self._naming)
+        return groups.id_stem(self._rows.keys[row], self._folder, self._naming)
 
     def _close_group(self) -> None:
-        """Store the open group's lines as one file in a block of its own, if it has any."""
-        if self._lines:
-            self._layout.sizes.append(len(self._lines))
-            content = b"\n".join([*self._lines, b""])
-            if not self._part.add_unshared(
-                self._group_name, VALUES, GROUP_KIND, self._group_name + GROUP_EXTENSION, content
-            ):
-                raise UsageError(
-                    f"Two groups would be named {self._group_name!r}. Rename one of the samples with that key."
-                )
-            self._lines = []
-            self._group_bytes = 0
+        """Store the open group as one file in a block of its own, if there is one."""
+        group = self._group
+        if group is None:
+            return
+        self._layout.sizes.append(len(group.lines))
+        kind, content = group.encoded()
+        if not self._part.add_unshared(group.name, VALUES, kind, group.name + GROUP_EXTENSIONS[kind], content):
+            raise UsageError(f"Two groups would be named {group.name!r}. Rename one of the samples with that key.")
+        self._group = None
+
+
+def _without(fields: dict[str, Any], names: Collection[str | None]) -> dict[str, Any]:
+    """Return the fields that have none of these names. With no names, that is the same dict."""
+    return {field: value for field, value in fields.items() if field not in names} if names else fields
 
 
 def _is_plain(column: Iterable[Any], types: set[type]) -> bool:
@@ -316,20 +356,24 @@ def _is_plain(column: Iterable[Any], types: set[type]) -> bool:
     return float not in types or next(filterfalse(math.isfinite, filter(None, column)), None) is None
 
 
-def _encode_rows(fields: dict[str, list[Any]]) -> list[bytes]:
-    """Return a line of JSON for each row of these columns."""
+def _encode_rows(fields: dict[str, list[Any]], count: int) -> list[bytes]:
+    """Return a line of JSON for each of the `count` rows of these columns."""
+    if not fields:
+        return [b"{}"] * count
     return list(map(msgspec.json.Encoder().encode, map(_row_type(tuple(fields)), *fields.values())))
 
 
 @lru_cache(maxsize=16)
-def _row_type(names: tuple[str, ...]) -> type[msgspec.Struct]:
-    """Return a Struct class that msgspec encodes as a JSON object with these field names.
-
-    Raise ValueError for names that need escaping, a tag or a check, which only `GroupWriter.add` gives them.
-    """
+def _require_plain_names(names: tuple[str, ...]) -> None:
+    """Raise ValueError for fields' names that need escaping, a tag or a check, which only `GroupWriter.add` gives."""
     if not 0 < len(names) <= MAX_FIELDS or any(
         name[:1] in ("", "$") or name == KEY_FIELD or not name.isprintable() or len(name) > 1000 for name in names
     ):
         raise ValueError(names)
+
+
+@lru_cache(maxsize=16)
+def _row_type(names: tuple[str, ...]) -> type[msgspec.Struct]:
+    """Return a Struct class that msgspec encodes as a JSON object with these field names."""
     places = {f"field{number}": name for number, name in enumerate(names)}
     return msgspec.defstruct("Row", list(places), rename=places, gc=False)

@@ -18,7 +18,7 @@ from msgspec.structs import replace
 from nra_reader.errors import BuildError
 from nra_reader.format import pages
 from nra_reader.format.crypto import Buffer, Crypto
-from nra_reader.format.groups import GROUPS
+from nra_reader.format.groups import ARRAYS, GROUPS
 from nra_reader.format.head import HEAD_BYTES, SEGMENT_BYTES, Head
 from nra_reader.format.records import SEGMENTS, Descriptor, Table
 from nra_reader.format.stock_manifest import ManifestWriter
@@ -177,8 +177,8 @@ class Output:
             head = replace(head, layered=True)
         if GROUPS in descriptor.tables:
             head = replace(head, format_version=2, grouped=True)
-        if SEGMENTS in descriptor.tables:
-            # An older reader would give each segment its whole recording.
+        if SEGMENTS in descriptor.tables or ARRAYS in descriptor.tables:
+            # An older reader would give each segment its whole recording, and take a group of arrays for damage.
             head = replace(head, format_version=3)
         # The last copy may end inside a segment, which the index then completes.
         whole_segments = (self._starts[-1] - HEAD_BYTES) // SEGMENT_BYTES

@@ -14,7 +14,7 @@ from xxhash import xxh3_128_digest
 from nra_reader.errors import BrokenRuleError
 from nra_reader.format import names, pages
 from nra_reader.format.described import DIGEST_BYTES, Described, DescribedFile
-from nra_reader.format.groups import GROUPS
+from nra_reader.format.groups import ARRAYS, GROUPS
 from nra_reader.format.head import VOLUME_LINK, Head
 from nra_reader.format.records import (
     ENTRIES_PER_PAGE,
@@ -287,7 +287,7 @@ def write_root(
     }
     if shared:
         tables["shared"] = output.add_table("shared", buckets_of(shared))
-    for marker in (GROUPS, SEGMENTS):
+    for marker in (GROUPS, ARRAYS, SEGMENTS):
         if any(marker in volume.tables for volume in records):
             tables[marker] = Table()
     descriptor = Descriptor(contents, tables, naming, overview.features)

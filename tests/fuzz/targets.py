@@ -18,8 +18,9 @@ from msgspec.structs import replace
 from safetensors.numpy import save
 
 import nra_writer
-from nra_reader.format import groups, head, pages
+from nra_reader.format import head, pages
 from nra_reader.format import stock_manifest as manifests
+from nra_reader.reading.content import Content, HeldExtent
 from nra_writer.manifest import Manifest, document
 from nra_writer.manifest.load import shipped_folder
 from nra_writer.publish.catalogue import schema as catalogue
@@ -114,11 +115,24 @@ def grouped_rows(data):
     def open_page(sealed, crypto, identity, name, number, real=pages.open_page):
         return data[1:] if (name, number) == ("groups", which) else real(sealed, crypto, identity, name, number)
 
-    def open_line(line, naming, real=groups.open_line):
-        return real(data[1:] if which == 3 else line, naming)
+    def read(content, extents, real=Content.read):
+        blocks = real(content, extents)
+        if which < 3 or type(extents[0] if extents else None) is HeldExtent:
+            return blocks
+        return [(data[1:] + b"\n") * block.count(b"\n") for block in blocks]
 
-    with mock.patch.object(pages, "open_page", open_page), mock.patch.object(groups, "open_line", open_line):
+    with mock.patch.object(pages, "open_page", open_page), mock.patch.object(Content, "read", read):
         use(FIXTURES / "format-2/grouped-plain.nra")
+
+
+def grouped_arrays(data):
+    """The input is what each group of arrays unpacks to."""
+
+    def open_blocks(content, extents):
+        return [data.ljust(extent.size, b"\0") for extent in extents]
+
+    with mock.patch.object(Content, "open_blocks", open_blocks):
+        use(FIXTURES / "format-3/arrays-plain.nra")
 
 
 def weights(data):
@@ -224,6 +238,11 @@ def real_manifest():
     return content[struct.unpack_from("<Q", content, 8)[0] :]
 
 
+def real_group_of_arrays():
+    with nra_writer.open(FIXTURES / "format-3/arrays-plain.nra") as archive:
+        return archive.read_file(archive.file_ids()[0])
+
+
 SEEDS = {
     header: lambda: [path.read_bytes()[: head.HEAD_BYTES] for path in INDEXED],
     stock_archive: lambda: [
@@ -239,6 +258,7 @@ SEEDS = {
         b'\3{"__key__":"k","label":1,"text":"x"}',
         b'\3{"$map":[["$a",{"$array":["<u2",[1],[7]]}],["label",null]]}',
     ],
+    grouped_arrays: lambda: [real_group_of_arrays()],
     weights: lambda: [save({"a": np.ones((2, 3), "float32"), "b": np.zeros(2, "int8")})],
     manifest: lambda: [path.read_bytes() for path in shipped_folder().glob("*.yaml")],
     published_catalogue: lambda: [(FIXTURES / "catalogue/version-1.json").read_bytes()],

@@ -103,7 +103,7 @@ def _plan(
     work = stack.work.edits / STEP
     listing = None
     if not _is_paths(given):
-        listing = list_given(given, manifest.source, work / "source", is_transformed=options.transform is not None)
+        listing = list_given(given, manifest, work / "source", is_transformed=options.transform is not None)
     classes = lasting_class_names(stack.descriptor.features, stack.descriptor.naming.label_field)
     return plan_build(
         manifest,

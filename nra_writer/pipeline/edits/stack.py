@@ -260,7 +260,7 @@ def bare(manifest: Manifest) -> Manifest:
     return Manifest(
         name=manifest.name,
         source=SourceSettings(),
-        archive=replace(manifest.archive, drop_duplicates="none"),
+        archive=replace(manifest.settled_archive, drop_duplicates="none"),
         run=manifest.run,
     )
 

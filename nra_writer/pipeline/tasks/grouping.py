@@ -3,14 +3,17 @@
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
+from nra_reader.field_types.base import CheckOptions
 from nra_reader.format.records import Contents
 from nra_writer.manifest.normalize import NormalizeSettings
 from nra_writer.pipeline.context import BuildContext, ShardTask
 from nra_writer.pipeline.plan import Plan
 from nra_writer.pipeline.state.record_log import RecordLog
-from nra_writer.sample import RawSample, Rows, Sample
+from nra_writer.sample import RawSample, Record, Rows, Sample
 from nra_writer.sources import read_batches
 from nra_writer.sources.base import Shard, makes_up_keys
+from nra_writer.transforms import SampleRules, normalized
+from nra_writer.transforms.checks import SampleChecker
 from nra_writer.writer.groups import GroupWriter
 from nra_writer.writer.part import WriteBlocks
 
@@ -32,6 +35,10 @@ def can_batch(context: BuildContext, task: ShardTask) -> bool:
     # A batch that meets damage is lost whole, and salvage keeps every row before the damage.
     if changes_samples or leaves_rows_out or context.source.salvage:
         return False
+    if task.shard.kind == "python":
+        from nra_writer.sources.python import has_only_batches
+
+        return has_only_batches(task.shard) and not (context.transform or context.fit)
     return task.shard.kind in _KINDS_OF_ROWS and _computes_keys(context, task.shard)
 
 
@@ -39,11 +46,22 @@ def store_batches(
     writer: GroupWriter, context: BuildContext, shard: Shard, downloaded: Mapping[str, Path], remarks: RecordLog
 ) -> Iterator[Sample]:
     """Store the shard's batches of rows, and yield in their turn the samples that the caller must store singly."""
-    for record in read_batches(shard, context.source, downloaded):
-        if isinstance(record, Rows):
-            if not writer.add_batch(record):
-                yield from record.samples()
-        elif isinstance(record, Sample):
+    rules = SampleRules(context.features)
+    checker = SampleChecker(CheckOptions(context.normalize.check, None), rules)
+
+    def singly() -> Iterator[Record]:
+        for record in read_batches(shard, context.source, downloaded):
+            if not isinstance(record, Rows):
+                yield record
+            elif shard.kind != "python":
+                if not writer.add_batch(record):
+                    yield from record.samples()
+            # Unlike a table's reader, a program has not checked its values.
+            elif not (checker.leaves_alone(record.fields) and writer.add_batch(record)):
+                yield from normalized(record.samples(), context.normalize, fingerprints=False, rules=rules)
+
+    for record in singly():
+        if isinstance(record, Sample):
             yield record
         elif not isinstance(record, RawSample):
             remarks.add(record)
@@ -52,7 +70,7 @@ def store_batches(
 def would_gain_from_groups(plan: Plan, contents: Contents, archive_bytes: int) -> bool:
     """Return whether to advise grouped rows: the archive has many samples of plain values, and is mostly index."""
     totals = contents.totals
-    archive = plan.manifest.archive
+    archive = plan.context.archive
     return (
         (archive.rows, archive.drop_duplicates) == ("files", "none")
         and all(shard.kind in (*_KINDS_OF_ROWS, "python") for shard in plan.listing.shards)

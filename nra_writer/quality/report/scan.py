@@ -133,7 +133,7 @@ class Scan:
         rows = sorted(rows_to_rehash | rows_for_features | rows_lacking_facts)
         if not rows:
             return
-        fetched = map(self._archive.access.cut_out, self._archive.fetch(first + row for row in rows))
+        fetched = self._archive.fetch_entries(self._archive.index.entries([first + row for row in rows]))
         contents = {row: files for row, (_, files) in zip(rows, fetched, strict=True)}
         for row in rows:
             for file, content in zip(batch[row].files, contents[row], strict=True):

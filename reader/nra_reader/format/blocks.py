@@ -53,7 +53,7 @@ def level_for(kind: str, start: bytes) -> int:
     # "ftyp" marks the MP4 family, which includes AVIF.
     if start.startswith(_COMPRESSED) or start[4:8] == b"ftyp" or start[8:12] == b"WEBP":
         return _LEVEL_FOR_COMPRESSED
-    return _LEVEL_FOR_NUMBERS if kind in ("weights", "tensor", "audio", "rows") else LEVEL_FOR_TEXT
+    return _LEVEL_FOR_NUMBERS if kind in ("weights", "tensor", "audio", "rows", "arrays") else LEVEL_FOR_TEXT
 
 
 def compress(content: Buffer, level: int) -> bytes:

@@ -1,4 +1,7 @@
-"""Grouped rows: small samples as the lines of a JSON Lines file, and keys that are computed from a row's number."""
+"""Grouped rows: small samples as the lines of a JSON Lines file, and keys that are computed from a row's number.
+
+A group whose rows hold arrays has its lines inside a .npy file, which `array_groups.py` writes and reads.
+"""
 
 from bisect import bisect_right
 from itertools import accumulate
@@ -8,11 +11,14 @@ import msgspec
 from msgspec import Meta, Raw, Struct
 
 from nra_reader.format import values
-from nra_reader.format.records import KEY_FIELD, VALUES, Count, Label, Naming
+from nra_reader.format.records import KEY_FIELD, VALUES, Count, Extent, Label, Naming
 
 GROUPS = "groups"
-GROUP_KIND = "rows"
-GROUP_EXTENSION = ".jsonl"
+# The kind of a group's file, with its extension. A volume that has a group of arrays, and its root, also list an empty
+# table of that name, and have format version 3.
+LINES = "rows"
+ARRAYS = "arrays"
+GROUP_EXTENSIONS = {LINES: ".jsonl", ARRAYS: ".npy"}
 _CELLS = msgspec.json.Decoder(dict[str, Raw])
 _MAX_NUMBER_DIGITS = 17
 
@@ -47,6 +53,33 @@ class SeriesLayout(Struct, array_like=True):
     class_folders: list[tuple[int | str, str]] = []
 
 
+class GroupFile(Struct, array_like=True, gc=False):
+    """The `File` of a group, which lies in one block."""
+
+    field: str
+    kind: str
+    name: str
+    follows_key: bool
+    extents: tuple[Extent]
+
+
+class GroupEntry(Struct, array_like=True, gc=False):
+    """The `Entry` of a group, which has one file. Unlike an `Entry`, it holds no list for the garbage collector."""
+
+    key: str
+    label: Label
+    files: tuple[GroupFile]
+
+    @property
+    def file_id(self) -> str:
+        (file,) = self.files
+        return self.key + file.name if file.follows_key else file.name
+
+    @property
+    def extent(self) -> Extent:
+        return self.files[0].extents[0]
+
+
 class RowMap:
     """Converts between a row's position in its series, its group, and the number in its computed key.
 
@@ -62,11 +95,11 @@ class RowMap:
             series.first + skipped + row for skipped, row in zip(skipped_so_far, self._stretch_rows, strict=False)
         ]
         self._class_folders = dict(layout.class_folders)
-        self._series = series
+        self.series = series
 
     def fits(self) -> bool:
         """Return whether the series and its layout agree on how many groups, rows and numbered rows there are."""
-        series = self._series
+        series = self.series
         numbered = 0 if series.stem is None else series.samples
         counts = len(self.group_starts) - 1, self.group_starts[-1], self._stretch_rows[-1]
         return counts == (series.groups, series.samples, numbered)
@@ -76,7 +109,7 @@ class RowMap:
         stretch = bisect_right(self._stretch_rows, row) - 1
         folder = "" if label is None else self._class_folders.get(label, str(label))
         number = self._stretch_numbers[stretch] + row - self._stretch_rows[stretch]
-        return self._series.key(folder, number)
+        return self.series.key(folder, number)
 
     def row_with(self, number: int) -> int | None:
         """Return the position of the row whose key has this number, or None if no row has it."""
@@ -104,12 +137,12 @@ def id_stem(key: str, folder: str, naming: Naming) -> str:
     return key if naming.split_in_ids else folder + key.removeprefix(folder)
 
 
-def open_line(line: bytes, naming: Naming) -> tuple[str | None, Label, str, bytes | None]:
+def open_line(line: bytes, naming: Naming, has_arrays: bool) -> tuple[str | None, Label, str, bytes | None]:
     """Parse one line of a group, and return its sample as it would be stored if it were not grouped.
 
     The result is the sample's key (None if the line has none), its label, and the field and the content of its one
     file. That file is a text file if the sample's only value is a string, and otherwise the JSON of its plain values.
-    The content is None if there are no values. Raises ValueError.
+    The content is None if there are no values. `has_arrays` says that the row has arrays too. Raises ValueError.
     """
     try:
         # The cells stay encoded where they can, since an array takes long to decode and to encode again.
@@ -130,7 +163,7 @@ def open_line(line: bytes, naming: Naming) -> tuple[str | None, Label, str, byte
         value = _decoded(cells[label_field])
         if value is None or values.fits_the_index(value):
             label = value
-            if naming.label_in_ids and len(cells) > 1:
+            if naming.label_in_ids and (has_arrays or len(cells) > 1):
                 del cells[label_field]
     if not cells:
         return key, label, VALUES, None

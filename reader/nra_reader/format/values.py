@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 _TYPE_NAMES = {type(None): "null", str: "text", tuple: "list", bytes: "binary"}
 _ML_DTYPES = "ml_dtypes."
+_LONGEST_REMEMBERED_HEADER = 256
 _TIMES = {"$datetime": datetime.datetime, "$date": datetime.date, "$time": datetime.time}
 
 
@@ -126,7 +127,21 @@ def decode_array(content: bytes) -> "NDArray[Any]":
     """Return the array in a .npy file, as a copy that can be written to. No pickle is ever loaded."""
     import numpy as np
 
-    file = io.BytesIO(content)
+    # The magic string and the version come first, and then the header's length: in 2 bytes in version 1, or else in 4.
+    length_end = 10 if content[6:7] == b"\1" else 12
+    header_end = length_end + int.from_bytes(content[8:length_end], "little")
+    parse = _remembered_header if header_end <= _LONGEST_REMEMBERED_HEADER else _parsed_header
+    shape, order, dtype = parse(bytes(content[:header_end]))
+    # Unlike `np.load`, this never takes more memory than the file's length, whatever shape it claims.
+    array = np.frombuffer(content, dtype, math.prod(shape), header_end)
+    return array.reshape(shape, order=order).copy()
+
+
+def _parsed_header(header: bytes) -> tuple[tuple[int, ...], Literal["F", "C"], Any]:
+    """Return the shape, the order and the type that a .npy file states at its start."""
+    import numpy as np
+
+    file = io.BytesIO(header)
     version = np.lib.format.read_magic(file)
     read_header = np.lib.format.read_array_header_1_0 if version == (1, 0) else np.lib.format.read_array_header_2_0
     shape, by_column, dtype = read_header(file)
@@ -135,10 +150,11 @@ def decode_array(content: bytes) -> "NDArray[Any]":
         import ml_dtypes
 
         dtype = np.dtype(getattr(ml_dtypes, dtype.names[0].removeprefix(_ML_DTYPES)))
-    # Unlike `np.load`, this never takes more memory than the file's length, whatever shape it claims.
-    array = np.frombuffer(content, dtype, math.prod(shape), file.tell())
-    order: Literal["F", "C"] = "F" if by_column else "C"
-    return array.reshape(shape, order=order).copy()
+    return shape, "F" if by_column else "C", dtype
+
+
+# Parsing a header takes ten times as long as copying a vector, and a field's arrays have few different ones.
+_remembered_header = lru_cache(256)(_parsed_header)
 
 
 def _tag(value: Any, depth: int) -> Any:

@@ -11,7 +11,7 @@ import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain
-from typing import TYPE_CHECKING, Any, Self, SupportsIndex
+from typing import TYPE_CHECKING, Any, Self, SupportsIndex, cast
 
 from nra_reader.errors import UsageError
 from nra_reader.format.records import KEY_FIELD
@@ -75,6 +75,10 @@ class SampleAccess(ABC):
     def parse(self, fetched: Any, adjust: Adjust | None) -> Any:
         """Turn one result of `fetch` into a sample, and apply `adjust` to it."""
 
+    def parse_all(self, fetched: Sequence[Any]) -> list[Any]:
+        """Turn each result of `fetch` into a sample."""
+        return [self.parse(item, None) for item in fetched]
+
     @abstractmethod
     def rows(self, places: Sequence[int], names: Sequence[str], media: bool) -> Iterator[dict[str, Any]]:
         """Yield a row for each place, with at least the columns of these full names.
@@ -112,6 +116,11 @@ class SampleAccess(ABC):
         wanted = list(which)
         length = len(self)
         selection = self.selection
+        if set(map(type, wanted)) == {int}:
+            # A loader gives plain positions, which need no look at each one.
+            positions = cast(list[int], wanted)
+            if min(positions) >= 0 and max(positions) < length:
+                return positions if selection is None else selection.places[positions].tolist()
         sample_keys = [item for item in wanted if isinstance(item, str)]
         places_of_keys = iter(self.find(sample_keys)) if sample_keys else iter(())
         places = []

@@ -18,6 +18,7 @@ from nra_reader.format.records import Entry
 from nra_reader.progress import OnProgress, ignore_progress
 from nra_reader.reading import columns
 from nra_reader.reading.archive_access import BATCH_BYTES, ArchiveAccess, Fetched, in_batches
+from nra_reader.reading.grouped_access import GroupedAccess
 from nra_reader.reading.grouped_index import GroupedIndex
 from nra_reader.reading.index import Index
 from nra_reader.reading.opening import open_index
@@ -107,13 +108,14 @@ class Archive(Samples):
         self._require_encrypted = require_encrypted
         self.index: Index = open_index(storage, key, allow_unauthenticated, require_encrypted)
         self.splits = self.index.contents.splits
-        self.access = ArchiveAccess(storage, self.index, split, fields, decode)
+        access_class = GroupedAccess if isinstance(self.index, GroupedIndex) else ArchiveAccess
+        self.access = access_class(storage, self.index, split, fields, decode)
         self.access.decode_options = decode_options or DecodeOptions()
         self.features = self.access.features
 
     def __iter__(self) -> Iterator[Any]:
-        for batch in in_batches(self.entries()):
-            yield from self.present(self.access.fetch_entries(batch))
+        for batch in self.access.fetch_in_order():
+            yield from self.present(batch)
 
     @property
     def decode(self) -> bool:

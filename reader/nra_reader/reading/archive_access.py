@@ -19,7 +19,6 @@ from nra_reader.limits import MiB
 from nra_reader.reading import columns, recordings
 from nra_reader.reading.access import Adjust, SampleAccess
 from nra_reader.reading.content import DamagedBlockError, StockContent
-from nra_reader.reading.grouped_index import GroupedIndex
 from nra_reader.reading.index import Index
 from nra_reader.storage import Storage
 
@@ -72,9 +71,9 @@ class ArchiveAccess(SampleAccess):
         self._index_of_fields = index if self.fields is None else index.for_fields(self.fields)
         # The fields whose values are more than their JSON, although they have no files of their own.
         types = {name: type_named(feature["type"]) for name, feature in self.features.items()}
-        self._loaded_types = {name: kind for name, kind in types.items() if kind.is_loaded}
+        self.loaded_types = {name: kind for name, kind in types.items() if kind.is_loaded}
         self._may_have_maps = sum(kind.is_media for kind in types.values()) > 1
-        self._blank_sample: dict[str, Any] = dict.fromkeys([KEY_FIELD, *self.features])
+        self.blank_sample: dict[str, Any] = dict.fromkeys([KEY_FIELD, *self.features])
         self.cached_tensors: Tensors | None = None
         # Whether a video is given as a `StoredVideo`, and not fetched with its sample.
         self.leaves_videos = False
@@ -106,19 +105,21 @@ class ArchiveAccess(SampleAccess):
         return [self._places_of(stored_position) for stored_position in self.index.find_keys(sample_keys)]
 
     def sizes(self, places: Sequence[int]) -> list[int]:
-        """Return the bytes of each sample. A grouped row gets its group's mean, since its own size takes a read."""
-        if isinstance(self.index, GroupedIndex):
-            return self.index.mean_sizes(self._stored_positions(places))
         return [_size(entry, self.leaves_videos) for entry in self._entries_at(places)]
 
-    def fetch(self, places: Sequence[int]) -> list[Fetched]:
+    def fetch(self, places: Sequence[int]) -> list[Any]:
+        """Return a `Fetched` for each place."""
         return self.fetch_entries(self._entries_at(places))
 
-    def parse(self, fetched: Fetched, adjust: Adjust | None) -> dict[str, Any]:
+    def fetch_in_order(self) -> Iterator[list[Any]]:
+        """Return what `fetch` gives for every position, in batches of a bounded size."""
+        return map(self.fetch_entries, in_batches(self.entries()))
+
+    def parse(self, fetched: Any, adjust: Adjust | None) -> dict[str, Any]:
         """Turn a fetched entry into a sample with only the chosen fields, and apply `adjust` to it."""
-        sample = self._sample(*fetched)
+        sample = self.sample_of(*fetched)
         if self.fields is not None:
-            sample = {name: sample[name] for name in self._blank_sample}
+            sample = {name: sample[name] for name in self.blank_sample}
         if adjust:
             adjust(sample)
         return sample
@@ -165,7 +166,7 @@ class ArchiveAccess(SampleAccess):
         contents = list(contents)
         for number, file in enumerate(entry.files):
             if file.segment:
-                sample = undecoded._sample(Entry(entry.key, None, [file]), [contents[number]])
+                sample = undecoded.sample_of(Entry(entry.key, None, [file]), [contents[number]])
                 files[number] = recordings.as_cut_out(file)
                 contents[number] = sample[file.field]
         return Entry(entry.key, entry.label, files), contents
@@ -185,7 +186,7 @@ class ArchiveAccess(SampleAccess):
         fields = {name for name in names if name in self.features}
         facts = {name: name.rpartition(".") for name in names if name not in fields and name not in self.origin_columns}
         wants_split = columns.SPLIT in names and columns.SPLIT not in fields
-        stored_positions = self._stored_positions(places)
+        stored_positions = self.stored_positions(places)
         index = self.index.for_fields([*fields, *(field for field, _, _ in facts.values())])
         entries = index.entries(stored_positions)
         # A file's size is in its entry. Any other fact is in a table of its own.
@@ -197,7 +198,7 @@ class ArchiveAccess(SampleAccess):
         for stored_position, entry, file_facts, (narrowed_entry, contents) in zip(
             stored_positions, entries, all_facts, fetched, strict=False
         ):
-            row = self._sample(narrowed_entry, contents)
+            row = self.sample_of(narrowed_entry, contents)
             if wants_split:
                 span_number = bisect_right(self._span_starts, stored_position) - 1
                 row[columns.SPLIT], _ = self.index.contents.runs[span_number]
@@ -225,8 +226,12 @@ class ArchiveAccess(SampleAccess):
         """Return whether the sample at a stored position is in this split and this view."""
         return any(map(self.includes, self._places_of(stored_position)))
 
-    def _stored_positions(self, places: Sequence[int]) -> list[int]:
+    def stored_positions(self, places: Sequence[int]) -> list[int]:
         """Return the index's own position for each place. The index counts through every split."""
+        if self.split is None:
+            return list(places)
+        if len(self.spans) == 1:
+            return list(map(self.spans[0].start.__add__, places))
         span_numbers = (bisect_right(self._first_places, place) - 1 for place in places)
         return [
             self.spans[number].start + place - self._first_places[number]
@@ -245,7 +250,7 @@ class ArchiveAccess(SampleAccess):
 
     def _entries_at(self, places: Sequence[int]) -> list[Entry]:
         """Return the entry at each place, with only the files that the chosen fields need."""
-        entries = self._index_of_fields.entries(self._stored_positions(places))
+        entries = self._index_of_fields.entries(self.stored_positions(places))
         if self.fields is None:
             return entries
         return [self._narrowed(entry, self.features) for entry in entries]
@@ -269,27 +274,23 @@ class ArchiveAccess(SampleAccess):
                 files.append(file)
         return Entry(entry.key, entry.label, files)
 
-    def _sample(self, entry: Entry, contents: list[bytes]) -> dict[str, Any]:
+    def sample_of(self, entry: Entry, contents: list[bytes]) -> dict[str, Any]:
         """Build a sample from an entry and the content of each of its files. A field that it lacks is None."""
-        sample = self._blank_sample.copy()
+        sample = self.blank_sample.copy()
         if entry.label is not None and self.index.label_field is not None:
             sample[self.index.label_field] = entry.label
         for file, content in zip(entry.files, contents, strict=True):
             try:
                 if file.field == VALUES or file.kind == ONE_VALUE:
                     sample.update(values.decode_values(content))
-                    if self._loaded_types:
-                        self._load_values(sample)
+                    if self.loaded_types:
+                        self.load_values(sample)
                 else:
                     sample[file.field] = self._value(entry.key, file, content)
             except (ImportError, MemoryError, NraError):
                 raise
             except Exception as error:
-                # The bytes passed their checksum, so the fault was in the source, and the build did not look for it.
-                raise ArchiveError(
-                    f"{self.storage.address}: {file.id(entry.key)!r} is not valid {file.kind}: {error}. read_file "
-                    "gives its bytes, and a build with `--check decode` sets such samples aside."
-                ) from error
+                raise self.not_valid(file.id(entry.key), file.kind, error) from error
         if self.decode and self._may_have_maps and len(entry.files) > 1:
             from nra_reader.field_types.pictures import turn_maps_with_picture
 
@@ -298,9 +299,16 @@ class ArchiveAccess(SampleAccess):
         sample[KEY_FIELD] = entry.key
         return sample
 
-    def _load_values(self, sample: dict[str, Any]) -> None:
+    def not_valid(self, file_id: str, kind: str, error: Exception) -> ArchiveError:
+        """Return the error for bytes that passed their checksum and do not parse, so the fault was in the source."""
+        return ArchiveError(
+            f"{self.storage.address}: {file_id!r} is not valid {kind}: {error}. read_file gives its bytes, and a "
+            "build with `--check decode` sets such samples aside."
+        )
+
+    def load_values(self, sample: dict[str, Any]) -> None:
         """Give each typed value of the sample's file of values its type's form, in place."""
-        for name, kind in self._loaded_types.items():
+        for name, kind in self.loaded_types.items():
             if sample[name] is not None:
                 value = kind.load(sample[name])
                 sample[name] = kind.decode(value, self.decode_options) if self.decode else value

@@ -1,34 +1,43 @@
-"""The index of an archive with grouped rows. It lists only the groups, so a row's entry comes from its line.
+"""The index of an archive with grouped rows. It lists only the groups, so a row's entry comes from its group.
 
-A *group* is one stored file with a line for each of its rows. A *series* is a sequence of groups in one volume, and its
+A *group* is one stored file that holds many rows. A *series* is a sequence of groups in one volume, and its
 `RowMap` tells which group holds which row.
 """
 
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
-from itertools import accumulate, chain
-from typing import NamedTuple
+from itertools import accumulate, chain, repeat
+from typing import Any, NamedTuple, TypeVar
 
+from msgspec import Struct
 from msgspec.msgpack import Decoder
 
 from nra_reader.errors import DamagedArchiveError
 from nra_reader.format import groups, pages
 from nra_reader.format.crypto import Crypto
 from nra_reader.format.described import DIGEST_BYTES, Described, DescribedFile
-from nra_reader.format.groups import GROUP_EXTENSION, GROUPS, RowMap, Series, SeriesLayout
+from nra_reader.format.groups import GROUP_EXTENSIONS, GROUPS, GroupEntry, RowMap, Series, SeriesLayout
 from nra_reader.format.head import Head, damaged
-from nra_reader.format.records import VALUES, Descriptor, Entry, File
+from nra_reader.format.records import Descriptor, Entry, File
 from nra_reader.limits import MiB
-from nra_reader.reading.content import DamagedBlockError, HeldExtent
+from nra_reader.reading import group_rows
+from nra_reader.reading.content import DamagedBlockError
+from nra_reader.reading.group_rows import MALFORMED, ORIGIN, GroupRow, OpenGroup
 from nra_reader.reading.page_reader import PageCache
 from nra_reader.reading.paged_index import PagedIndex, VolumeIndex
 from nra_reader.storage import ROOT, Storage
 
+T = TypeVar("T")
 _SERIES = partial(pages.decode_page, decoder=Decoder(list[Series]))
 _SERIES_LAYOUT = partial(pages.decode_page, decoder=Decoder(SeriesLayout))
+# Sorted positions. Unlike a list, a tuple of numbers is soon dropped from the garbage collector's rounds.
+_Stretch = tuple[int, ...]
+_GROUP_ENTRY = Decoder(GroupEntry)
+_ENTRY = Decoder(Entry)
 _GROUPS_A_READ = 64
 _KEYS_A_READ = 1024
+_OPEN_BYTES = 32 * MiB
 # What Python takes for a line, or for a number in a list, beyond its bytes.
 _OBJECT_BYTES = 48
 
@@ -44,18 +53,19 @@ class PlacedSeries(NamedTuple):
     page: int
 
 
-class Group(NamedTuple):
+class Group(Struct, gc=False):
     """One group of rows, known by its series and its number in that series."""
 
     placed: PlacedSeries
     row_map: RowMap
     number: int
+    # The positions in the archive of the group's rows.
+    positions: range
 
-    @property
-    def positions(self) -> range:
-        """The positions in the archive of the group's rows."""
-        starts = self.row_map.group_starts
-        return range(self.placed.first + starts[self.number], self.placed.first + starts[self.number + 1])
+
+def _group(placed: PlacedSeries, row_map: RowMap, number: int) -> Group:
+    starts = row_map.group_starts
+    return Group(placed, row_map, number, range(placed.first + starts[number], placed.first + starts[number + 1]))
 
 
 class GroupedIndex(PagedIndex):
@@ -69,7 +79,8 @@ class GroupedIndex(PagedIndex):
         self._series: dict[VolumeIndex, tuple[list[int], list[PlacedSeries]]] = {}
         self._by_stem: dict[str | None, list[PlacedSeries]] | None = None
         self._row_maps: PageCache[RowMap] = PageCache(32 * MiB)
-        self._lines: PageCache[tuple[Entry, list[bytes]]] = PageCache(32 * MiB)
+        self._open_groups: PageCache[OpenGroup] = PageCache(_OPEN_BYTES)
+        self._fits_the_cache = self.contents.totals.file_bytes < _OPEN_BYTES
 
     @property
     def computes_keys(self) -> bool:
@@ -78,40 +89,58 @@ class GroupedIndex(PagedIndex):
 
     def entries(self, positions: Sequence[int]) -> list[Entry]:
         """Return the entry of the row at each position, reading the groups that are not cached."""
-        wanted = self._groups_at(positions)
-        return [
-            self._row_entry(group, position, group_entry, lines)
-            for position, group, (group_entry, lines) in zip(positions, wanted, self._cached_lines(wanted), strict=True)
-        ]
+        return list(map(self._entry_of, self.rows_at(positions)))
+
+    def rows_at(self, positions: Sequence[int]) -> list[GroupRow]:
+        """Return the row at each position, reading the groups that are not cached."""
+        wanted, stretches = self._by_group(positions)
+        # Many runs of neighbours are a loader's window, whose groups will not be wanted again soon.
+        are_runs = len(wanted) > _GROUPS_A_READ and len(positions) >= 2 * len(wanted)
+        opened = self._cached_groups(wanted, keep=not are_runs or self._fits_the_cache)
+        return _at_each(positions, stretches, map(OpenGroup.rows, opened, stretches))
+
+    def samples_of(self, rows: Sequence[GroupRow], blank: dict[str, Any]) -> list[dict[str, Any]]:
+        """Return each row as a sample, with the fields of `blank` that it lacks."""
+        try:
+            return group_rows.samples_of(rows, blank, self.label_field)
+        except MALFORMED as error:
+            if len(rows) == 1:
+                raise self._malformed(rows[0][ORIGIN].entry, error) from None
+        # Parsing the rows singly finds the group that is to blame.
+        return [self.samples_of([row], blank)[0] for row in rows]
 
     def scan(self, start: int, end: int) -> Iterator[Entry]:
         """Yield the entries of the rows from position `start` up to `end`, reading a few groups at a time."""
         for batch in self.windows(start, end):
-            for group, (group_entry, lines) in zip(batch, self._cached_lines(batch), strict=True):
-                span = group.positions
-                for position in range(max(start, span.start), min(end, span.stop)):
-                    yield self._row_entry(group, position, group_entry, lines)
+            for group, opened in zip(batch, self._cached_groups(batch), strict=True):
+                positions = range(max(start, group.positions.start), min(end, group.positions.stop))
+                yield from map(self._entry_of, opened.rows(positions))
 
     def mean_sizes(self, positions: Sequence[int]) -> list[int]:
         """Return, for each position, the mean size of the rows in its group. Unlike a row's own, it takes no block."""
-        wanted = self._groups_at(positions)
-        entries = self._group_entries(wanted)
-        return [entry.files[0].size // len(group.positions) for group, entry in zip(wanted, entries, strict=True)]
+        wanted, stretches = self._by_group(positions)
+        sizes = (
+            repeat(entry.extent.size // len(group.positions), len(stretch))
+            for group, stretch, entry in zip(wanted, stretches, self._entries_of(wanted, _GROUP_ENTRY), strict=True)
+        )
+        return _at_each(positions, stretches, sizes)
 
     def stored_entries(self, start: int, end: int) -> Iterator[Entry]:
         """Return the entries of the groups that hold the positions from `start` up to `end`."""
-        return chain.from_iterable(map(self._group_entries, self.windows(start, end)))
+        return chain.from_iterable(self._entries_of(batch, _ENTRY) for batch in self.windows(start, end))
 
     def group_at(self, position: int) -> Group:
         """Return the group that holds the row at this position."""
-        return self._groups_at([position])[0]
+        (group,), _ = self._by_group([position])
+        return group
 
     def windows(self, start: int, end: int) -> Iterator[list[Group]]:
         """Yield the groups that hold the positions from `start` up to `end`, in small batches of one series each."""
         while start < end:
-            placed, row_map, first = self.group_at(start)
+            group = self.group_at(start)
+            placed, row_map, first = group.placed, group.row_map, group.number
             stop = min(bisect_right(row_map.group_starts, end - 1 - placed.first), placed.series.groups)
-            batch = [Group(placed, row_map, number) for number in range(first, min(stop, first + _GROUPS_A_READ))]
+            batch = [_group(placed, row_map, number) for number in range(first, min(stop, first + _GROUPS_A_READ))]
             yield batch
             start = batch[-1].positions.stop
 
@@ -128,15 +157,16 @@ class GroupedIndex(PagedIndex):
 
     def find_file(self, file_id: str) -> tuple[int, File] | None:
         """Return the position of the first row of the group with this file name, and the group's file, or None."""
-        if not file_id.endswith(GROUP_EXTENSION):
+        if not file_id.endswith(tuple(GROUP_EXTENSIONS.values())):
             return None
-        stem = file_id.removesuffix(GROUP_EXTENSION)
+        stem, _, _ = file_id.rpartition(".")
         # A group is named after a row's key, perhaps with its split's folder put in front.
         keys = [stem, *(stem.removeprefix(f"{split}/") for split in self.contents.splits)]
-        candidates = self._groups_at(self._candidate_positions(list(dict.fromkeys(keys))))
-        for group, entry in zip(candidates, self._group_entries(candidates), strict=True):
-            if entry.key == stem:
-                return group.positions.start, entry.files[0]
+        candidates, _ = self._by_group(self._candidate_positions(list(dict.fromkeys(keys))))
+        for group, entry in zip(candidates, self._entries_of(candidates, _ENTRY), strict=True):
+            for file in entry.files:
+                if file.id(entry.key) == file_id:
+                    return group.positions.start, file
         return None
 
     def describe(self) -> Iterator[Described]:
@@ -149,23 +179,24 @@ class GroupedIndex(PagedIndex):
                 files.append(DescribedFile(file.field, file.kind, len(content), digest[:DIGEST_BYTES], None))
             yield Described(entry.key, split, entry.label, files)
 
-    def lines_of(self, wanted: Sequence[Group]) -> list[tuple[Entry, list[bytes]]]:
-        """Read each group's block, and return the group's entry and its lines. Raise if it has too many or too few."""
-        entries = self._group_entries(wanted)
+    def open_groups(self, wanted: Sequence[Group]) -> list[OpenGroup]:
+        """Read each group's block, and cut it into rows. Raise if it has too many or too few."""
+        entries = self._entries_of(wanted, _GROUP_ENTRY)
         try:
-            contents = self.content.read([entry.files[0].extents[0] for entry in entries])
+            contents = self.content.read([entry.extent for entry in entries])
         except DamagedBlockError as error:
-            key = next(entry.key for entry in entries if error.extent in entry.files[0].extents)
+            entry = next(entry for entry in entries if error.extent == entry.extent)
             raise DamagedArchiveError(
-                f"The rows in {key + GROUP_EXTENSION!r} cannot be read. {error}", cause=error.cause, advice=error.advice
+                f"The rows in {entry.file_id!r} cannot be read. {error}",
+                cause=error.cause,
+                advice=error.advice,
             ) from None
         opened = []
         for group, entry, content in zip(wanted, entries, contents, strict=True):
-            lines = content.split(b"\n")
-            after_last_newline = lines.pop()
-            if after_last_newline or len(lines) != len(group.positions):
-                raise damaged(self.storage.address, f"{entry.key + GROUP_EXTENSION!r} has the wrong number of rows")
-            opened.append((entry, lines))
+            try:
+                opened.append(OpenGroup.of(entry, group.row_map, group.placed.first, group.positions, content))
+            except MALFORMED as error:
+                raise self._malformed(entry, error) from None
         return opened
 
     def series_of(self, members: Iterable[VolumeIndex]) -> list[PlacedSeries]:
@@ -187,19 +218,28 @@ class GroupedIndex(PagedIndex):
                 self._series[member] = first_positions, placed
         return [placed for member in members for placed in self._series[member][1]]
 
-    def _groups_at(self, positions: Sequence[int]) -> list[Group]:
-        """Return the group that holds each position, by finding its volume, then its series, then its group."""
-        owners = self.members_at(positions)
+    def _by_group(self, positions: Sequence[int]) -> tuple[list[Group], list[_Stretch]]:
+        """Return the groups that hold these positions, in order, and for each group its own of them, sorted.
+
+        The work is for each group, and not for each position.
+        """
+        ordered = tuple(sorted(set(positions)))
+        members, first_positions, _ = self.volume_list()
+        by_member = [(members[number], part) for number, part in _cut_at(first_positions, ordered)]
         # This call fills `_series` for the volumes that have not been looked at.
-        self.series_of(member for member in dict.fromkeys(owners) if member not in self._series)
-        series = []
-        for member, position in zip(owners, positions, strict=True):
-            first_positions, all_series = self._series[member]
-            series.append(all_series[bisect_right(first_positions, position) - 1])
-        return [
-            Group(placed, row_map, bisect_right(row_map.group_starts, position - placed.first) - 1)
-            for position, placed, row_map in zip(positions, series, self._row_maps_of(series), strict=True)
-        ]
+        self.series_of(member for member, _ in by_member if member not in self._series)
+        by_series = []
+        for member, in_member in by_member:
+            series_starts, all_series = self._series[member]
+            by_series += [(all_series[number], part) for number, part in _cut_at(series_starts, in_member)]
+        wanted = []
+        stretches = []
+        row_maps = self._row_maps_of([placed for placed, _ in by_series])
+        for (placed, in_series), row_map in zip(by_series, row_maps, strict=True):
+            for number, part in _cut_at(row_map.group_starts, in_series, placed.first):
+                wanted.append(_group(placed, row_map, number))
+                stretches.append(part)
+        return wanted, stretches
 
     def _row_maps_of(self, series: Sequence[PlacedSeries]) -> list[RowMap]:
         """Return the row map of each series, from the cache or else from its layout's page."""
@@ -222,59 +262,33 @@ class GroupedIndex(PagedIndex):
                 self._row_maps.put(placed.first, row_map, _OBJECT_BYTES * objects)
         return [row_maps[placed.first] for placed in series]
 
-    def _group_entries(self, wanted: Sequence[Group]) -> list[Entry]:
-        """Return the entry that the index lists for each group. Raise unless each is one file in one block."""
-        entries = self.entries_in([(group.placed.member, group.placed.first_group + group.number) for group in wanted])
-        if any(len(entry.files) != 1 or len(entry.files[0].extents) != 1 for entry in entries):
-            raise damaged(self.storage.address, "one of its groups is not one file in one block")
-        return entries
+    def _entries_of(self, wanted: Sequence[Group], decoder: Decoder[T]) -> list[T]:
+        """Return the entry that the index lists for each group, as this decoder gives it."""
+        numbers = [(group.placed.member, group.placed.first_group + group.number) for group in wanted]
+        return self.entries_in(numbers, decoder)
 
-    def _cached_lines(self, wanted: Sequence[Group]) -> list[tuple[Entry, list[bytes]]]:
-        """Return each group's entry and lines as `lines_of` does, reading only the groups that are not cached."""
-        # This sum differs for every group of the archive, since no series has more groups than rows.
-        cache_keys = [group.placed.first + group.number for group in wanted]
-        opened = {}
-        missing = {}
-        for cache_key, group in zip(cache_keys, wanted, strict=True):
-            cached = self._lines.get(cache_key)
-            if cached:
-                opened[cache_key] = cached
-            else:
-                missing[cache_key] = group
-        if missing:
-            for cache_key, (entry, lines) in zip(missing, self.lines_of(list(missing.values())), strict=True):
-                opened[cache_key] = entry, lines
-                self._lines.put(cache_key, (entry, lines), entry.files[0].size + _OBJECT_BYTES * len(lines))
-        return [opened[cache_key] for cache_key in cache_keys]
+    def _cached_groups(self, wanted: Sequence[Group], keep: bool = True) -> list[OpenGroup]:
+        """Return each of these distinct groups as `open_groups` does, reading only those that are not cached.
 
-    def _row_entry(self, group: Group, position: int, group_entry: Entry, lines: list[bytes]) -> Entry:
-        """Make the entry of the row at a position from its line, as if the row had been stored as a file of its own.
-
-        The entry carries the row's bytes. A line without a key gets the one that its series computes for that row.
+        With `keep`, those are then cached too.
         """
-        placed, row_map, group_number = group
-        row = position - placed.first
-        series = placed.series
-        naming = self.descriptor.naming
+        cache = self._open_groups
+        cached = [cache.get(group.positions.start) for group in wanted]
+        missing = [group for group, opened in zip(wanted, cached, strict=True) if opened is None]
+        newly_opened = self.open_groups(missing) if missing else []
+        for opened in newly_opened if keep else ():
+            cache.put(opened.positions.start, opened, opened.size + _OBJECT_BYTES * len(opened.positions))
+        rest = iter(newly_opened)
+        return [opened or next(rest) for opened in cached]
+
+    def _entry_of(self, row: GroupRow) -> Entry:
         try:
-            key, label, field, content = groups.open_line(lines[row - row_map.group_starts[group_number]], naming)
-            if key is None and series.stem is None:
-                raise ValueError("it has no key")
-        except (ValueError, TypeError, ArithmeticError, LookupError, RecursionError) as error:
-            cause = f"a row of {group_entry.key + GROUP_EXTENSION!r} is malformed ({error})"
-            raise damaged(self.storage.address, cause) from None
-        if key is None:
-            key = row_map.key(row, label)
-        if content is None:
-            return Entry(key, label, [])
-        block = group_entry.files[0].extents[0]
-        extent = HeldExtent(block.volume, block.offset, block.stored_size, block.check, 0, len(content), content)
-        kind, extension = ("json", ".json") if field == VALUES else ("text", ".txt")
-        stem = groups.id_stem(key, series.folder, naming)
-        # A file whose name starts with its sample's key records only the rest.
-        follows_key = stem == key
-        name = extension if follows_key else stem + extension
-        return Entry(key, label, [File(field, kind, name, follows_key, [extent])])
+            return group_rows.entry_of(row, self.descriptor.naming)
+        except MALFORMED as error:
+            raise self._malformed(row[ORIGIN].entry, error) from None
+
+    def _malformed(self, entry: GroupEntry, error: Exception) -> DamagedArchiveError:
+        return damaged(self.storage.address, f"the group {entry.file_id!r} is malformed ({error})")
 
     def _candidate_positions(self, keys: list[str]) -> list[int]:
         """Return the positions that may have these keys. The caller reads those rows to see which do.
@@ -306,3 +320,25 @@ class GroupedIndex(PagedIndex):
             if row is not None:
                 positions.append(placed.first + row)
         return positions
+
+
+def _cut_at(starts: Sequence[int], ordered: _Stretch, origin: int = 0) -> Iterator[tuple[int, _Stretch]]:
+    """Cut sorted positions by the spans that begin at `starts`, which count from `origin`.
+
+    Yield the number of each span that has any, and its positions.
+    """
+    done = 0
+    while done < len(ordered):
+        following = bisect_right(starts, ordered[done] - origin)
+        end = bisect_left(ordered, origin + starts[following], done) if following < len(starts) else len(ordered)
+        yield following - 1, ordered[done:end]
+        done = end
+
+
+def _at_each(positions: Sequence[int], stretches: list[_Stretch], results: Iterable[Iterable[T]]) -> list[T]:
+    """Return the result for each position, given the results for each stretch of the sorted positions."""
+    ordered = list(chain.from_iterable(stretches))
+    in_order = list(chain.from_iterable(results))
+    if ordered == positions:
+        return in_order
+    return list(map(dict(zip(ordered, in_order, strict=True)).__getitem__, positions))

@@ -134,9 +134,9 @@ class PagedIndex:
     def entries(self, positions: Sequence[int]) -> list[Entry]:
         """Return the entry at each position of the archive."""
         owners = zip(self.members_at(positions), positions, strict=True)
-        return self.entries_in([(member, position - member.first) for member, position in owners])
+        return self.entries_in([(member, position - member.first) for member, position in owners], _ENTRY)
 
-    def entries_in(self, wanted: Sequence[tuple[VolumeIndex, int]]) -> list[Entry]:
+    def entries_in(self, wanted: Sequence[tuple[VolumeIndex, int]], decoder: Decoder[T]) -> list[T]:
         """Return each entry, given as a volume and a number among its entries. Missing pages are fetched together."""
         rows = []
         entry_pages = {}
@@ -146,6 +146,8 @@ class PagedIndex:
             # This sum differs for every page of the archive, since no volume has more pages than samples.
             cache_key = member.first + page_number
             rows.append((cache_key, row))
+            if cache_key in entry_pages:
+                continue
             page = self._entry_pages.get(cache_key)
             if page:
                 entry_pages[cache_key] = page
@@ -160,7 +162,7 @@ class PagedIndex:
             entries = []
             for cache_key, row in rows:
                 content, offsets = entry_pages[cache_key]
-                entries.append(pages.decode_page(content[offsets[row] : offsets[row + 1]], _ENTRY))
+                entries.append(pages.decode_page(content[offsets[row] : offsets[row + 1]], decoder))
             return entries
         except (FailedCheck, IndexError):
             raise damaged(self.storage.address, "an entry of its index is missing or malformed") from None

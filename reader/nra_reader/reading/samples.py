@@ -58,12 +58,13 @@ class Samples(ABC):
         """Read and check the bytes of these positions or keys. This is the half of `get_batch` that waits."""
         return self.access.fetch(self.access.places(which))
 
-    def present(self, fetched: Iterable[Any]) -> list[Any]:
+    def present(self, fetched: Sequence[Any]) -> list[Any]:
         """Parse, decode and transform what `fetch` gave. This is the half of `get_batch` that computes."""
-        parse = self.access.parse
         transform = self.transform
         if transform is None:
-            return [parse(item, None) for item in fetched]
+            return self.access.parse_all(fetched)
+        # Each sample is transformed before the next is decoded, so that only one is in memory at its full size.
+        parse = self.access.parse
         return [transformed(parse(item, None), transform) for item in fetched]
 
     def select(self, which: Iterable[SupportsIndex | str] | Any) -> Self:

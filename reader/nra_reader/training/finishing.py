@@ -88,7 +88,7 @@ class Finisher:
             return self._moved(value)
         if isinstance(value, dict):
             return {name: self._finished(item) for name, item in value.items()}
-        if type(value) in (list, tuple):
+        if type(value) in (list, tuple) and set(map(type, value)) != {str}:
             return type(value)(self._finished(item) for item in value)
         return value
 

@@ -15,13 +15,17 @@ from typing import Any
 from nra_reader.limits import MiB
 from nra_reader.reading.samples import Samples
 from nra_reader.storage.cancelling import Canceller
+from nra_reader.storage.pacing import Pace
 from nra_reader.training.arguments import whole_number
 from nra_reader.training.plans import BatchPlan, PlanOf
 from nra_reader.units import parse_size
 
-# This many samples in flight fill 1 Gbit/s at a round trip of 30 ms twice over.
+# This many samples in flight fill 1 Gbit/s at a round trip of 30 ms twice over. On a longer link, the number grows.
 _AHEAD_SAMPLES = 512
+_MOST_AHEAD_SAMPLES = 4096
+# Each batch in flight takes a thread.
 _AHEAD_BATCHES = 128
+_MOST_AHEAD_BATCHES = 256
 AHEAD_BYTES = 128 * MiB
 # How long a local archive may keep the loop waiting before threads read ahead.
 _MAX_WAIT_SECONDS = 0.05
@@ -29,25 +33,33 @@ _MAX_WAIT_SECONDS = 0.05
 
 @dataclass(frozen=True)
 class Bounds:
-    """The most that may be read ahead."""
+    """The most that may be read ahead. A reader starts with `first_batches`, and takes more as the link needs them."""
 
     batches: int
     bytes: int
+    first_batches: int
 
     @classmethod
     def of(cls, data: Samples, batch_size: int, batches: int | None, size: int | str) -> "Bounds":
         """Check a loader's `read_ahead` and `read_ahead_bytes`. Where `batches` is None, choose it for this data."""
-        if batches is None and data.access.has_stock_blocks():
+        if batches is not None:
+            first = most = whole_number("read_ahead", batches)
+        elif data.access.has_stock_blocks():
             # Each sample of a stock archive brings a block of megabytes.
-            batches = 1
-        elif batches is None:
-            batches = min(max(2, math.ceil(_AHEAD_SAMPLES / batch_size)), _AHEAD_BATCHES)
-        return cls(whole_number("read_ahead", batches), parse_size(size))
+            first = most = 1
+        else:
+            first = most = min(max(2, math.ceil(_AHEAD_SAMPLES / batch_size)), _AHEAD_BATCHES)
+            if _is_remote(data):
+                most = min(max(4, math.ceil(_MOST_AHEAD_SAMPLES / batch_size)), _MOST_AHEAD_BATCHES)
+        return cls(most, parse_size(size), first)
 
     def for_one_of(self, workers: int) -> "Bounds":
         """Return one worker's share of the bounds. It keeps up to two batches, enough to hide its own decoding."""
-        batches = max(-(-self.batches // workers), min(self.batches, 2))
-        return Bounds(batches, self.bytes // workers)
+
+        def share(batches: int) -> int:
+            return max(math.ceil(batches / workers), min(batches, 2))
+
+        return Bounds(share(self.batches), self.bytes // workers, share(self.first_batches))
 
 
 @dataclass
@@ -70,16 +82,16 @@ class ReadAhead:
         self._bounds = bounds
         # The seconds that the loop may still wait for the storage before threads read ahead. A local archive starts
         # with some, since reading from the page cache never waits, and threads would only queue for the interpreter.
-        is_remote = any(storage.remote for storage in data.access.storages())
-        self._wait_allowance = -1.0 if is_remote else _MAX_WAIT_SECONDS
+        self._wait_allowance = -1.0 if _is_remote(data) else _MAX_WAIT_SECONDS
         # The jobs that the loop has not taken yet, and those that no thread has.
         self._pending: deque[_Job] = deque()
         self._queue: SimpleQueue[_Job | None] = SimpleQueue()
         self._threads: list[threading.Thread] = []
         self._canceller = Canceller()
         self._jobs_submitted = 0
-        # This condition guards the three attributes below it.
+        # This condition guards the four attributes below it.
         self._room = threading.Condition()
+        self._pace = Pace(bounds.first_batches, bounds.batches)
         self._jobs_admitted = 0
         self._bytes_held = 0
         self._closed = False
@@ -110,7 +122,7 @@ class ReadAhead:
     def start(self, later_steps: Sequence[int], plan_of: PlanOf) -> None:
         """If the storage is slow, start fetching the next steps that are within the bounds and not yet begun."""
         if self.storage_is_slow:
-            for step in later_steps[len(self._pending) : self._bounds.batches]:
+            for step in later_steps[len(self._pending) : self._pace.in_flight]:
                 self._submit(_Job(self._jobs_submitted, step, plan_of(step)))
 
     def close(self) -> None:
@@ -165,18 +177,28 @@ class ReadAhead:
         while (job := self._queue.get()) and not self._closed:
             try:
                 try:
+                    started = time.monotonic()
                     job.size = self._size_of(job.plan)
+                    sizing_seconds = time.monotonic() - started
                 finally:
                     # Even a job that fails must take its turn, or the later ones would wait for ever.
                     self._wait_for_room(job)
                 if self._closed:
                     job.future.set_result([])
                 else:
-                    job.future.set_result(self._data.fetch(job.plan.positions))
+                    job.future.set_result(self._timed_fetch(job.plan.positions, sizing_seconds))
             except BaseException as error:
                 job.future.set_exception(error)
             # Without this, an idle thread would keep its last batch in memory.
             del job
+
+    def _timed_fetch(self, positions: list[int], sizing_seconds: float) -> list[Any]:
+        """Fetch a batch, and tell the pace how long that took, with the time that its index pages took before."""
+        started = time.monotonic()
+        fetched = self._data.fetch(positions)
+        with self._room:
+            self._pace.record(sizing_seconds + time.monotonic() - started)
+        return fetched
 
     def _size_of(self, plan: BatchPlan) -> int:
         """Return a batch's bytes: as its plan has them, or else added up from the index."""
@@ -199,6 +221,10 @@ class ReadAhead:
             self._jobs_admitted += 1
             self._bytes_held += job.size
             self._room.notify_all()
+
+
+def _is_remote(data: Samples) -> bool:
+    return any(storage.remote for storage in data.access.storages())
 
 
 def _keep_freed_pages() -> None:

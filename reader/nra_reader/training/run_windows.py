@@ -5,7 +5,8 @@ A run window that is past its byte limit is cut into *parts*. Each part is fetch
 
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import chain, groupby
+from itertools import chain, compress, count, repeat
+from operator import ne, sub
 from typing import Any, NamedTuple
 
 from nra_reader.batching import batched_by_size
@@ -44,7 +45,8 @@ class RunWindowReader:
             # This is a whole run window, and enough of the next to keep the link busy. More only costs memory.
             pieces_ahead = min(run_window.max_bytes // _PIECE_BYTES + 2, _MOST_PIECES_AHEAD)
         # Its steps are the numbers of our pieces.
-        self._piece_reader = ReadAhead(data, Bounds(pieces_ahead, RUN_WINDOWS_AHEAD * run_window.max_bytes))
+        bounds = Bounds(pieces_ahead, RUN_WINDOWS_AHEAD * run_window.max_bytes, first_batches=pieces_ahead)
+        self._piece_reader = ReadAhead(data, bounds)
         self._planned: deque[_WindowPart] = deque()
         self._pieces: dict[int, BatchPlan] = {}
         self._next_piece = 0
@@ -91,7 +93,7 @@ class RunWindowReader:
             later_pieces = range(number + 1, self._next_piece)
             fetched = self._piece_reader.take(number, later_pieces, self._pieces.__getitem__)
             by_position.update(zip(self._pieces.pop(number).positions, fetched, strict=True))
-        return {step: [by_position[position] for position in batch] for step, batch in part.batches.items()}
+        return {step: list(map(by_position.__getitem__, batch)) for step, batch in part.batches.items()}
 
     def _plan_ahead(self, later_steps: Sequence[int], plan_of: PlanOf) -> None:
         """Plan further run windows until enough parts are planned beyond the current one, or the steps run out."""
@@ -141,6 +143,6 @@ def reader_for(data: Samples, bounds: Bounds, run_window: RunWindow | None) -> R
 
 def _consecutive_runs(positions: list[int]) -> Iterator[list[int]]:
     """Cut sorted positions wherever there is a gap: 1, 2, 3, 7, 8 gives [1, 2, 3] and [7, 8]."""
-    # Within a run, a position less its index in the list is constant.
-    for _, run in groupby(enumerate(positions), lambda pair: pair[1] - pair[0]):
-        yield [position for _, position in run]
+    steps = map(sub, positions[1:], positions)
+    starts = [0, *compress(count(1), map(ne, steps, repeat(1))), len(positions)]
+    return map(positions.__getitem__, map(slice, starts, starts[1:]))

@@ -18,7 +18,7 @@ from nra_reader.reading.samples import Samples
 from nra_reader.training.arguments import whole_number
 from nra_reader.training.plans import BatchPlan, RunWindow
 from nra_reader.training.run_windows import RUN_WINDOWS_AHEAD
-from nra_reader.training.shuffle import Shuffle
+from nra_reader.training.shuffle import ShuffleOrder
 
 # More would mix little better, and a DataLoader tells its workers of every position that they are to read ahead.
 _MOST_RUN_WINDOW_SAMPLES = 8192
@@ -97,7 +97,7 @@ class RunOrder:
         self._window_bytes = window_bytes
         self._shares_blocks = shares_blocks
         self._seed_text = f"nra runs {length:d} {run_length:d} {seed:d} {epoch:d}"
-        self._shuffled_runs = Shuffle(length // run_length, seed, epoch)
+        self._shuffled_runs = ShuffleOrder(length // run_length, seed, epoch)
         # Every position is shifted by this much, so that the runs are cut elsewhere in each epoch.
         self._shift = int(random_state(self._seed_text).randint(max(length, 1), dtype=np.int64))
         # The positions of the latest run windows, by their round's first place and their reader.
@@ -148,7 +148,8 @@ class RunOrder:
         run_numbers = range(run[0], run[-1] + 1)
         # A last run that is short is not shuffled with the others, and stays at the end.
         whole_runs = len(self._shuffled_runs)
-        shuffled = [self._shuffled_runs[number] if number < whole_runs else number for number in run_numbers]
+        whole = range(min(run_numbers.start, whole_runs), min(run_numbers.stop, whole_runs))
+        shuffled = [*self._shuffled_runs.at(whole).positions, *run_numbers[len(whole) :]]
         run_starts = np.array(shuffled, np.int64) * run_length
         run -= run_numbers.start
         # Each run is entered at random and read on from there, so a part of a run window still holds neighbours.

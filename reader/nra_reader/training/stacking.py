@@ -2,7 +2,8 @@
 
 import dataclasses
 from collections.abc import Collection, Mapping, Sequence
-from itertools import compress
+from itertools import chain, compress
+from operator import attrgetter, methodcaller
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,7 @@ from nra_reader.training.field_types import FieldType, FieldTypes
 from nra_reader.training.finishing import StackedMasks, StackedPixels, StackedSingly
 from nra_reader.training.tensors import (
     EXACT_UNITS,
+    are_alike_arrays,
     are_numbers,
     converted,
     is_array,
@@ -31,6 +33,8 @@ from nra_reader.training.tensors import (
 Field = str | int
 # What messages call the field when the sample itself is the value.
 _WHOLE_SAMPLE = "the sample"
+# A value of one of these types is no image, and has no members to stack.
+_SIMPLE_TYPES = frozenset({np.ndarray, int, float, bool, str, type(None)})
 
 
 @dataclasses.dataclass
@@ -81,6 +85,13 @@ class Stacker:
         `path` tells this field from one of the same name in another part of the sample.
         """
         batch.fields_met.add(field)
+        types = set(map(type, values))
+        if not batch.object_fields and field not in self.image_fields:
+            # The types alone settle the usual cases, so that a batch of tokens takes no look at each sample.
+            if types == {dict} and field not in self.mask_fields:
+                return self._stack_mappings(values, path, batch)
+            if types <= _SIMPLE_TYPES and not self.size:
+                return self._stack_as_in_earlier_batches(values, field, path)
         if field in batch.object_fields and any(isinstance(value, Mapping) for value in values):
             return [self.target_of(value, sample, batch) for value, sample in zip(values, batch.samples, strict=True)]
         # A detector takes images of any size, in a list.
@@ -132,6 +143,10 @@ class Stacker:
         """Return the fields in which any sample has objects, unless the settings ask to stack their boxes."""
         if self.pads_all or "boxes" in self.padded_fields or "boxes" in self.dtypes:
             return set()
+        if set(map(type, samples)) == {dict}:
+            values = chain.from_iterable(map(dict.values, samples))
+            if _SIMPLE_TYPES.issuperset(map(type, values)):
+                return set()
         return {field for sample in samples for field, value in fields_of(sample).items() if are_objects(field, value)}
 
     def _covering(self, size: Size) -> Move:
@@ -169,6 +184,8 @@ class Stacker:
             return padded(values, field, fill, dtype)
         if are_numbers(values):
             return tensor_of_numbers(values, field, dtype)
+        if are_alike_arrays(values) and len(set(map(attrgetter("shape"), values))) == 1:
+            return converted(torch.from_numpy(np.array(values)), field, dtype)
         if all(map(is_array, values)):
             tensors = [converted(tensor_of_array(value), field, dtype) for value in values]
             return torch.stack(tensors) if all(tensor.shape == tensors[0].shape for tensor in tensors) else tensors
@@ -185,9 +202,9 @@ class Stacker:
     def _stack_mappings(self, values: Sequence[Any], path: str, batch: BatchInProgress) -> dict[Any, Any]:
         """Stack dicts name by name, with None where one lacks a name. A padded field also gives `NAME_lengths`."""
         stacked = {}
-        names = dict.fromkeys(name for value in values for name in value)
+        names = dict.fromkeys(chain.from_iterable(values))
         for name in names:
-            column = [value.get(name) for value in values]
+            column = list(map(methodcaller("get", name), values))
             stacked[name] = self.stack_field(column, name, f"{path}/{name!r}", batch)
             was_padded = isinstance(stacked[name], tuple) and not isinstance(column[0], tuple)
             if was_padded:
@@ -206,6 +223,10 @@ class Stacker:
         """
         is_named = field in self.padded_fields
         if not self.pads_all and not is_named:
+            return False
+        if are_alike_arrays(values):
+            return True
+        if not is_named and set(map(type, values)) <= {str, int, float}:
             return False
         can_be_padded = []
         for value in values:

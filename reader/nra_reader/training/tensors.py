@@ -1,8 +1,11 @@
 """Numbers and arrays as tensors."""
 
 import warnings
+from collections import deque
 from collections.abc import Sequence
 from functools import reduce
+from itertools import repeat
+from operator import attrgetter, itemgetter
 from typing import Any
 
 import numpy as np
@@ -23,8 +26,18 @@ def is_array(value: Any) -> bool:
     return value.dtype.kind in "biufc" or isinstance(getattr(torch, value.dtype.name, None), torch.dtype)
 
 
+def are_alike_arrays(values: Sequence[Any]) -> bool:
+    """Return whether the values are NumPy arrays with an axis, all of one type that PyTorch takes as it is."""
+    if set(map(type, values)) != {np.ndarray} or not min(map(attrgetter("ndim"), values)):
+        return False
+    dtype, *others = set(map(attrgetter("dtype"), values))
+    return not others and dtype.kind in "biufc" and dtype.isnative and dtype.type.__module__ == "numpy"
+
+
 def are_numbers(values: Sequence[Any]) -> bool:
     """Return whether every value is a Python float, or a whole number that int64 holds."""
+    if set(map(type, values)) == {int}:
+        return bool(min(values) >= -(2**63) and max(values) < 2**63)
     return all(isinstance(value, float) or (isinstance(value, int) and -(2**63) <= value < 2**63) for value in values)
 
 
@@ -92,6 +105,8 @@ def padded(values: Sequence[Any], field: str | int, fill: float, dtype: torch.dt
 
     The type is widened to int64 if it cannot hold `fill`. Raise if the other axes differ, or clips' sampling rates.
     """
+    if are_alike_arrays(values) and len(set(map(itemgetter(slice(1, None)), map(attrgetter("shape"), values)))) == 1:
+        return _filled_up(torch.from_numpy(np.concatenate(values)), list(map(len, values)), field, fill, dtype)
     rates = {getattr(value, "sampling_rate", 0) for value in values} - {0}
     if len(rates) > 1:
         raise UsageError(
@@ -117,13 +132,27 @@ def padded(values: Sequence[Any], field: str | int, fill: float, dtype: torch.dt
                 "In the transform, put time first and give every sample the same channels, or leave it out of pad."
             )
     dtype = dtype or reduce(torch.promote_types, {row.dtype for row in telling_rows})
+    dtype = _type_that_holds(fill, dtype)
+    joined = torch.cat([converted(row, field, dtype) for row in telling_rows])
+    return _filled_up(joined, lengths, field, fill, dtype)
+
+
+def _type_that_holds(fill: float, dtype: torch.dtype) -> torch.dtype:
+    """Return `dtype`, or int64 if it cannot hold the fill, such as -100 among unsigned tokens of 16 bits."""
     if dtype == torch.bool and fill not in (0, 1):
-        dtype = torch.int64
+        return torch.int64
     if _holds_whole_numbers(dtype) and not torch.iinfo(dtype).min <= fill <= torch.iinfo(dtype).max:
-        # An example is a fill of -100 among unsigned tokens of 16 bits.
-        dtype = torch.int64
-    batch = torch.full((len(rows), max(lengths), *shape[1:]), fill, dtype=dtype)
-    for index, row in enumerate(rows):
-        if len(row):
-            batch[index, : len(row)] = converted(row, field, dtype)
+        return torch.int64
+    return dtype
+
+
+def _filled_up(
+    joined: torch.Tensor, lengths: list[int], field: str | int, fill: float, dtype: torch.dtype | None
+) -> tuple[torch.Tensor, ...]:
+    """Spread rows that lie end to end over a batch that is filled up to the longest. Return that, and the lengths."""
+    dtype = _type_that_holds(fill, dtype or joined.dtype)
+    batch = torch.full((len(lengths), max(lengths), *joined.shape[1:]), fill, dtype=dtype)
+    pieces = torch.split(converted(joined, field, dtype), lengths)
+    starts_of_rows = map(torch.Tensor.narrow, batch.unbind(), repeat(0), repeat(0), lengths)
+    deque(map(torch.Tensor.copy_, starts_of_rows, pieces), maxlen=0)
     return batch, torch.tensor(lengths)

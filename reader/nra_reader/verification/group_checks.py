@@ -29,6 +29,6 @@ def check_rows(index: GroupedIndex) -> None:
     else:
         # Computed keys are not in the table of names. Reading the lines still checks how many each group has.
         for groups in index.windows(0, samples):
-            index.lines_of(groups)
+            index.open_groups(groups)
     if list(index.buckets()) != list(names.buckets_of_rows(b"".join(name_rows))):
         raise FailedCheck("its table of keys does not match its samples")

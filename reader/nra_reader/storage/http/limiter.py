@@ -9,6 +9,8 @@ from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, TypeVar
 
+from nra_reader.storage.pacing import Pace
+
 T = TypeVar("T")
 R = TypeVar("R")
 
@@ -26,10 +28,10 @@ class _Call:
 
 
 class RequestLimiter:
-    """Runs the items of all its callers on at most `limit` worker tasks, the earliest call's items first."""
+    """Runs the items of all its callers on as many worker tasks as `pace` allows, the earliest call's items first."""
 
-    def __init__(self, limit: int) -> None:
-        self._limit = limit
+    def __init__(self, pace: Pace) -> None:
+        self.pace = pace
         self._calls: deque[_Call] = deque()
         self._running: set[asyncio.Task[None]] = set()
 
@@ -49,14 +51,14 @@ class RequestLimiter:
 
     def _start_workers(self, wanted: int) -> None:
         """Start up to `wanted` more worker tasks, as far as the limit allows."""
-        for _ in range(min(wanted, self._limit - len(self._running))):
+        for _ in range(min(wanted, self.pace.in_flight - len(self._running))):
             worker = asyncio.create_task(self._serve())
             self._running.add(worker)
             worker.add_done_callback(self._worker_ended)
 
     def _worker_ended(self, worker: asyncio.Task[None]) -> None:
         """Forget a worker that has ended, and replace it if calls still wait, as they may after it was cancelled."""
-        self._running.remove(worker)
+        self._running.discard(worker)
         if self._calls:
             self._start_workers(1)
 
@@ -68,6 +70,9 @@ class RequestLimiter:
         worker = asyncio.current_task()
         assert worker is not None
         while self._calls:
+            if len(self._running) > self.pace.in_flight:
+                self._running.remove(worker)
+                return
             call = self._calls[0]
             if call.outcome.done() or call.started == len(call.items):
                 self._calls.popleft()
@@ -86,6 +91,9 @@ class RequestLimiter:
                 raise
             finally:
                 call.workers.remove(worker)
+            # The limit may have grown meanwhile.
+            if call.started < len(call.items) or len(self._calls) > 1:
+                self._start_workers(1)
             call.finished += 1
             if call.finished == len(call.items) and not call.outcome.done():
                 call.outcome.set_result(None)

@@ -10,7 +10,7 @@ import os
 import selectors
 import ssl
 import threading
-from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from typing import Any, TypeVar
 
@@ -22,9 +22,9 @@ from nra_reader.storage.cancelling import this_threads_canceller
 from nra_reader.storage.http import settings
 from nra_reader.storage.http.connections import DNS_SECONDS, IDLE_SECONDS, MAX_HEADER_BYTES, Pool
 from nra_reader.storage.http.limiter import RequestLimiter
+from nra_reader.storage.pacing import Pace
 
 T = TypeVar("T")
-Item = TypeVar("Item")
 
 
 class _Selector(selectors.DefaultSelector):
@@ -48,9 +48,9 @@ class Network:
     """The event loop's thread, with the connections, the limits and the pauses that all storages share."""
 
     def __init__(self) -> None:
-        # Each server has its own limiter, so that a server which is down does not hold up the others. The limit is in
-        # the key because a notebook may change it between reads.
-        self._limiters: dict[tuple[str, int], RequestLimiter] = {}
+        # Each server has its own limiter, so that a server which is down does not hold up the others. The limits are
+        # in the key because a notebook may change them between reads.
+        self._limiters: dict[tuple[str, int, int], RequestLimiter] = {}
         # For each origin that asked for a pause, the loop's time at which the pause ends.
         self.paused: dict[str, float] = {}
         # The tasks of `once` are kept here, and not with a storage, so that a forked child does not wait for them.
@@ -67,14 +67,17 @@ class Network:
         with this_threads_canceller().covering(future):
             return future.result()
 
-    def map(self, origin: str, work: Callable[[Item], Awaitable[T]], items: Sequence[Item]) -> list[T]:
-        """Return `await work(item)` for each item, in order. They run concurrently, within the server's limit."""
-        limit = settings.connections()
-        limiter = self._limiters.get((origin, limit))
-        if limiter is None:
+    def limiter(self, origin: str) -> RequestLimiter:
+        """Return the limiter of a server, which is made on first use."""
+        key = origin, *settings.connections()
+        if key not in self._limiters:
             # Threads may race here, and `setdefault` gives all of them the same limiter.
-            limiter = self._limiters.setdefault((origin, limit), RequestLimiter(limit))
-        return self.run(limiter.map(work, items))
+            self._limiters.setdefault(key, RequestLimiter(Pace(*key[1:])))
+            limiters = list(self._limiters.items())
+            _, share = settings.connections(servers=len(limiters))
+            for (_, _, most), limiter in limiters:
+                limiter.pace.most = min(most, share)
+        return self._limiters[key]
 
     def pool(self, origin: str, url: URL, context: ssl.SSLContext | None) -> Pool:
         """Return the pool of our own connections to a server, which is made on first use."""

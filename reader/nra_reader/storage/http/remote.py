@@ -1,8 +1,10 @@
 """What reading from a plain server, a bucket and the Hub have in common."""
 
 import hashlib
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from functools import partial
 
 from nra_reader.errors import DamagedArchiveError, StorageError
 from nra_reader.storage.base import ROOT, Range, volume_folder
@@ -10,7 +12,8 @@ from nra_reader.storage.http import settings
 from nra_reader.storage.http.client import Client, Response
 from nra_reader.storage.http.merging import cut_apart, plan_requests
 from nra_reader.storage.http.network import Network, drop_idle_connections, network
-from nra_reader.storage.retry import RetryPolicy, with_async_retries
+from nra_reader.storage.pacing import Pace
+from nra_reader.storage.retry import RetryableError, RetryPolicy, with_async_retries
 
 
 class RemoteStorage(ABC):
@@ -51,7 +54,9 @@ class RemoteStorage(ABC):
         if not ranges:
             return []
         requests = plan_requests(ranges)
-        return cut_apart(ranges, requests, self._network().map(self._origin, self._read, requests))
+        shared = self._network()
+        limiter = shared.limiter(self._origin)
+        return cut_apart(ranges, requests, shared.run(limiter.map(partial(self._read, limiter.pace), requests)))
 
     def size(self, name: str) -> int:
         """Return a file's length, which the first answer about that file has told."""
@@ -74,20 +79,36 @@ class RemoteStorage(ABC):
         """Return the process's Network. A subclass can do work here that would block the network's thread."""
         return network()
 
-    async def _read(self, request: Range) -> bytes | memoryview:
+    async def _read(self, pace: Pace, request: Range) -> bytes | memoryview:
         """Return exactly the bytes of one range. Raise DamagedArchiveError if the file ends before the range does."""
         name, offset, size = request
-        body = (await self._fetch(name, offset, size)).body
+        body = (await self._fetch(name, offset, size, pace)).body
         if len(body) != size:
             raise DamagedArchiveError(
                 f"{self._where(name)} is cut short: it ends before byte {offset + size:,}. Upload it again."
             )
         return body
 
-    async def _fetch(self, name: str, offset: int, size: int) -> Response:
-        """Fetch a range, with retries, and remember its file's size. Raise if that size shows a replaced file."""
+    async def _fetch(self, name: str, offset: int, size: int, pace: Pace | None = None) -> Response:
+        """Fetch a range, with retries, and remember its file's size. Raise if that size shows a replaced file.
+
+        `pace` hears how each try went.
+        """
+
+        async def attempt() -> Response:
+            started = time.monotonic()
+            try:
+                response = await self._ask(name, offset, size)
+            except RetryableError:
+                if pace:
+                    pace.back_off()
+                raise
+            if pace:
+                pace.record(time.monotonic() - started)
+            return response
+
         policy = RetryPolicy(self._where(name), self._retries, contacted=bool(self._sizes))
-        response = await with_async_retries(lambda: self._ask(name, offset, size), policy)
+        response = await with_async_retries(attempt, policy)
         assert response.file_size is not None
         if response.status == 416 and offset > 0:
             # A refused range may not state the size, and shows only that the file ends at or before `offset`.

@@ -4,6 +4,7 @@ import math
 import os
 import resource
 import ssl
+import sys
 from contextlib import suppress
 from functools import cache
 from urllib.request import getproxies, proxy_bypass
@@ -12,6 +13,8 @@ from yarl import URL
 
 from nra_reader.errors import UsageError
 
+_LEAST_CONNECTIONS = 192
+_MOST_CONNECTIONS = 1024
 _CERTIFICATE_VARIABLES = ("SSL_CERT_FILE", "SSL_CERT_DIR", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE")
 
 
@@ -25,15 +28,20 @@ def timeout(*fallbacks: str) -> float:
     return _number(("NRA_TIMEOUT", *fallbacks), default=15, least=0.01)
 
 
-def connections() -> int:
-    """Return how many requests one process may have in flight to one server.
+def connections(servers: int = 1) -> tuple[int, int]:
+    """Return the least and the most requests that one process allows in flight to each of this many servers.
 
-    1 Gbit/s at 30 ms holds about 90 photos, and the rest of the default of 192 is slack. The default takes at most a
-    quarter of the limit on open files.
+    1 Gbit/s at 30 ms holds about 90 photos, and the rest of the least, 192, is slack. That takes at most a quarter of
+    the limit on open files. The servers grow into half of the limit together. NRA_CONNECTIONS sets both numbers.
     """
+    stated = int(_number(("NRA_CONNECTIONS",), default=0, least=1))
+    if stated:
+        return stated, stated
     open_files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-    default = min(192, open_files // 4) if open_files > 0 else 192
-    return int(_number(("NRA_CONNECTIONS",), default=default, least=1))
+    if open_files <= 0:
+        open_files = sys.maxsize
+    least = min(_LEAST_CONNECTIONS, open_files // 4)
+    return least, max(min(_MOST_CONNECTIONS, open_files // 2 // servers), least)
 
 
 def _number(names: tuple[str, ...], *, default: float, least: float) -> float:

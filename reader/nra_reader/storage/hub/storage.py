@@ -78,7 +78,8 @@ class HubStorage(RemoteStorage):
             policy = RetryPolicy(self._where(name), self._retries, contacted=True)
             await with_async_retries(lambda: self._locate(name), policy)
 
-        self._network().map(self._origin, look_up, names)
+        shared = self._network()
+        shared.run(shared.limiter(self._origin).map(look_up, names))
 
     def _network(self) -> Network:
         """Return the process's Network, after finding the token again if the last one is over a minute old.
