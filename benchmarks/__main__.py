@@ -42,6 +42,7 @@ def parse(arguments: list[str]) -> argparse.Namespace:
     add("--nra-cli", type=path, metavar="FILE", help="the stock writer")
     add("--data", type=path, metavar="DIR", default=str(data), help="holds food101/ and wikitext/")
     add("--gpt2", type=path, metavar="FILE", help="GPT-2's model.safetensors (default: from the Hub)")
+    add("--tokenizer", type=path, metavar="FILE", help="GPT-2's tokenizer.json (default: from the Hub)")
     add("--only", nargs="*", choices=SECTIONS, metavar="NAME", help=f"keep the other results: {', '.join(SECTIONS)}")
     add("--repetitions", type=int, metavar="N", help="default: 3, or 1 with --tiny")
     add("--unhurried", action="store_true", help="repeat even the slow measurements")
@@ -58,7 +59,7 @@ def parse(arguments: list[str]) -> argparse.Namespace:
     if options.repetitions < 1:
         parser.error("--repetitions is at least 1.")
     page = options.docs / "benchmarks.md" if options.docs else None
-    for file in (options.peers, options.nra_cli, options.gpt2, page):
+    for file in (options.peers, options.nra_cli, options.gpt2, options.tokenizer, page):
         if file and not file.is_file():
             parser.error(f"{file} is not a file.")
     if options.sections:
@@ -107,9 +108,14 @@ def measure(options: argparse.Namespace, sections: dict[str, Section], file: Pat
     """Run the chosen sections, add each to `sections`, and save them all to `file` after each one."""
     if not options.gpt2 and not options.tiny and _NEED_WEIGHTS.intersection(options.sections):
         try:
-            options.gpt2 = download_gpt2()
+            options.gpt2 = download_gpt2("model.safetensors")
         except Exception as error:
             sys.exit(f"GPT-2 could not be downloaded ({error}). Give its model.safetensors with --gpt2.")
+    if not options.tokenizer and not options.tiny and "tokenizing" in options.sections:
+        try:
+            options.tokenizer = download_gpt2("tokenizer.json")
+        except Exception as error:
+            sys.exit(f"GPT-2's tokenizer could not be downloaded ({error}). Give its tokenizer.json with --tokenizer.")
     versions = circumstances.versions(options.peers, options.nra_cli)
     hardware = circumstances.hardware()
     logs = options.output / "logs"
@@ -128,6 +134,7 @@ def measure(options: argparse.Namespace, sections: dict[str, Section], file: Pat
             peers=options.peers,
             nra_cli=options.nra_cli,
             gpt2=options.gpt2,
+            tokenizer=options.tokenizer,
         )
         with closing(bench):
             for name in options.sections:

@@ -1,6 +1,7 @@
 """Bare loops do only the libraries' work, shared evenly between one process a core, and so show the limits.
 
     python -m benchmarks.bare decode PHOTOS
+    python -m benchmarks.bare tokenize TOKENIZER TEXT
     python -m benchmarks.bare seal PHOTOS|FILE BLOCKS
     python -m benchmarks.bare check BLOCKS
     python -m benchmarks.bare extract BLOCKS FILE
@@ -13,6 +14,7 @@ import os
 import struct
 import sys
 from collections.abc import Callable, Iterator
+from itertools import islice
 
 from benchmarks.contenders.loose import read
 from benchmarks.contenders.writing import labelled_photos
@@ -42,6 +44,22 @@ def decode(source: str) -> None:
             image = Image.open(io.BytesIO(read(path)))
             image.draft(None, DRAFT_SIZE)
             fingerprint(image)
+
+    _on_every_core(work)
+
+
+def tokenize(tokenizer_file: str, source: str) -> None:
+    """Turn every line of a text file into its token ids, by the library's fastest call."""
+    from tokenizers import Tokenizer
+
+    # The library's own threads take more CPU for the same work than a process for each core does.
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"
+    tokenizer = Tokenizer.from_file(tokenizer_file)
+
+    def work(core: int) -> None:
+        with open(source, encoding="utf-8") as file:
+            for line in islice(file, core, None, CORES):
+                len(tokenizer.encode_batch_fast([line[:-1]], add_special_tokens=False)[0].ids)
 
     _on_every_core(work)
 
@@ -122,5 +140,5 @@ def _on_every_core(work: Callable[[int], None]) -> None:
 
 
 if __name__ == "__main__":
-    commands = {"decode": decode, "seal": seal, "check": check, "extract": extract}
+    commands = {"decode": decode, "tokenize": tokenize, "seal": seal, "check": check, "extract": extract}
     commands[sys.argv[1]](*sys.argv[2:])

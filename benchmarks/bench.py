@@ -46,6 +46,10 @@ class Sizes:
     lines: int
     # webdataset gets fewer lines, because it writes two tar headers a row.
     fewer_lines: int
+    token_rows: int
+    # The lines that are tokenized. 2,200,000 make a gigabyte.
+    text_lines: int
+    tiny_shards: int
     link_seconds: float
     local_seconds: float
     loader_seconds: float
@@ -59,6 +63,9 @@ FULL = Sizes(
     shard=1500,
     lines=1_000_000,
     fewer_lines=50_000,
+    token_rows=100_000,
+    text_lines=2_200_000,
+    tiny_shards=2000,
     link_seconds=5,
     local_seconds=1,
     loader_seconds=4,
@@ -70,6 +77,9 @@ TINY = Sizes(
     shard=80,
     lines=2000,
     fewer_lines=500,
+    token_rows=500,
+    text_lines=300,
+    tiny_shards=4,
     link_seconds=0.25,
     local_seconds=0.05,
     loader_seconds=0.05,
@@ -94,6 +104,7 @@ class Bench:
     peers: Path | None
     nra_cli: Path | None
     gpt2: Path | None
+    tokenizer: Path | None = None
     tables: dict[str, Table] = field(default_factory=dict)
     _contenders: dict[str, Contender] = field(default_factory=dict)
 

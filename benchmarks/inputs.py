@@ -1,14 +1,17 @@
 """This module makes the text and the weights that are measured. benchmarks.corpus makes the photos."""
 
+import io
 import random
 import re
 import shutil
+import tarfile
 from itertools import cycle, islice
 from pathlib import Path
 
 import numpy as np
 from safetensors.numpy import load_file, save_file
 
+_GPT2_VOCABULARY = 50_257
 _TITLE = re.compile(r"^(?= = [^=\n].* = \n *$)", re.MULTILINE)
 
 
@@ -62,11 +65,42 @@ def write_files(texts: list[str], folder: Path) -> Path:
     return folder
 
 
-def download_gpt2() -> Path:
-    """Return the path of GPT-2's weights, which are downloaded from the Hub unless they are in its cache."""
+def write_token_rows(count: int, length: int, path: Path) -> Path:
+    """Write an .npy file of rows of ids from GPT-2's range. Their frequencies follow Zipf's law, as words' do."""
+    weights = 1 / np.arange(1, _GPT2_VOCABULARY + 1)
+    # Each id fills a stretch of the table by its weight, which is far quicker to draw from than the weights are.
+    table = np.repeat(np.arange(_GPT2_VOCABULARY, dtype=np.uint16), np.rint(weights / weights[-1]).astype(int))
+    np.save(path, table[np.random.default_rng(0).integers(len(table), size=(count, length), dtype=np.int32)])
+    return path
+
+
+def write_small_tokenizer(data: Path, path: Path) -> Path:
+    """Train a tokenizer of GPT-2's kind with 1,000 tokens, and write it to `path`."""
+    from tokenizers import ByteLevelBPETokenizer
+
+    tokenizer = ByteLevelBPETokenizer()
+    tokenizer.train_from_iterator(lines_of(data)[:200], 1000, special_tokens=["<|endoftext|>"], show_progress=False)
+    tokenizer.save(str(path))
+    return path
+
+
+def write_tiny_shards(count: int, folder: Path) -> Path:
+    """Write `count` WebDataset shards of one short text each to the new `folder`."""
+    folder.mkdir()
+    for number in range(count):
+        content = f"sample {number}".encode()
+        member = tarfile.TarInfo(f"{number}.txt")
+        member.size = len(content)
+        with tarfile.open(folder / f"{number:06d}.tar", "w") as tar:
+            tar.addfile(member, io.BytesIO(content))
+    return folder
+
+
+def download_gpt2(name: str) -> Path:
+    """Return the path of one of GPT-2's files, which is downloaded from the Hub unless it is in its cache."""
     from huggingface_hub import hf_hub_download, try_to_load_from_cache
 
-    file = "openai-community/gpt2", "model.safetensors"
+    file = "openai-community/gpt2", name
     cached = try_to_load_from_cache(*file)
     if isinstance(cached, str):
         return Path(cached)

@@ -2,6 +2,8 @@
 
 write_photos(photos, folder, shard, typed)   (path, label) pairs, `shard` to a file; `typed` marks them as images
 write_lines(lines, folder)                   a text file, a row a line
+write_tokens(rows, folder)                   an array of rows of token ids
+token_epochs(place)                          opens, and gives a function for each shuffled epoch, as tensors of int64
 by_position(folder)                          the length, and a function from positions to their photos' bytes
 shuffled(place, samples)                     opens, and gives an epoch of about `samples` photos' bytes, in batches
 loader(place, workers, collate)              a shuffled DataLoader whose `collate` gets (decoded image, label) pairs
@@ -15,6 +17,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 BATCH = 32
+ROW_TOKENS = 1024
 # A crop has sides of this many pixels.
 SIDE = 224
 # Both webdataset's README and the default of `datasets` give this size.

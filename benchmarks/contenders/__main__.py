@@ -25,6 +25,8 @@ def answer(contender: str, job: str, limit: int, arguments: dict[str, Any]) -> d
     if module != "writing":
         for reader in getattr(tool, "READERS", ()):
             import_module(reader)
+    if module == "tokens" and contender == "ours":
+        import_module("nra_reader.training.collate")
     if module == "decoding" and contender != "ours":
         # Without this import, every worker would import torchvision by itself.
         import_module("torchvision.transforms.v2")

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from operator import itemgetter
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import nra_writer
 from benchmarks.contenders import BATCH, SIDE, Place
@@ -12,7 +12,12 @@ from benchmarks.contenders.writing import vectors
 from nra_reader import training
 from nra_writer.pipeline.write import write
 
-READERS = ("nra_reader.reading.archive", "nra_reader.storage.http.storage", "nra_reader.training.runs")
+READERS = (
+    "nra_reader.format.array_groups",
+    "nra_reader.reading.archive",
+    "nra_reader.storage.http.storage",
+    "nra_reader.training.runs",
+)
 
 
 def shuffled(place: Place, samples: int, run_length: int = 1) -> Iterator[list[bytes]]:
@@ -47,5 +52,15 @@ def write_photos(photos: list[tuple[str, int]], folder: Path, shard: int, typed:
     write(_Photos(photos), folder / "photos.nra", check="none")
 
 
-def write_arrays(count: int, folder: Path) -> None:
-    write(vectors(0, count), folder / "vectors.nra")
+def write_arrays(count: int, folder: Path, rows: Literal["files", "grouped"]) -> None:
+    write(vectors(0, count), folder / "vectors.nra", rows=rows)
+
+
+def write_tokens(rows: Iterable[Any], folder: Path) -> None:
+    write(({"input_ids": row} for row in rows), folder / "tokens.nra", rows="grouped")
+
+
+def token_epochs(place: Place, run_length: int) -> Callable[[], Iterator[Any]]:
+    data = nra_writer.open(f"{place.address}/tokens.nra")
+    batches = training.Loader(data, BATCH, run_length=run_length, collate_fn=training.Collate())
+    return lambda: map(itemgetter("input_ids"), batches)

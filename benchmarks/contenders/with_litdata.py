@@ -12,8 +12,10 @@ from pathlib import Path
 from typing import Any
 
 import litdata
+import numpy as np
+import torch
 
-from benchmarks.contenders import BATCH, S3_LOGIN, S3_REGION, Place
+from benchmarks.contenders import BATCH, ROW_TOKENS, S3_LOGIN, S3_REGION, Place
 from benchmarks.contenders.loose import read
 from benchmarks.contenders.writing import vectors
 
@@ -49,6 +51,24 @@ def write_arrays(count: int, folder: Path) -> None:
 
 def _vectors(span: tuple[int, int]) -> Iterator[dict[str, Any]]:
     yield from vectors(*span)
+
+
+def write_tokens(rows: np.ndarray, folder: Path) -> None:
+    edges = [len(rows) * core // _CORES for core in range(_CORES + 1)]
+    # A chunk's size is in tokens, and this one makes 64 MB.
+    options = {"chunk_size": 32_000 * ROW_TOKENS, "item_loader": litdata.TokensLoader()}
+    _optimize(partial(_narrow_rows, rows), list(pairwise(edges)), str(folder), **options)
+
+
+def _narrow_rows(rows: np.ndarray, span: tuple[int, int]) -> Iterator[np.ndarray]:
+    for row in rows[slice(*span)]:
+        yield row.astype(np.uint16)
+
+
+def token_epochs(place: Place) -> Callable[[], Iterator[torch.Tensor]]:
+    data = litdata.StreamingDataset(str(place.path), shuffle=True, item_loader=litdata.TokensLoader(ROW_TOKENS))
+    batches = litdata.StreamingDataLoader(data, batch_size=BATCH)
+    return lambda: (batch.long() for batch in batches)
 
 
 def write_lines(lines: Path, folder: Path) -> None:

@@ -7,10 +7,13 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import streaming
+import torch
 from PIL import Image
+from torch.utils.data import DataLoader
 
-from benchmarks.contenders import BATCH, S3_LOGIN, Place
+from benchmarks.contenders import BATCH, ROW_TOKENS, S3_LOGIN, Place
 from benchmarks.contenders.loose import read
 
 READERS = ("boto3",)
@@ -34,6 +37,19 @@ def write_lines(lines: Path, folder: Path) -> None:
             writer.write({"text": line[:-1]})
 
 
+def write_tokens(rows: np.ndarray, folder: Path) -> None:
+    with streaming.MDSWriter(out=str(folder), columns={"input_ids": f"ndarray:uint16:{ROW_TOKENS}"}) as writer:
+        for row in rows:
+            writer.write({"input_ids": row.astype(np.uint16)})
+
+
+def token_epochs(place: Place) -> Callable[[], Iterator[torch.Tensor]]:
+    def collate(samples: list[dict[str, np.ndarray]]) -> torch.Tensor:
+        return torch.from_numpy(np.array([sample["input_ids"] for sample in samples], np.int64))
+
+    return DataLoader(_dataset(local=str(place.path), shuffle=True), BATCH, collate_fn=collate).__iter__
+
+
 def by_position(folder: Path) -> tuple[int, Callable[[list[int]], list[bytes]]]:
     data = _dataset(local=str(folder))
     return len(data), lambda positions: [sample["image"] for sample in data[positions]]
@@ -45,8 +61,6 @@ def shuffled(place: Place, samples: int) -> Iterator[list[bytes]]:
 
 
 def loader(place: Place, workers: int, collate: Callable[..., Any]) -> Iterable[Any]:
-    from torch.utils.data import DataLoader
-
     return DataLoader(
         _open(place, place.photos),
         BATCH,

@@ -41,8 +41,8 @@ def vectors(first: int, end: int) -> Iterator[dict[str, Any]]:
     return ({"vector": generator.random(768, np.float32), "label": number % 10} for number in range(first, end))
 
 
-def arrays(tool: ModuleType, output: str, count: int) -> dict[str, float]:
+def arrays(tool: ModuleType, output: str, count: int, **options: Any) -> dict[str, float]:
     os.mkdir(output)
     started = time.perf_counter()
-    tool.write_arrays(count, Path(output))
+    tool.write_arrays(count, Path(output), **options)
     return {"seconds": time.perf_counter() - started}

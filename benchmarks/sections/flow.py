@@ -44,7 +44,7 @@ def against_pack(bench: Bench) -> None:
         figures = bench.pack(source)
         return figures | {"net": figures["seconds"]}
 
-    with _server(bench.scratch) as api:
+    with prefect_server(bench.scratch) as api:
         bench.repeat(table, columns, {PACK: pack, BUILD: partial(_build, bench, source, api)}, seconds=100)
     packing = table.median(PACK, "net")
     building = table.median(BUILD, "net")
@@ -55,7 +55,7 @@ def against_pack(bench: Bench) -> None:
 
 
 @contextmanager
-def _server(folder: Path) -> Iterator[httpx.Client]:
+def prefect_server(folder: Path) -> Iterator[httpx.Client]:
     """Run a Prefect server, and give a client of its API."""
     command = [sys.executable, "-c", _SERVER]
     with subprocess.Popen(command, cwd=folder, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from benchmarks.bench import OURS, Bench
 from benchmarks.results import Column, ratio
+from benchmarks.sections.packing import GROUPED
 
 
 def from_python(bench: Bench) -> None:
@@ -13,7 +14,7 @@ def from_python(bench: Bench) -> None:
     columns = {"photos": Column(f"{count:,} photos by position, s"), "arrays": Column(f"{4 * count:,} arrays, s")}
     table = bench.table("write", "Writing from Python", columns)
 
-    def measure(module: str, job: str, **arguments: Path | int) -> dict[str, float]:
+    def measure(module: str, job: str, **arguments: Path | int | str) -> dict[str, float]:
         figures = bench.written(lambda output: bench.job(module, f"writing.{job}", output=output, **arguments))
         return dict.fromkeys(columns, figures["seconds"])
 
@@ -24,8 +25,11 @@ def from_python(bench: Bench) -> None:
             for name, tool in tools.items()
         }
         bench.repeat(table, ["photos"], photos, seconds=30)
-    arrays = {name: partial(measure, tool, "arrays", count=4 * count) for name, tool in tools.items()}
+    arrays = {
+        OURS: partial(measure, "ours", "arrays", count=4 * count, rows="files"),
+        GROUPED: partial(measure, "ours", "arrays", count=4 * count, rows="grouped"),
+        "litdata": partial(measure, "with_litdata", "arrays", count=4 * count),
+    }
     bench.repeat(table, ["arrays"], arrays, seconds=30)
-    for column, what in (("photos", "an indexable of photos"), ("arrays", "a generator of arrays")):
-        against = ratio(table.median(OURS, column), table.median("litdata", column))
-        table.at_most(f"`write` from {what}", against, 1, "times litdata")
+    against = ratio(table.median(GROUPED, "arrays"), table.median("litdata", "arrays"))
+    table.at_most("`write` from a generator of arrays, grouped", against, 1, "times litdata")

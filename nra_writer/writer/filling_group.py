@@ -9,7 +9,7 @@ from nra_reader.format.groups import ARRAYS, LINES
 
 # Each field's array for each of some rows. The arrays of one field have one type, and one number of axes.
 ArrayColumns = Mapping[str, Sequence[Any]]
-# An integer counts as at most this many bytes towards a group's size, whatever it is narrowed to.
+# An integer counts as at most this many bytes towards a row's size, whatever it is narrowed to.
 _INTEGER_BYTES = 2
 
 
@@ -23,6 +23,10 @@ class FillingGroup:
         # A column has None for a row that lacks its field, and may end before the last rows.
         self._columns: dict[str, list[Any]] = {}
         self._forms: dict[str, tuple[Any, int]] = {}
+
+    @property
+    def has_arrays(self) -> bool:
+        return bool(self._columns)
 
     def suits(self, arrays: ArrayColumns) -> bool:
         """Return whether these arrays have the type and the number of axes that their fields have in this group."""

@@ -26,6 +26,8 @@ from nra_writer.writer.part import PartTable, PartWriter, WriteBlocks
 from nra_writer.writer.sample_files import require_storable_names
 
 GROUP_BYTES = 16 * 1024
+# Arrays take less work for each byte than text does, so the work for each group would outweigh theirs.
+ARRAY_GROUP_BYTES = 32 * 1024
 MAX_ROW_BYTES = 16 * MiB
 _DIGEST_BYTES = 12
 _PLAIN_TYPES = {type(None): "null", str: "text", int: "int", float: "float", bool: "bool"}
@@ -41,7 +43,7 @@ _ADVICE = "Store each sample as files of its own: leave out `--rows grouped`, or
 
 
 class GroupWriter:
-    """Writes a shard's samples as lines of JSON and binary arrays, in groups of about 16 KiB that are each one file.
+    """Writes a shard's samples as lines of JSON and binary arrays, in groups of 16 or 32 KiB that are each one file.
 
     With `computes_keys`, every key is `[SPLIT/][CLASS/]STEM-NUMBER`, and no two have the same split, stem and number.
     Such keys are not stored. A series is a stretch of rows with one stem and rising numbers.
@@ -310,14 +312,15 @@ class GroupWriter:
         start = 0
         while start < len(lines):
             group = self._group = self._group or FillingGroup(self._name_of_group(first_row + start, number + start))
-            end = min(bisect_left(ends, ends[start] + GROUP_BYTES - group.size, start), len(lines))
+            full_size = ARRAY_GROUP_BYTES if arrays or group.has_arrays else GROUP_BYTES
+            end = min(bisect_left(ends, ends[start] + full_size - group.size, start), len(lines))
             if sizes[end - 1] > MAX_ROW_BYTES:
                 raise UsageError(
                     f"A row in the group {group.name!r} has {format_size(sizes[end - 1])}, and a grouped "
                     f"row holds {MAX_ROW_BYTES // MiB} MiB. {_ADVICE}"
                 )
             group.add(lines, arrays, slice(start, end), ends[end] - ends[start])
-            if group.size >= GROUP_BYTES:
+            if group.size >= full_size:
                 self._close_group()
             start = end
 

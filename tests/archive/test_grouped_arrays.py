@@ -99,7 +99,7 @@ def test_the_stock_client_and_numpy_read_each_group(stock, tmp_path):
     nra_writer.write(rows, tmp_path / "a.nra", rows="grouped", opaque_names=False)
     data = nra_reader.open(tmp_path / "a.nra")
     theirs = stock.BetaArchive(str(tmp_path / "a.nra"))
-    assert list(theirs.file_ids()) == data.file_ids() == ["000000000.npy", "000000102.npy", "000000204.npy"]
+    assert list(theirs.file_ids()) == data.file_ids() == ["000000000.npy", "000000204.npy"]
     groups = [np.load(io.BytesIO(bytes(theirs.read_file(name)))) for name in theirs.file_ids()]
     stored = np.concatenate([group["input_ids"] for group in groups])
     np.testing.assert_array_equal(stored, np.array([row["input_ids"] for row in rows], "uint16"), strict=True)

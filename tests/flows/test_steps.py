@@ -7,10 +7,13 @@ import sys
 import pytest
 
 from tests.support.running import Project
+from tests.support.waiting import wait_for
 
 SCRIPT = """
-import concurrent.futures, errno, gc, json, threading, time, weakref
+import concurrent.futures, errno, gc, json, sys, threading, time, weakref
 from contextlib import closing
+from prefect.runtime import flow_run
+from nra_flows.runtime import shared_tasks
 from nra_flows.runtime.listener import LISTENER, Listener, Result
 from nra_flows.runtime.run import nra_flow
 from nra_flows.runtime.steps import TaskExecutor, run_step
@@ -72,9 +75,31 @@ def trial():
             time.sleep(0.01)
     return Result("", seen)
 
+@nra_flow
+def many_steps():
+    shared_tasks._FIRST_OWN_TASKS = shared_tasks._OWN_TASKS_A_SECOND = 0
+    shared_tasks._SHARING_SECONDS = 1
+    seen, release = {"run": flow_run.id}, threading.Event()
+    with Threads(3) as threads, closing(TaskExecutor(threads)) as scheduler:
+        slow = scheduler.compute("convert slow", release.wait)
+        quick = [scheduler.compute(f"convert {number}", int, number) for number in range(200)]
+        seen["quick"] = [future.result() for future in quick]
+        step = lambda label: lambda errors, times: scheduler.compute(label, failing, errors, times).result()
+        seen["recovers"] = outcome(step("convert flaky"), TransientError("The Hub is busy."))
+        seen["permanent"] = outcome(step("convert bad"), SourceError("No such column."))
+        print(json.dumps(seen), flush=True)
+        sys.stdin.readline()
+        release.set()
+        slow.result()
+        scheduler.compute("convert last", int).result()
+    return Result("", {})
+
 notes = []
 LISTENER.set(Listener(note=notes.append))
-print(json.dumps(trial().value | {"notes": notes}))
+if sys.argv[1:]:
+    many_steps()
+else:
+    print(json.dumps(trial().value | {"notes": notes}))
 """
 
 
@@ -123,3 +148,26 @@ def test_only_a_step_that_has_not_started_can_be_cancelled(seen):
 
 def test_results_are_not_held_on_to(seen):
     assert seen["kept"] <= 2
+
+
+def test_quick_steps_share_a_task_and_one_that_is_slow_or_fails_gets_its_own(server, tmp_path):
+    project = Project(tmp_path, PREFECT_API_URL=server.url, NRA_RETRY_DELAYS="0")
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    command = [sys.executable, "-c", SCRIPT, "many"]
+    with subprocess.Popen(command, env=project.environment(), cwd=project.folder, **pipes) as flow:
+        seen = json.loads(flow.stdout.readline())
+
+        def states():
+            return {task["name"]: task["state_type"] for task in server.of_run("task_runs", seen["run"])}
+
+        own = {"convert slow": "RUNNING", "convert flaky": "COMPLETED", "convert bad": "FAILED"}
+        wait_for(lambda: own.items() <= states().items(), "the steps' own tasks", states)
+        flow.communicate("\n")
+    assert flow.returncode == 0
+    assert seen["quick"] == list(range(200))
+    assert (seen["recovers"]["end"], seen["recovers"]["tries"]) == ("done", 2)
+    assert (seen["permanent"]["end"], seen["permanent"]["tries"]) == ("SourceError: No such column.", 1)
+    wait_for(lambda: set(states().values()) == {"COMPLETED", "FAILED"}, "every task to end", states)
+    assert "convert slow, and later steps" in states()
+    assert [name for name, state in states().items() if state == "FAILED"] == ["convert bad"]
+    assert len(states()) < 50

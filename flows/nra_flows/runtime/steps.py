@@ -1,4 +1,4 @@
-"""Makes each step of a build a Prefect task.
+"""Makes each step of a build a Prefect task, or a part of one.
 
 The task is a thread in the flow's process. It hands the step to the workers, waits, and tries again after a transient
 failure. So workers load no Prefect and need no way to its server, and a killed worker leaves no task Running.
@@ -9,6 +9,7 @@ import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError, Future, InvalidStateError
 from contextlib import suppress
+from contextvars import copy_context
 from functools import cache, partial
 from itertools import count
 from typing import Any, Generic, TypeVar, cast
@@ -17,12 +18,14 @@ from prefect import Task, task
 from prefect.cache_policies import NO_CACHE
 from prefect.client.schemas.objects import State
 from prefect.futures import PrefectFuture
-from prefect.states import Cancelled
+from prefect.states import Cancelled, Completed
 
 from nra_flows.runtime.artifacts import printable
 from nra_flows.runtime.redaction import HIDES_NAMES, redacted_error
 from nra_flows.runtime.run import is_served, say
+from nra_flows.runtime.shared_tasks import SharedSteps, TaskAllowance
 from nra_reader.errors import NraError, TransientError
+from nra_reader.units import counted
 from nra_writer.pipeline.executors.retry import Attempts, retry_delays
 from nra_writer.pipeline.interfaces import Executor
 
@@ -41,11 +44,8 @@ class _Step(Generic[T]):
         self._attempts = Attempts(label, attempt, delays, stop, partial(say, level=logging.WARNING))
         self._hides_names = HIDES_NAMES.get()
         self._hidden_error: Exception | None = None
-        verb = label.split()[0]
-        self.task = _task(verb, len(delays))
-        self.name = printable(label)
-        if self._hides_names:
-            self.name = f"{verb} {next(_task_numbers)}"
+        self.task = _task(label.split()[0], len(delays))
+        self.name = _shown_name(label)
 
     def try_once(self) -> State[Any] | None:
         """Try the step once, as the body of its task.
@@ -92,6 +92,16 @@ class _Step(Generic[T]):
         return None
 
 
+def _shown_name(label: str) -> str:
+    """Return what Prefect's pages call a step: its label, or only its verb and a number if the run hides names."""
+    return f"{label.split()[0]} {next(_task_numbers)}" if HIDES_NAMES.get() else printable(label)
+
+
+def _follow(steps: SharedSteps, name: str) -> State[Any]:
+    """Be the task that some quick steps share. Prefect shows it under `name`."""
+    return Completed(message=f"{counted(steps.follow(), 'step')} ended well.")
+
+
 def _try_once(step: _Step[Any]) -> State[Any] | None:
     """Try a step once. This is the function that every Prefect task of ours wraps."""
     return step.try_once()
@@ -124,6 +134,13 @@ def _task(name: str, retries: int) -> Task[[_Step[Any]], State[Any] | None]:
     )(_try_once)
 
 
+@cache
+def _shared_task(name: str) -> Task[[SharedSteps, str], State[Any]]:
+    """Return the Prefect task that quick steps of this name share."""
+    as_task = task(name=name, task_run_name="{name}", cache_policy=NO_CACHE, persist_result=False, log_prints=False)
+    return as_task(_follow)
+
+
 def run_step(label: str, step: Callable[[], T], *, first_contact: bool = False) -> T:
     """Run `step` in this thread as a Prefect task, with retries, and return its value.
 
@@ -143,7 +160,7 @@ class _StepFuture(Future[T]):
     def __init__(self, start: Callable[[], Future[T]]) -> None:
         super().__init__()
         self._start = start
-        self._current_try = start()
+        self._current_try = self.first_try = start()
         self._tried = False
         self.given_up = threading.Event()
 
@@ -182,6 +199,10 @@ class TaskExecutor:
         self._executor = workers
         self._delays = retry_delays()
         self._unfinished: set[_StepFuture[Any]] = set()
+        self._allowance = TaskAllowance()
+        # The latest shared task of each verb, and all the shared tasks that are running.
+        self._latest_shared: dict[str, SharedSteps] = {}
+        self._running_shared: dict[SharedSteps, PrefectFuture[Any]] = {}
 
     @property
     def workers(self) -> int:
@@ -202,11 +223,45 @@ class TaskExecutor:
         for future in self._unfinished.copy():
             future.cancel()
             future.given_up.set()
+        for shared, task_future in self._running_shared.copy().items():
+            shared.stop()
+            task_future.wait()
 
     def _submit(self, label: str, start: Callable[[], Future[T]]) -> Future[T]:
-        """Start a step on the workers, submit a Prefect task that awaits and retries it, and return its future."""
+        """Start a step on the workers, have a Prefect task record it, and return its future."""
         future = _StepFuture(start)
         self._unfinished.add(future)
+        if self._allowance.take():
+            self._give_own_task(label, future)
+        else:
+            self._share_a_task(label, future)
+        return future
+
+    def _share_a_task(self, label: str, future: _StepFuture[Any]) -> None:
+        """Add a step to the latest shared task of its verb, or to a new one if that takes no more."""
+
+        def succeed(value: Any) -> None:
+            self._unfinished.discard(future)
+            with suppress(InvalidStateError):
+                future.set_result(value)
+
+        def leave() -> None:
+            # This may run on any thread, and a task needs the flow's context.
+            if not future.given_up.is_set():
+                context.run(self._give_own_task, label, future)
+
+        context = copy_context()
+        verb = label.split()[0]
+        latest = self._latest_shared.get(verb)
+        if latest and latest.add(future.first_try, succeed, leave):
+            return
+        shared = self._latest_shared[verb] = SharedSteps()
+        shared.add(future.first_try, succeed, leave)
+        self._running_shared[shared] = _shared_task(verb).submit(shared, f"{_shown_name(label)}, and later steps")
+        self._running_shared[shared].add_done_callback(lambda _: self._running_shared.pop(shared, None))
+
+    def _give_own_task(self, label: str, future: _StepFuture[Any]) -> None:
+        """Submit a Prefect task that awaits a step and retries it, and then settles its future."""
         step = _Step(label, future.attempt, self._delays, future.given_up)
 
         def settle(task_future: PrefectFuture[Any]) -> None:
@@ -219,4 +274,3 @@ class TaskExecutor:
                     future.set_exception(error)
 
         step.task.submit(step).add_done_callback(settle)
-        return future

@@ -1,6 +1,9 @@
 """From extents to bytes: fetch the blocks side by side, check each, and cut out the chunks."""
 
+import os
+import threading
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import nullcontext
 from itertools import chain, groupby
 from typing import cast
 
@@ -21,6 +24,19 @@ from nra_reader.threads import map_ahead, usable_threads
 # The most that is read at once, about: when a file is streamed, and from a stock archive's large blocks.
 _STREAM_BATCH_BYTES = 8 * MiB
 _STOCK_BATCH_BYTES = 64 * MiB
+# Threads take turns at unsealing small blocks. Side by side, they would pass the interpreter's lock back and forth for
+# each block, which takes longer than the block does.
+_SMALL_BLOCK_BYTES = 256 * 1024
+_unsealing_small_blocks = threading.Lock()
+
+
+def _renew_the_lock() -> None:
+    """Give a forked child a lock of its own, since a thread that it lacks may hold the parent's."""
+    global _unsealing_small_blocks
+    _unsealing_small_blocks = threading.Lock()
+
+
+os.register_at_fork(after_in_child=_renew_the_lock)
 
 
 class DamagedBlockError(DamagedArchiveError):
@@ -71,12 +87,18 @@ class Content:
         # From a disk, blocks are read singly and opened while still in the processor's cache: a third less time.
         all_at_once = self.storage.remote and ranges
         fetched = read(ranges) if all_at_once else (read([byte_range])[0] for byte_range in ranges)
-        contents = []
-        for extent, byte_range, stored in zip(extents, ranges, fetched, strict=True):
-            try:
-                contents.append(self.unseal(stored, extent))
-            except FailedCheck as failure:
-                contents.append(self._read_again(extent, byte_range, failure))
+        are_small = all_at_once and max(size for _, _, size in ranges) <= _SMALL_BLOCK_BYTES
+        contents: list[bytes] = []
+        failures = {}
+        with _unsealing_small_blocks if are_small else nullcontext():
+            for extent, stored in zip(extents, fetched, strict=True):
+                try:
+                    contents.append(self.unseal(stored, extent))
+                except FailedCheck as error:
+                    failures[len(contents)] = error
+                    contents.append(b"")
+        for number, failure in failures.items():
+            contents[number] = self._read_again(extents[number], ranges[number], failure)
         return contents
 
     def located(self, extents: list[Extent]) -> list[Extent]:

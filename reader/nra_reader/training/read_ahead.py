@@ -233,7 +233,7 @@ def _keep_freed_pages() -> None:
     By default it gives a thread's freed memory back to the system, so each batch would fault in new pages. Once it has
     freed one large block, it keeps up to twice as much (mallopt(3)).
     """
-    bytes(8 * MiB)
+    bytes(30 * MiB)
 
 
 def _times_slept() -> int | None:
