@@ -6,8 +6,7 @@ import sys
 
 import pytest
 
-from tests.support.running import Project
-from tests.support.waiting import wait_for
+from tests.support.running import Project, wait_for
 
 SCRIPT = """
 import concurrent.futures, errno, gc, json, sys, threading, time, weakref

@@ -4,7 +4,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from nra_writer import SourceError
+from nra_writer import SourceError, UsageError
 from nra_writer.manifest import load_manifest
 from nra_writer.sources import list_source
 from nra_writer.sources.starter import starter_manifest
@@ -98,3 +98,37 @@ def test_init_gives_a_manifest_to_settle_an_unclear_csv_in(tmp_path):
     write(tmp_path, {"a.yaml": starter_manifest(settings, reading=1)})
     source = load_manifest(str(tmp_path / "a.yaml")).source
     assert (source.columns, len(list_source(source).shards)) == (["column_1", "column_2"], 1)
+
+
+def offered(source):
+    with pytest.raises(SourceError) as refusal:
+        read(source)
+    return [{key: value for key, value in reading.items() if key != "path"} for reading in refusal.value.readings]
+
+
+@pytest.mark.parametrize(("header", "column"), [("", "column_2"), ("file  score kind\n", "score")])
+def test_a_csv_that_is_cut_at_white_space_is_offered_as_columns(tmp_path, header, column):
+    rows = "".join(f"images/cell{n}.jpg  {n / 3:<22} {'mono' if n else 'poly'}\n" for n in range(6))
+    write(tmp_path, {f"images/cell{n}.jpg": picture(n) for n in range(6)} | {"labels.csv": header + rows})
+    result = read(tmp_path / "labels.csv", **offered(tmp_path / "labels.csv")[0])
+    assert [row[column] for row in result.rows] == [str(n / 3) for n in range(6)]
+    assert all(picture(n) in row.values() for n, row in enumerate(result.rows))
+
+
+@pytest.mark.parametrize("name", ["metadata.csv", "rows.csv"])
+def test_a_first_row_with_a_numbered_name_like_the_rest_is_offered_as_a_row(tmp_path, name):
+    write(tmp_path, {name: "clip1|yes\nclip2|no\nclip3|maybe\n"})
+    assert len(read(tmp_path / name, **offered(tmp_path / name)[0]).rows) == 3
+
+
+def test_a_file_of_splits_that_cannot_be_joined_is_not_passed_over(tmp_path):
+    write(tmp_path, {f"{n:03}_image.jpg": picture(n) for n in range(1, 5)})
+    write(tmp_path, {"train_test_split.yaml": "train: [1, 2, 3]\ntest: [4]\n"})
+    with pytest.raises(SourceError, match=r"train_test_split\.yaml seems to give the samples' splits"):
+        read(tmp_path)
+
+
+def test_a_stated_join_that_matches_nothing_stops_the_build(tmp_path):
+    write(tmp_path, {"Sprite-1.jpg": PHOTO, "labels.csv": "id,mood\n1,happy\n"})
+    with pytest.raises(UsageError, match=r"No row of labels\.csv names a file"):
+        read(tmp_path, join=[{"table": "labels.csv", "column": "id"}])

@@ -44,7 +44,9 @@ def test_the_link_is_filled_and_no_queue_grows(rate, round_trip):
     link = ModelLink(rate, round_trip)
     link.share_used(2)
     assert link.share_used(5) > 0.98
-    assert link.pace.in_flight <= max(192, min(2.5 * rate * round_trip, 1024))
+    link.share_used(30)
+    # A link that is full from the start never shows its round trip without the queue of the first requests.
+    assert link.pace.in_flight <= min(2.1 * max(rate * round_trip, 192), 1024)
 
 
 def test_a_refusal_halves_the_work_in_flight_for_a_while():

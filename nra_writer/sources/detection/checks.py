@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from contextlib import suppress
+from itertools import islice
 
 from nra_reader.errors import SourceError
 from nra_reader.text import decode_text
@@ -20,6 +21,7 @@ from nra_writer.sources.text.lines import head_of
 # Files in these formats often hold labels or splits, and are not joined.
 _OPAQUE_EXTENSIONS = frozenset({"mat", "pkl", "pickle", "p", "npy", "npz", "h5", "hdf5", "xls", "xlsx", "ods", "db"})
 _NAME_OF_LABELS = re.compile("label|annot|truth|split|setid|list|meta", re.IGNORECASE)
+_NAME_OF_SPLITS = re.compile(r"(split|fold(?!er)|partition)[^/]*\.(ya?ml|toml|ini|cfg|json|txt|[ct]sv)$", re.IGNORECASE)
 _FORMATS_OF_RECORDS = (*TABLE_EXTENSIONS, "json", "xml", *_OPAQUE_EXTENSIONS)
 _CONTAINER_EXTENSIONS = frozenset({"zip", "tar", "7z", "rar"})
 
@@ -35,6 +37,7 @@ def evidence_against(candidate: Candidate, survey: Survey) -> list[str]:
     evidence = [_check_amount_left_out(candidate, survey)]
     if candidate.settings.kind == "folder" and settings.join is None:
         evidence.append(_check_unjoined_descriptions(candidate, survey))
+        evidence.append(_check_left_out_splits(candidate, survey))
         evidence.append(_check_unread_tables(candidate, survey))
     return [*candidate.doubts, *filter(None, evidence)]
 
@@ -124,6 +127,19 @@ def _check_left_out_binary(file: SourceFile, candidate: Candidate) -> str:
         return f"it leaves out {file.name}, which is larger than all of the samples"
     if extension in _OPAQUE_EXTENSIONS and _NAME_OF_LABELS.search(file.name):
         return f"{file.name} seems to describe the samples, and its format is not joined"
+    return ""
+
+
+def _check_left_out_splits(candidate: Candidate, survey: Survey) -> str:
+    """Return evidence if a reading has no splits, and leaves out a file of settings or rows that gives them."""
+    settings = candidate.settings
+    if settings.split or settings.join or "{split" in str(settings.files):
+        return ""
+    left_out = (file for files in candidate.left_out.values() for file in files)
+    named_for_splits = (file for file in left_out if _NAME_OF_SPLITS.search(file.name))
+    for file in islice(named_for_splits, MOST_STRAYS):
+        if len(set(re.findall("train|test|val|dev", _head_text(file, survey).lower()))) > 1:
+            return f"{file.name} seems to give the samples' splits, and is not joined"
     return ""
 
 

@@ -30,6 +30,7 @@ from nra_writer.sources.discovery.path_patterns import ID, FilePatterns
 from nra_writer.sources.discovery.splits import splits_among
 from nra_writer.sources.files import NO_PATTERN, SourceFile, SourceFiles
 from nra_writer.sources.model import INDEX_ENDING, parts_named_by
+from nra_writer.sources.table.csv_header import NoHeaderError
 
 _MOST_FOLDERS = 20
 _MOST_EXAMPLES = 10_000
@@ -201,7 +202,13 @@ def _reading_of_whole_files(survey: Survey, others: list[Candidate]) -> list[Can
     if any(candidate.settings.kind == "folder" and not candidate.left_out.get(UNCLAIMED) for candidate in others):
         return []
     settings = replace(survey.settings, unit="file", **dict.fromkeys(SETTINGS_OF_TABLES))
-    candidates = propose_files(survey_of(survey.found, settings, families_of(survey.found.files)))
+    try:
+        candidates = propose_files(survey_of(survey.found, settings, families_of(survey.found.files)))
+    except NoHeaderError:
+        # The readings of that table's rows are offered all the same.
+        if not others:
+            raise
+        return []
     doubt = "it stores every file whole, whatever it holds"
     return [replace(candidate, doubts=[doubt]) for candidate in candidates[:1]]
 

@@ -10,8 +10,8 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from nra_reader.errors import SourceError
-from nra_writer.formats import TABLE_EXTENSIONS, inner_extension
-from nra_writer.manifest.source import SourceSettings
+from nra_writer.formats import MEDIA_FIELDS, TABLE_EXTENSIONS, field_of, inner_extension
+from nra_writer.manifest.source import WHITESPACE, SourceSettings
 from nra_writer.sources.detection.candidate import UNCLAIMED, Candidate, numbered_columns
 from nra_writer.sources.detection.documents import documents_of_rows, propose_documents
 from nra_writer.sources.detection.subsets import patterns_of_row_files
@@ -124,6 +124,8 @@ def _header_options(candidate: Candidate, header_is_unknown: bool) -> list[Candi
     if not csv_files:
         return [candidate]
     table, doubt = _evidence_against_header(csv_files, settings)
+    lists = _as_lists(candidate, table)
+    doubt = doubt or (lists[0].doubts[-1] if lists else "")
     if not doubt and header_is_unknown:
         doubt = f"nothing shows that {table.name} has a header"
     if not doubt:
@@ -139,9 +141,40 @@ def _header_options(candidate: Candidate, header_is_unknown: bool) -> list[Candi
         # The last of these rows may be cut short.
         width = max(map(len, start.rows[:-1] or start.rows))
     return [
+        *lists,
         candidate.with_settings(columns=numbered_columns(width)).with_doubt(doubt),
         candidate.with_settings(header_line=1).with_doubt(doubt),
     ]
+
+
+def _as_lists(candidate: Candidate, table: SourceFile) -> list[Candidate]:
+    """Return the readings that cut a CSV at white space, if it has no delimiter and its lines seem to be columns.
+
+    They seem so if all have equally many words, and one place has only numbers or only the names of media files.
+    """
+    settings = candidate.settings
+    try:
+        head = TextFile(table, None, settings.encoding).head
+    except (SourceError, OSError):
+        return []
+    # The last line may be cut short.
+    rows = [line.split() for line in head.splitlines()[:-1] if line.strip()]
+    widths = set(map(len, rows))
+    if settings.delimiter or re.search("[,;\t|]", head) or len(rows) < 3 or len(widths) > 1 or widths == {1}:
+        return []
+    columns = list(zip(*rows, strict=True))
+    typed_columns = [column for column in columns if all(map(_is_number_or_media, column[1:]))]
+    if not typed_columns:
+        return []
+    as_list = candidate.with_settings(delimiter=WHITESPACE)
+    as_list = as_list.with_doubt(f"{table.name} could be one column, or be cut at white space")
+    if any(_is_number_or_media(column[0]) for column in typed_columns):
+        return [as_list.with_settings(columns=numbered_columns(len(columns)))]
+    return [as_list]
+
+
+def _is_number_or_media(word: str) -> bool:
+    return bool(re.fullmatch(r"[-+]?[\d.]*\d(e[-+]?\d+)?", word)) or field_of(word) in MEDIA_FIELDS
 
 
 def _evidence_against_header(csv_files: list[SourceFile], settings: SourceSettings) -> tuple[SourceFile, str]:

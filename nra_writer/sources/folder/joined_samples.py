@@ -65,6 +65,13 @@ class JoinedSamples:
                 for number in range(first, len(remarks)):
                     if lacks_its_file(remarks[number]):
                         remarks[number] = Skip(remarks[number].key, NO_FILE)
+        unmatched = next(filter(lacks_its_file, remarks), None)
+        if unmatched and not self._rows:
+            raise UsageError(
+                f"No row of {joins[0][1][0].name} names a file of the source: none is found for {unmatched.key!r}. "
+                "Change the column in source.join, or give it a `part`.",
+                settings=["join"],
+            )
 
     def _add_join(
         self, join: JoinSettings, tables: list[SourceFile], splits: dict[str, str | None], referenced_columns: set[str]

@@ -179,8 +179,8 @@ def _could_name_columns(numbers: list[str], column_count: int) -> bool:
 def _require_names(name: str, line: int, cells: list[str], body: list[list[str]]) -> None:
     """Raise NoHeaderError if the header's `cells` look like the rows under it, since that row would be lost.
 
-    They do if one cell is a number above numbers, a value that its column repeats, a media file's name above others, or
-    prose above prose.
+    They do if one cell is a number above numbers, a value that its column repeats, a media file's name above others,
+    a numbered name such as `clip1` above others like it, or prose above prose.
     """
     others = [row for row in body if row != cells]
     columns = [
@@ -199,8 +199,17 @@ def _require_names(name: str, line: int, cells: list[str], body: list[list[str]]
         is_word = not _is_number(cell) and len(cell) > 1
         is_class = is_word and values.count(cell) >= max(least_repeats, len(values) / 20)
         is_file = bool(values) and all(field_of(text.strip()) in MEDIA_FIELDS for text in [cell, *values])
-        if is_value or is_class or is_file or (not names_numbers and _is_prose_like_the_rest(cell, values)):
+        is_like_the_rest = _is_numbered_like_the_rest(cell, values) or _is_prose_like_the_rest(cell, values)
+        if is_value or is_class or is_file or (is_like_the_rest and not names_numbers):
             raise _no_header(name, line, cell)
+
+
+def _is_numbered_like_the_rest(cell: str, values: list[str]) -> bool:
+    """Tell whether a first row's cell has letters and digits, and several values differ from it only in digits."""
+    shape = _shape(cell)
+    if "0" not in shape or _is_number(cell):
+        return False
+    return sum(_shape(value) == shape for value in values) >= max(2, len(values) / 10)
 
 
 def _is_prose_like_the_rest(cell: str, values: list[str]) -> bool:
