@@ -5,6 +5,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 
+from benchmarks.choosing import comparisons
 from benchmarks.results import Cell, Column, Section, Table, Target
 
 _MARKED = re.compile(r"(<!-- results: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
@@ -21,7 +22,7 @@ def number(value: float, digits: int = 3) -> str:
 
 def blocks(sections: Mapping[str, Section], plots: Mapping[str, str]) -> dict[str, str]:
     """Return each block of Markdown by the name of its marker. `plots` has the links to the tables' pictures."""
-    found = {"targets": _targets(sections)}
+    found = {"choice": _choice(sections), "targets": _targets(sections)}
     for name, section in sections.items():
         parts = []
         if section.failed:
@@ -46,6 +47,17 @@ def fill(page: str, found: Mapping[str, str]) -> str:
         return f"{opening}{found[name]}\n{closing}"
 
     return _MARKED.sub(replace, page)
+
+
+def _choice(sections: Mapping[str, Section]) -> str:
+    """Return the table of our figures beside the best peer's, with the better of each two in bold."""
+    rows = []
+    for what, ours, rival, theirs, we_lead in comparisons(sections):
+        cells = [number(ours), f"{number(theirs)}, {rival}"]
+        better = 0 if we_lead else 1
+        cells[better] = f"**{cells[better]}**"
+        rows.append([what, *cells])
+    return _grid(["Job", "nra-pipeline, encrypted", "The best peer, not encrypted"], rows)
 
 
 def _targets(sections: Mapping[str, Section]) -> str:

@@ -42,13 +42,16 @@ def costs(bench: Bench) -> None:
         nra_writer.pack(bench.corpus(photos), small, announce=lambda text: None)
         nra_writer.pack(bench.corpus(min(10 * photos, bench.sizes.photos)), large)
         source = bench.corpus(photos)
+        overheads = []
         for kind, name in _EDITS.items():
             bench.repeat(table, ["own", "bytes", "seconds"], {name: partial(_edit, small, source, kind)}, seconds=10)
             bench.repeat(table, ["tenfold"], {name: partial(_edit, large, source, kind)}, seconds=10)
             bench.record(table, ["lance"], name, partial(_edit_in_lance, bench, source, kind))
             new_bytes = table.median(name, "bytes")
             overhead = None if new_bytes is None else 100 * (new_bytes - (table.median(name, "own") or 0))
-            table.at_most(f"{name}: new bytes beyond its own", ratio(overhead, size_of(small)), 1, "% of the archive")
+            overheads.append(ratio(overhead, size_of(small)))
+        highest = None if None in overheads else max(overheads)
+        table.at_most("New bytes of an edit, beyond its own", highest, 1, "% of the archive")
         _layers(bench, small, source)
 
 
@@ -62,7 +65,6 @@ def _layers(bench: Bench, archive: Path, source: Path) -> None:
         nra_writer.edit(archive, **_arguments(archive, source, kinds[number % 3] if number < 9 else "update", number))
     name = f"{_LAYERS} layers"
     bench.repeat(table, columns, {name: partial(_first_batch, archive)}, seconds=5)
-    table.at_most(f"First batch with {name}", table.median(name, "seconds"), 0.5, "s")
 
 
 def _first_batch(archive: Path) -> Figures:

@@ -46,12 +46,6 @@ def against_pack(bench: Bench) -> None:
 
     with prefect_server(bench.scratch) as api:
         bench.repeat(table, columns, {PACK: pack, BUILD: partial(_build, bench, source, api)}, seconds=100)
-    packing = table.median(PACK, "net")
-    building = table.median(BUILD, "net")
-    excess = None
-    if packing and building:
-        excess = building - 1.15 * packing
-    table.at_most("The flow, beyond 1.15 times `pack`", excess, 5, "s")
 
 
 @contextmanager

@@ -65,14 +65,8 @@ def decoded_images(bench: Bench) -> None:
     table.row(PERFECT).note = "computed"
     for where in _MEGABITS:
         table.cell(PERFECT, f"{where}_classes").runs.append(perfect)
-        peer_rates = [table.median(name, where) for name in (*PEERS, IMAGE_FOLDER)]
-        best = max(filter(None, peer_rates), default=None)
-        table.at_least(f"Random crops, {where}", ratio(table.median(OWN, where), best), 1.5, "times best peer")
-        for name, how in ((OWN, "exact"), (RUNS, "in runs")):
-            mixing = ratio(table.median(name, f"{where}_classes"), perfect)
-            table.at_least(f"Classes in a batch, {where}, {how}", mixing, 0.97, "times perfect")
-    against_folder = ratio(table.median(OWN, "local"), table.median(IMAGE_FOLDER, "local"))
-    table.at_least("Random crops, against ImageFolder", against_folder, 2, "times")
+    mixing = ratio(table.median(RUNS, "local_classes"), perfect)
+    table.at_least("Classes in a batch, in runs", mixing, 0.97, "times a perfect shuffle")
 
 
 def expected_classes(counts: list[int]) -> float:

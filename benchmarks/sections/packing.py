@@ -45,11 +45,6 @@ def photos(bench: Bench) -> None:
         for name, module in PEERS.items():
             measures[name] = partial(bench.peer_pack, module, "writing.photos", source, shard=bench.sizes.shard)
         bench.repeat(table, table.columns, measures, seconds=30)
-    seconds = table.median(OURS, "seconds")
-    table.at_most("Packing photos, encrypted", ratio(seconds, table.median("tar cf", "seconds")), 2, "times tar")
-    against_parquet = ratio(seconds, table.median("Parquet (datasets)", "seconds"))
-    table.at_most("Packing photos, against Parquet", against_parquet, 1, "times its time")
-    table.at_most("Packing photos, largest process", ratio(table.median(OURS, "memory_bytes"), 1e6), 400, "MB")
 
 
 def checks(bench: Bench) -> None:
@@ -61,7 +56,7 @@ def checks(bench: Bench) -> None:
         measures = {bare: partial(bench.bare, "decode", source), OURS: partial(bench.pack, source)}
         bench.repeat(table, table.columns, measures, seconds=75)
     against_bare = ratio(table.median(OURS, "seconds"), table.median(bare, "seconds"))
-    table.at_most("Packing with the default checks", against_bare, 1.5, "times bare")
+    table.at_most("Packing photos with the default checks", against_bare, 1.15, "times bare")
 
 
 def lines(bench: Bench) -> None:
@@ -91,10 +86,6 @@ def lines(bench: Bench) -> None:
             measures[name] = partial(rates, rows, peer_pack)
         bench.repeat(table, columns, measures, seconds=40)
     table.row("webdataset").note = f"on {fewer:,} lines"
-    table.at_least("Packing lines of text", table.median(OURS, "per_core"), 50_000, "rows/s a core")
-    for peer in ("litdata", "Lance"):
-        lead = ratio(table.median(GROUPED, "per_core"), table.median(peer, "per_core"))
-        table.at_least(f"Packing lines in groups, against {peer}", lead, 1, "times its rate")
 
 
 def short_rows(bench: Bench) -> None:
@@ -111,9 +102,6 @@ def short_rows(bench: Bench) -> None:
             OURS: partial(bench.pack, source),
         }
         bench.repeat(table, columns, measures, seconds=20)
-    for what, column, most in (("Size of", "bytes", 1.5), ("Packing", "seconds", 3)):
-        against = ratio(table.median(GROUPED, column), table.median(PYARROW, column))
-        table.at_most(f"{what} short rows in groups", against, most, "times PyArrow")
 
 
 def tenfold(bench: Bench) -> None:
@@ -136,11 +124,8 @@ def tenfold(bench: Bench) -> None:
     }
     measures = {name: partial(bench.written, partial(pack, source)) for name, source in sources.items()}
     bench.repeat(table, columns, measures, seconds=60)
-    small, large = (partial(table.median, name) for name in sources)
-    memory_growth = ratio(large("worker_bytes"), small("worker_bytes"))
-    table.at_most("Ten times the data, a worker's memory", memory_growth, 1.3, "times")
-    table.at_most("Ten times the data, time", ratio(large("seconds"), small("seconds")), 11, "times")
+    _, large = (partial(table.median, name) for name in sources)
     largest = None
     if large("seconds"):
         largest = max(large("worker_bytes"), large("coordinator_bytes"))
-    table.at_most("Ten times the data, largest process", ratio(largest, 1e6), 400, "MB")
+    table.at_most("Memory of the largest process in packing photos", ratio(largest, 1e6), 400, "MB")

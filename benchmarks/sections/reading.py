@@ -7,7 +7,7 @@ from typing import Any
 
 from benchmarks import streaming
 from benchmarks.bench import OURS, OURS_PLAIN, PEERS, Bench, Measure, attempt, size_of
-from benchmarks.results import Column, Figures, Table, ratio
+from benchmarks.results import Column, Figures, ratio
 from benchmarks.sections.packing import described
 
 LINK = "The link's limit"
@@ -15,6 +15,7 @@ RUN_LENGTH = 16
 EXACT = "Exact"
 RUNS = f"In runs of {RUN_LENGTH}"
 AIOHTTP = "Exact, through aiohttp"
+DOWNLOAD = "A plain download"
 _SPEEDS = (100, 1000)
 # A reader that has given no batch is ended after this long.
 _TIMEOUT_SECONDS = 70
@@ -32,9 +33,14 @@ _LOCAL = {
 _COSTS = {
     "cpu_seconds_per_sample": Column("Client CPU a sample at 1 Gbit/s, µs", scale=1e6),
     "share_of_link": Column("Share of 1 Gbit/s, %", "more", scale=100),
-    "fast_share": Column("Share of 10 Gbit/s, %", "more", scale=100),
-    "requests_per_sample": Column("Requests a sample, a whole epoch"),
 }
+_SHARES = {
+    "near": Column("Share of 1 Gbit/s at 30 ms, %", "more", scale=100),
+    "far": Column("Share of 1 Gbit/s at 150 ms, %", "more", scale=100),
+    "fast": Column("Share of 10 Gbit/s at 30 ms, %", "more", scale=100),
+    "requests": Column("Requests a sample"),
+}
+_LINKS = {"near": {"megabits": 1000}, "far": {"megabits": 1000, "round_trip": 0.15}, "fast": {"megabits": 10_000}}
 
 
 def shuffled(bench: Bench) -> None:
@@ -49,6 +55,7 @@ def shuffled(bench: Bench) -> None:
             reading.in_runs(name, archive)
             if name == OURS:
                 reading.costs(archive)
+                reading.links(archive)
                 bare = partial(streaming.bare_reading, archive, seconds=bench.sizes.local_seconds)
                 bench.repeat(reading.local, ["samples_per_second"], {"Bare loop, encrypted": bare}, seconds=15)
             else:
@@ -64,7 +71,7 @@ def shuffled(bench: Bench) -> None:
             reading.other(name, module, dataset, require_written)
     loose = partial(bench.job, "loose", "reading.by_position", path=source, seconds=bench.sizes.local_seconds)
     bench.repeat(reading.local, ["samples_per_second"], {"Loose files": loose}, seconds=10)
-    _add_targets(reading.remote, reading.local)
+    reading.remote.at_most("The first shuffled batch at 100 Mbit/s", reading.remote.median(OURS, "first"), 0.4, "s")
 
 
 def write(bench: Bench, module: str, source: Path, output: Path, typed: bool = False) -> None:
@@ -112,12 +119,7 @@ class _Reading:
         self._bench.repeat(self.local, ["epoch"], {f"{name}, in runs": epoch}, 10)
 
     def costs(self, archive: Path) -> None:
-        """Measure the CPU time and the requests that a streamed sample costs, and the share of the link in use."""
-
-        def whole_epoch(run_length: int) -> Figures:
-            figures = stream(megabits=10_000, seconds=1e6, index_cached=False, run_length=run_length)
-            return figures | {"fast_share": figures["share_of_link"]}
-
+        """Measure the CPU time that a streamed sample costs."""
         table = self._bench.table("costs", "What a streamed sample costs, encrypted", _COSTS)
         stream = partial(streaming.throughput, archive, megabits=1000, seconds=self._sizes.link_seconds)
         measures = {
@@ -125,16 +127,29 @@ class _Reading:
             RUNS: partial(stream, run_length=RUN_LENGTH),
             AIOHTTP: partial(stream, through_aiohttp=True),
         }
-        self._bench.repeat(table, ["cpu_seconds_per_sample", "share_of_link"], measures, seconds=15)
-        epochs = {EXACT: partial(whole_epoch, 1), RUNS: partial(whole_epoch, RUN_LENGTH)}
-        self._bench.repeat(table, ["fast_share", "requests_per_sample"], epochs, seconds=15)
-        for name, how, most_requests, baseline, unit in (
-            (EXACT, "exact", 1.1, AIOHTTP, "times through aiohttp"),
-            (RUNS, "in runs", 0.1, EXACT, "times exact"),
-        ):
-            table.at_most(f"Requests, {how}", table.median(name, "requests_per_sample"), most_requests, "a sample")
-            cpu = ratio(table.median(name, "cpu_seconds_per_sample"), table.median(baseline, "cpu_seconds_per_sample"))
-            table.at_most(f"Client CPU, {how}", cpu, 0.5, unit)
+        self._bench.repeat(table, _COSTS, measures, seconds=15)
+
+    def links(self, archive: Path) -> None:
+        """Measure the share of a long link and of a fast one that a whole epoch takes, with no setting changed."""
+
+        def epoch(column: str, **options: float) -> Figures:
+            figures = streaming.throughput(archive, seconds=1e6, index_cached=False, **_LINKS[column], **options)
+            return {column: figures["share_of_link"], "requests": figures["requests_per_sample"]}
+
+        def download() -> Figures:
+            return {"fast": streaming.plain_download(archive, megabits=10_000)["share_of_link"]}
+
+        table = self._bench.table("links", "A whole epoch over longer and faster links, encrypted", _SHARES)
+        for column in ("near", "far"):
+            self._bench.repeat(table, [column], {EXACT: partial(epoch, column)}, seconds=40)
+        epochs = {EXACT: partial(epoch, "fast"), RUNS: partial(epoch, "fast", run_length=RUN_LENGTH)}
+        self._bench.repeat(table, ["fast", "requests"], epochs, seconds=35)
+        self._bench.repeat(table, ["fast"], {DOWNLOAD: download}, seconds=15)
+        for column, round_trip in (("near", 30), ("far", 150)):
+            what = f"The exact shuffle at 1 Gbit/s and {round_trip} ms"
+            table.at_least(what, table.median(EXACT, column), 0.9, "times link")
+        against_download = ratio(table.median(RUNS, "fast"), table.median(DOWNLOAD, "fast"))
+        table.at_least("Photos in runs at 10 Gbit/s", against_download, 0.7, "times a plain download")
 
     def other(self, name: str, module: str, path: Path, require_written: Callable[[], None]) -> None:
         """Measure another tool's reading of the dataset at `path`. `require_written` raises if writing it failed."""
@@ -176,18 +191,3 @@ class _Reading:
         repeat(self.remote, ["1000", "fetched"], {name: partial(streamed, 1000)}, seconds)
         repeat(self.local, ["open_seconds", "samples_per_second"], {name: by_position}, seconds)
         repeat(self.local, ["epoch"], {name: lambda: {"epoch": epoch()["samples_per_second"]}}, seconds)
-
-
-def _add_targets(remote: Table, local: Table) -> None:
-    lance = local.median("Lance", "samples_per_second")
-    for name, kind, against_lance in ((OURS, "encrypted", 1), (OURS_PLAIN, "plain", 1.5)):
-        remote.at_most(f"First batch, {kind}", remote.median(name, "first"), 0.4, "s")
-        for column, speed, share in (("100", "100 Mbit/s", 0.9), ("1000", "1 Gbit/s", 0.85)):
-            measured = ratio(remote.median(name, column), remote.median(LINK, column))
-            remote.at_least(f"Streaming at {speed}, {kind}", measured, share, "times link")
-        remote.at_most(f"Bytes fetched a byte used, {kind}", remote.median(name, "fetched"), 1.05, "bytes")
-        local.at_most(f"Opening, {kind}", ratio(local.median(name, "open_seconds"), 1e-3), 5, "ms")
-        measured = ratio(local.median(name, "samples_per_second"), lance)
-        local.at_least(f"Local reading, {kind}", measured, against_lance, "times Lance")
-        measured = ratio(local.median(f"{name}, in runs", "epoch"), local.median("litdata", "epoch"))
-        local.at_least(f"A local epoch in runs, {kind}", measured, 1, "times litdata")

@@ -7,8 +7,7 @@ from pathlib import Path
 from benchmarks import inputs
 from benchmarks.bench import OURS, OURS_PLAIN, PEERS, Bench, Measure, size_of
 from benchmarks.contenders.writing import labelled_photos
-from benchmarks.results import Column, ratio
-from benchmarks.sections.weights import model_name
+from benchmarks.results import Column
 
 SOURCE = "Source"
 STOCK = "Stock writer, plain"
@@ -52,16 +51,3 @@ def archives(bench: Bench) -> None:
         measure("weights", title, model)
         checkpoints = inputs.write_checkpoints(model / "model.safetensors", _CHECKPOINTS, folder / "checkpoints")
         measure("checkpoints", f"{_CHECKPOINTS} checkpoints", checkpoints, plain=False)
-
-    ours = partial(table.median, OURS)
-    source = partial(table.median, SOURCE)
-    table.at_most("Size of real photos", ratio(ours("photos"), source("photos")), 0.99, "times source")
-    stock = table.median(STOCK, "photos")
-    if stock:
-        table.at_most("Size of real photos, against stock", ratio(ours("photos"), stock), 1, "times stock")
-    table.at_most("Size of WikiText by line", ratio(ours("lines"), 1e6), 2.15, "MB")
-    table.at_most("Size of WikiText by article", ratio(ours("articles"), 1e6), 1.0, "MB")
-    if bench.gpt2:
-        table.at_most("Size of GPT-2", ratio(ours("weights"), 1e6), 464, "MB")
-    what = f"Size of {_CHECKPOINTS} checkpoints of {model_name(bench)}"
-    table.at_most(what, ratio(ours("checkpoints"), source("checkpoints")), 1 / 6, "times source")

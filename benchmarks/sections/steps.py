@@ -13,7 +13,7 @@ from benchmarks.bench import CORES, Bench
 from benchmarks.contenders import Cannot
 from benchmarks.inputs import write_tiny_shards
 from benchmarks.processes import timed
-from benchmarks.results import Column, Figures
+from benchmarks.results import Column, Figures, ratio
 from benchmarks.seaweedfs import BUCKET, aws_environment, find_weed, seaweedfs
 from benchmarks.sections.flow import prefect_server
 
@@ -50,6 +50,8 @@ def tiny_shards(bench: Bench) -> None:
         bench.repeat(table, [_RATE], {LOCAL: build}, seconds=45)
         bench.repeat(table, columns, {CLUSTER: build_on_a_cluster}, seconds=45)
     table.at_least("Steps that the coordinator starts", table.median(LOCAL, _RATE), 100, "a second")
+    allowed = ratio(1, table.median(CLUSTER, _CPU))
+    table.at_least("Steps that its CPU allows, with Dask and a bucket", allowed, 100, "a second")
 
 
 @contextmanager

@@ -12,12 +12,13 @@ from benchmarks.results import Column, Figures, Table, ratio
 
 BARE = "Bare loop, encrypted"
 MOSAIC = "Mosaic streaming"
+MEMORY_MAP = "A memory map"
 _TOOLS = {
     BARE: "bare_tokens",
     OURS: "ours",
     "litdata": "with_litdata",
     MOSAIC: "with_mosaic",
-    "A memory map": "memory_map",
+    MEMORY_MAP: "memory_map",
 }
 _SHORT_RUNS = 16
 # Our rows of the table, with the `run_length` of each.

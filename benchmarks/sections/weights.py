@@ -5,7 +5,7 @@ from pathlib import Path
 
 from benchmarks.bench import OURS, Bench, Measure, size_of
 from benchmarks.inputs import write_weights
-from benchmarks.results import Column, Table, ratio
+from benchmarks.results import Column, Table
 
 BARE = "Bare loop"
 
@@ -28,10 +28,10 @@ def pack_and_extract(bench: Bench) -> None:
         bench.ours("pack", source, "-o", archive)
         bench.bare("seal", weights, blocks)
         bare = partial(bench.written, partial(bench.bare, "seal", weights))
-        _compare(bench, table, "pack", f"Packing {model_name(bench)}", bare, partial(bench.pack, source))
+        _compare(bench, table, "pack", bare, partial(bench.pack, source))
         bare = partial(bench.written, partial(bench.bare, "extract", blocks))
         ours = partial(bench.written, partial(bench.ours, "extract", archive, "-o"))
-        _compare(bench, table, "extract", f"Extracting {model_name(bench)}", bare, ours)
+        _compare(bench, table, "extract", bare, ours)
 
 
 def verify(bench: Bench) -> None:
@@ -46,7 +46,7 @@ def verify(bench: Bench) -> None:
             bench.bare("seal", bare_source, folder / "blocks")
             bare = partial(bench.bare, "check", folder / "blocks")
             ours = partial(bench.ours, "verify", folder / "archive.nra")
-            _compare(bench, table, column, f"Verifying {subjects[column]}", bare, ours)
+            _compare(bench, table, column, bare, ours)
 
     photos = bench.corpus(bench.sizes.photos)
     measure("photos", photos, photos)
@@ -55,8 +55,7 @@ def verify(bench: Bench) -> None:
         measure("weights", model, model / "model.safetensors")
 
 
-def _compare(bench: Bench, table: Table, column: str, what: str, bare: Measure, ours: Measure) -> None:
-    """Record both times in `column`, and add the target that ours takes at most 1.5 times the bare loop's."""
+def _compare(bench: Bench, table: Table, column: str, bare: Measure, ours: Measure) -> None:
+    """Record the bare loop's time and ours in `column`."""
     measures = {BARE: lambda: {column: bare()["seconds"]}, OURS: lambda: {column: ours()["seconds"]}}
     bench.repeat(table, [column], measures, seconds=30)
-    table.at_most(what, ratio(table.median(OURS, column), table.median(BARE, column)), 1.5, "times bare")

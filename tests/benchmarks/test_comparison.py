@@ -11,9 +11,10 @@ import pytest
 from PIL import Image
 
 from benchmarks import tables
-from benchmarks.bench import OURS, PEERS, TINY, Bench
+from benchmarks.bench import IMAGE_FOLDER, OURS, PEERS, TINY, Bench
 from benchmarks.processes import Failed
 from benchmarks.results import Cell, Column, Row, Section, Table
+from benchmarks.seaweedfs import find_weed
 from benchmarks.sections import SECTIONS
 from benchmarks.sections.loading import expected_classes
 
@@ -40,6 +41,8 @@ def results_in(folder):
 def run(tmp_path_factory, data, stock):
     if not PEERS_PYTHON.exists():
         pytest.skip("the peers are neither in .venv-peers nor named by NRA_PEERS_PYTHON")
+    if not find_weed():
+        pytest.skip("SeaweedFS is not installed: make s3-server")
     folder = tmp_path_factory.mktemp("comparison")
     (folder / "docs").mkdir()
     shutil.copy(ROOT / "docs" / "benchmarks.md", folder / "docs")
@@ -54,9 +57,22 @@ def measured(run):
 
 def test_every_target_is_judged(run, measured):
     assert list(results_in(run)) == list(SECTIONS)
+    targets = [target for table in measured.values() for target in table["targets"]]
+    assert len(targets) == 17
+    assert [target for target in targets if target["met"] is None] == []
+
+
+def test_each_of_our_rows_has_its_figures(measured):
     for name, table in measured.items():
-        assert table["targets"], name
-        assert [target for target in table["targets"] if target["met"] is None] == []
+        ours = {row: cells["cells"] for row, cells in table["rows"].items() if not row.startswith("Stock")}
+        missing = [(row, cell) for row in ours.keys() - {*PEERS, IMAGE_FOLDER} for cell in ours[row].values()]
+        assert [(row, cell) for row, cell in missing if not cell.get("runs")] == [], name
+
+
+@pytest.mark.parametrize("peer", ["litdata", "Mosaic streaming"])
+def test_the_peers_write_and_read_tokens(measured, peer):
+    cells = measured["tokens"]["rows"][peer]["cells"]
+    assert all(cells[column]["runs"][0] > 0 for column in measured["tokens"]["columns"]), cells
 
 
 @pytest.mark.parametrize("peer", PEERS)
@@ -79,14 +95,22 @@ def test_the_stock_client_reads_our_archive(measured):
         assert all(cells[column]["runs"][0] > 0 for column in measured[name]["columns"])
 
 
-def test_sizes_meet_their_targets(measured):
-    assert [target for target in measured["sizes"]["targets"] if not target["met"]] == []
+def test_archives_stay_small(measured):
+    ours, source = (
+        {column: cell["runs"][0] for column, cell in measured["sizes"]["rows"][name]["cells"].items()}
+        for name in (OURS, "Source")
+    )
+    assert ours["photos"] <= 0.99 * source["photos"]
+    assert ours["lines"] <= 2.15e6
+    assert ours["articles"] <= 1e6
+    assert ours["checkpoints"] <= source["checkpoints"] / 6
 
 
 def test_the_page_gets_every_table_and_plot(run, measured):
     page = (run / "docs" / "benchmarks.md").read_text()
     assert all(f"**{table['title']}**" in page for table in measured.values())
-    assert "| Packing photos, encrypted |" in page
+    assert "| Packing photos with the default checks |" in page
+    assert page.partition("<!-- end -->")[0].count("**") == 2 * 12
     assert "make bench ARGS=--tiny" in page
     assert "pylance" in page
     assert str(run) not in page
@@ -142,6 +166,18 @@ def test_tables_give_the_spread_the_reasons_and_near_misses():
         "| Near | 2.5004 s | at most 2.5 s | **no** |",
         "| Enough | 3.0000 s | at least 3 s | yes |",
         "| Absent | no figure | at least 1 s | unknown |",
+    ]
+
+
+def test_the_leading_table_shows_the_best_peer_and_who_is_ahead():
+    def section(**figures):
+        rows = {name: Row({"first": Cell([figure]), "1000": Cell([figure])}) for name, figure in figures.items()}
+        table = Table("Title", {"first": Column("Seconds"), "1000": Column("Rate", "more")}, rows)
+        return {"reading": Section("command", "date", {}, "hardware", 1, tables={"streaming": table})}
+
+    assert tables.blocks(section(**{OURS: 1}, Lance=2, litdata=3, Bare=9), {})["choice"].splitlines()[2:] == [
+        "| The first shuffled batch from a URL, seconds | **1.00** | 2.00, Lance |",
+        "| Shuffled photos over 1 Gbit/s, a second | 1.00 | **3.00, litdata** |",
     ]
 
 

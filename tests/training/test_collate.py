@@ -312,3 +312,17 @@ def test_padding_keeps_its_value_among_booleans_and_follows_a_batch_of_empty_row
     collate = Collate(pad=True)
     column(collate, [], [])
     assert column(collate, [1, 2], []).tolist() == [[1, 2], [0, 0]]
+
+
+def test_a_type_that_was_asked_for_must_hold_the_padding():
+    rows = [{"ids": np.ones(2, "uint16")}, {"ids": np.ones(1, "uint16")}]
+    assert Collate(pad=True, pad_value=-100)(rows)["ids"].tolist() == [[1, 1], [1, -100]]
+    with pytest.raises(UsageError, match=r"padded with 70000, which torch\.int16 cannot hold"):
+        Collate(pad=True, pad_value=70_000, dtypes={"ids": torch.int16})(rows)
+
+
+def test_integers_of_two_widths_are_advised_an_integer_type():
+    collate = Collate()
+    collate([{"ids": np.ones(2, "int32")}])
+    with pytest.raises(UsageError, match=r"dtypes=\{'ids': torch\.int64\}"):
+        collate([{"ids": np.ones(2, "int64")}])

@@ -239,9 +239,10 @@ class Stacker:
             return is_named or any(is_array(value) or value for value in values)
         if is_named or any(map(is_array, compress(values, can_be_padded))):
             odd_value = values[can_be_padded.index(False)]
+            decoding = "open the archive with decode=True, " if isinstance(odd_value, bytes) else ""
             raise UsageError(
-                f"A sample's {field!r} is {described(odd_value)}, and not an array or a list of numbers to pad. Open "
-                "the archive with decode=True, filter such samples out, or name the right fields in pad."
+                f"A sample's {field!r} is {described(odd_value)}, and not an array or a list of numbers to pad. You "
+                f"can {decoding}filter such samples out, or name the right fields in pad."
             )
         return False
 
@@ -354,9 +355,10 @@ def _as_list(values: Sequence[Any]) -> list[Any]:
 def _type_changed(field: Field, settled_type: FieldType, this_type: FieldType) -> UsageError:
     """Return the error for a field whose values in this batch cannot take the type that it had in an earlier one."""
     if list in (settled_type, this_type):
-        advice = f"Some samples lack it, or have another shape. Pad it, or give Collate dtypes={{{field!r}: list}}."
+        advice = f"Give Collate dtypes={{{field!r}: list}}, or pad it if every sample has it and only its shape varies."
     else:
-        advice = f"Choose one for Collate, as in dtypes={{{field!r}: torch.float64}}."
+        are_floats = any(kind.is_floating_point for kind in (settled_type, this_type) if isinstance(kind, torch.dtype))
+        advice = f"Choose one for Collate, as in dtypes={{{field!r}: {torch.float64 if are_floats else torch.int64}}}."
     earlier = "a list" if settled_type is list else str(settled_type)
     current = "a list" if this_type is list else str(this_type)
     return UsageError(f"{field!r} was {earlier} in an earlier batch, and would be {current} in this one. {advice}")

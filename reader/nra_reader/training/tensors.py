@@ -131,9 +131,8 @@ def padded(values: Sequence[Any], field: str | int, fill: float, dtype: torch.dt
                 f"{field!r} has the shapes {tuple(shape)} and {tuple(row.shape)}, and only the first axis is padded. "
                 "In the transform, put time first and give every sample the same channels, or leave it out of pad."
             )
-    dtype = dtype or reduce(torch.promote_types, {row.dtype for row in telling_rows})
-    dtype = _type_that_holds(fill, dtype)
-    joined = torch.cat([converted(row, field, dtype) for row in telling_rows])
+    row_type = dtype or reduce(torch.promote_types, {row.dtype for row in telling_rows})
+    joined = torch.cat([converted(row, field, row_type) for row in telling_rows])
     return _filled_up(joined, lengths, field, fill, dtype)
 
 
@@ -150,7 +149,9 @@ def _filled_up(
     joined: torch.Tensor, lengths: list[int], field: str | int, fill: float, dtype: torch.dtype | None
 ) -> tuple[torch.Tensor, ...]:
     """Spread rows that lie end to end over a batch that is filled up to the longest. Return that, and the lengths."""
-    dtype = _type_that_holds(fill, dtype or joined.dtype)
+    if dtype is not None and _type_that_holds(fill, dtype) != dtype:
+        raise UsageError(f"{field!r} is to be padded with {fill}, which {dtype} cannot hold. Choose a wider type.")
+    dtype = dtype or _type_that_holds(fill, joined.dtype)
     batch = torch.full((len(lengths), max(lengths), *joined.shape[1:]), fill, dtype=dtype)
     pieces = torch.split(converted(joined, field, dtype), lengths)
     starts_of_rows = map(torch.Tensor.narrow, batch.unbind(), repeat(0), repeat(0), lengths)
