@@ -132,3 +132,13 @@ def test_a_stated_join_that_matches_nothing_stops_the_build(tmp_path):
     write(tmp_path, {"Sprite-1.jpg": PHOTO, "labels.csv": "id,mood\n1,happy\n"})
     with pytest.raises(UsageError, match=r"No row of labels\.csv names a file"):
         read(tmp_path, join=[{"table": "labels.csv", "column": "id"}])
+
+
+@pytest.mark.parametrize(
+    ("name", "line"), [("HousesInfo.txt", "4 2.5 {n}0 85255"), ("pairs.txt", "a/{n}.jpg notes/{n}.txt")]
+)
+def test_a_lone_text_of_columns_is_offered_as_rows_whatever_its_name(tmp_path, name, line):
+    lines = [line.format(n=n) for n in range(9)]
+    write(tmp_path, {name: "\n".join(lines)})
+    result = read(tmp_path / name, **offered(tmp_path / name)[0])
+    assert [" ".join(row.values()) for row in result.rows] == lines

@@ -148,10 +148,7 @@ def _header_options(candidate: Candidate, header_is_unknown: bool) -> list[Candi
 
 
 def _as_lists(candidate: Candidate, table: SourceFile) -> list[Candidate]:
-    """Return the readings that cut a CSV at white space, if it has no delimiter and its lines seem to be columns.
-
-    They seem so if all have equally many words, and one place has only numbers or only the names of media files.
-    """
+    """Return the reading that cuts a CSV at white space, if it has no delimiter and its lines seem to be columns."""
     settings = candidate.settings
     try:
         head = TextFile(table, None, settings.encoding).head
@@ -159,18 +156,24 @@ def _as_lists(candidate: Candidate, table: SourceFile) -> list[Candidate]:
         return []
     # The last line may be cut short.
     rows = [line.split() for line in head.splitlines()[:-1] if line.strip()]
-    widths = set(map(len, rows))
-    if settings.delimiter or re.search("[,;\t|]", head) or len(rows) < 3 or len(widths) > 1 or widths == {1}:
-        return []
-    columns = list(zip(*rows, strict=True))
-    typed_columns = [column for column in columns if all(map(_is_number_or_media, column[1:]))]
-    if not typed_columns:
+    typed = [] if settings.delimiter or re.search("[,;\t|]", head) else typed_columns(rows)
+    if not typed:
         return []
     as_list = candidate.with_settings(delimiter=WHITESPACE)
     as_list = as_list.with_doubt(f"{table.name} could be one column, or be cut at white space")
-    if any(_is_number_or_media(column[0]) for column in typed_columns):
-        return [as_list.with_settings(columns=numbered_columns(len(columns)))]
+    if any(_is_number_or_media(column[0]) for column in typed):
+        return [as_list.with_settings(columns=numbered_columns(len(rows[0])))]
     return [as_list]
+
+
+def typed_columns(rows: list[list[str]]) -> list[tuple[str, ...]]:
+    """Return the columns that have only numbers or names of media files under their first row.
+
+    There are none unless there are several rows of one width, and that is more than one.
+    """
+    if len(rows) < 3 or len(rows[0]) < 2 or any(len(row) != len(rows[0]) for row in rows):
+        return []
+    return [column for column in zip(*rows, strict=True) if all(map(_is_number_or_media, column[1:]))]
 
 
 def _is_number_or_media(word: str) -> bool:

@@ -22,7 +22,7 @@ from nra_writer.manifest.source import WHITESPACE
 from nra_writer.sources.detection.candidate import UNCLAIMED, Candidate, numbered_columns, one_or_list
 from nra_writer.sources.detection.subsets import patterns_of_row_files
 from nra_writer.sources.detection.survey import MOST_STRAYS, Survey, evenly_spaced, stem_of, total_size
-from nra_writer.sources.detection.tables import as_tables, is_tsv_in_blocks
+from nra_writer.sources.detection.tables import as_tables, is_tsv_in_blocks, typed_columns
 from nra_writer.sources.detection.words import are_counters, base_name, folder_of, is_reference_file, split_hints
 from nra_writer.sources.discovery.path_patterns import literal
 from nra_writer.sources.discovery.splits import split_named, splits_of_files
@@ -56,7 +56,8 @@ _AlignedGroups = dict[tuple[str, str], dict[str, SourceFile]]
 
 def propose_texts(survey: Survey) -> list[Candidate]:
     """Return the readings that cut a source's text files into samples, or none if each text is plainly one sample."""
-    files = [file for file in survey.files if not is_reference_file(file.name)]
+    # A name such as info.txt sets a file aside only where the source has others.
+    files = [file for file in survey.files if not is_reference_file(file.name)] or survey.files
     block_files = [file for file in files if inner_extension(file.name) in _BLOCK_EXTENSIONS]
     if block_files:
         return [_cut_into(survey, block_files, "block")]
@@ -162,7 +163,7 @@ def _delimiter_of(head: str) -> str:
     # Short sentences of one form are cut evenly by their spaces too, so those cells must be numbers or tags.
     if _are_columns(rows) and all(_NUMBER_OR_TAG.fullmatch(cell) for row in rows for cell in row[1:]):
         return WHITESPACE
-    return ""
+    return WHITESPACE if typed_columns(rows) else ""
 
 
 def _are_columns(rows: list[list[str]]) -> bool:
