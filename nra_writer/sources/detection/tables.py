@@ -156,7 +156,7 @@ def _as_lists(candidate: Candidate, table: SourceFile) -> list[Candidate]:
         return []
     # The last line may be cut short.
     rows = [line.split() for line in head.splitlines()[:-1] if line.strip()]
-    typed = [] if settings.delimiter or re.search("[,;\t|]", head) else typed_columns(rows)
+    typed = [] if settings.delimiter or re.search("[,;\t|]", head) else _typed_columns(rows)
     if not typed:
         return []
     as_list = candidate.with_settings(delimiter=WHITESPACE)
@@ -166,7 +166,7 @@ def _as_lists(candidate: Candidate, table: SourceFile) -> list[Candidate]:
     return [as_list]
 
 
-def typed_columns(rows: list[list[str]]) -> list[tuple[str, ...]]:
+def _typed_columns(rows: list[list[str]]) -> list[tuple[str, ...]]:
     """Return the columns that have only numbers or names of media files under their first row.
 
     There are none unless there are several rows of one width, and that is more than one.

@@ -13,7 +13,9 @@ from nra_reader.errors import SourceError
 from nra_writer.formats import (
     BY_EXTENSION,
     COMPRESSIONS,
+    MEDIA_FIELDS,
     TABLE_EXTENSIONS,
+    field_of,
     inner_extension,
     kind_by_content,
     split_extension,
@@ -22,7 +24,7 @@ from nra_writer.manifest.source import WHITESPACE
 from nra_writer.sources.detection.candidate import UNCLAIMED, Candidate, numbered_columns, one_or_list
 from nra_writer.sources.detection.subsets import patterns_of_row_files
 from nra_writer.sources.detection.survey import MOST_STRAYS, Survey, evenly_spaced, stem_of, total_size
-from nra_writer.sources.detection.tables import as_tables, is_tsv_in_blocks, typed_columns
+from nra_writer.sources.detection.tables import as_tables, is_tsv_in_blocks
 from nra_writer.sources.detection.words import are_counters, base_name, folder_of, is_reference_file, split_hints
 from nra_writer.sources.discovery.path_patterns import literal
 from nra_writer.sources.discovery.splits import split_named, splits_of_files
@@ -160,10 +162,13 @@ def _delimiter_of(head: str) -> str:
         if _are_columns([line.split(delimiter) for line in lines]):
             return delimiter
     rows = [line.split() for line in lines]
-    # Short sentences of one form are cut evenly by their spaces too, so those cells must be numbers or tags.
-    if _are_columns(rows) and all(_NUMBER_OR_TAG.fullmatch(cell) for row in rows for cell in row[1:]):
-        return WHITESPACE
-    return WHITESPACE if typed_columns(rows) else ""
+    if not _are_columns(rows):
+        return ""
+    # Short sentences of one form are cut evenly by their spaces too, so the cells must be numbers or tags, or each line
+    # must name a file of media.
+    have_numbers_or_tags = all(_NUMBER_OR_TAG.fullmatch(cell) for row in rows for cell in row[1:])
+    name_media = all(field_of(row[0]) in MEDIA_FIELDS for row in rows)
+    return WHITESPACE if have_numbers_or_tags or name_media else ""
 
 
 def _are_columns(rows: list[list[str]]) -> bool:
