@@ -17,7 +17,7 @@ from nra_writer.sources.detection.propose import Proposals
 from nra_writer.sources.discovery.private import PRIVATE_RULES
 from nra_writer.sources.discovery.walk import JUNK
 from nra_writer.sources.files import SHARD_BYTES
-from nra_writer.sources.folder.row_matching import NO_FILE, lacks_its_file
+from nra_writer.sources.folder.row_matching import AMBIGUOUS_ROW, NO_FILE, lacks_its_file
 from nra_writer.sources.folder.source import listed_samples
 from nra_writer.sources.kinds import list_by, module_of
 
@@ -104,7 +104,8 @@ def _class_names(listing: Listing) -> list[str]:
 def _left_out(listing: Listing) -> list[str]:
     """Return the names of the skipped files, without junk, the private ones and the rows of joined tables."""
     skips = [remark for remark in listing.remarks if isinstance(remark, Skip)]
-    return [skip.key for skip in skips if skip.rule not in (JUNK, NO_FILE, *PRIVATE_RULES) and ", row " not in skip.key]
+    unnamed = (JUNK, NO_FILE, AMBIGUOUS_ROW, *PRIVATE_RULES)
+    return [skip.key for skip in skips if skip.rule not in unnamed and ", row " not in skip.key]
 
 
 def _in_words(candidate: Candidate) -> str:

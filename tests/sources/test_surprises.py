@@ -130,7 +130,7 @@ def test_a_file_of_splits_that_cannot_be_joined_is_not_passed_over(tmp_path):
 
 def test_a_stated_join_that_matches_nothing_stops_the_build(tmp_path):
     write(tmp_path, {"Sprite-1.jpg": PHOTO, "labels.csv": "id,mood\n1,happy\n"})
-    with pytest.raises(UsageError, match=r"No row of labels\.csv names a file"):
+    with pytest.raises(UsageError, match=r"No row of labels\.csv names one file"):
         read(tmp_path, join=[{"table": "labels.csv", "column": "id"}])
 
 
@@ -142,3 +142,29 @@ def test_a_lone_text_of_columns_is_offered_as_rows_whatever_its_name(tmp_path, n
     write(tmp_path, {name: "\n".join(lines)})
     result = read(tmp_path / name, **offered(tmp_path / name)[0])
     assert [" ".join(row.values()) for row in result.rows] == lines
+
+
+def test_a_few_large_documents_do_not_hide_a_table(tmp_path):
+    documents = {name: b"%PDF-1.4" + bytes(9000) for name in ("Guidelines/a.pdf", "Guidelines/b.pdf", "Words/c.pdf")}
+    documents |= {"Dataset/download.txt": "See the site.", "annotation.jpg": PHOTO, "target.jpg": PHOTO}
+    write(tmp_path, documents | {"Dataset/tweets.csv": "text,target\n" + "hello,yes\n" * 100})
+    assert 100 in [len(read(tmp_path, **reading).rows) for reading in offered(tmp_path)]
+
+
+def test_a_folder_of_one_file_does_not_become_a_split_unasked(tmp_path):
+    write(tmp_path, {f"train_97c/{n}.jpg": PHOTO for n in range(60)} | {"train-ocr/13.jpg": PHOTO})
+    with pytest.raises(SourceError, match="train-ocr has 1 file, and may be no split"):
+        read(tmp_path)
+
+
+def test_development_is_a_split(tmp_path):
+    write(tmp_path, {f"gap-{split}.tsv": ROWS for split in ("development", "validation", "test")})
+    assert {sample.split for sample in read(tmp_path).samples.values()} == {"dev", "validation", "test"}
+
+
+def test_an_offer_that_sets_ambiguous_rows_aside_can_be_built(tmp_path):
+    files = {f"{folder}/{n}x.jpg": picture(n) for folder, count in (("talks", 15), ("tales", 25)) for n in range(count)}
+    write(tmp_path, files | {"metadata.csv": "file_name,text\n" + "".join(f"{n}x.jpg,about {n}\n" for n in range(25))})
+    result = read(tmp_path, **offered(tmp_path)[0])
+    assert result.rejected == {}
+    assert sum(row.get("text") is not None for row in result.rows) == 10

@@ -258,7 +258,11 @@ class TaskExecutor:
         shared = self._latest_shared[verb] = SharedSteps()
         shared.add(future.first_try, succeed, leave)
         self._running_shared[shared] = _shared_task(verb).submit(shared, f"{_shown_name(label)}, and later steps")
-        self._running_shared[shared].add_done_callback(lambda _: self._running_shared.pop(shared, None))
+
+        def forget(_: PrefectFuture[Any]) -> None:
+            del self._running_shared[shared]
+
+        self._running_shared[shared].add_done_callback(forget)
 
     def _give_own_task(self, label: str, future: _StepFuture[Any]) -> None:
         """Submit a Prefect task that awaits a step and retries it, and then settles its future."""

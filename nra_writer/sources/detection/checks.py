@@ -14,15 +14,17 @@ from nra_writer.sources.detection.candidate import UNCLAIMED, Candidate
 from nra_writer.sources.detection.joins import could_be_joined
 from nra_writer.sources.detection.survey import MOST_FIGURES, MOST_STRAYS, Survey, evenly_spaced, stem_of, total_size
 from nra_writer.sources.detection.words import base_name, folder_of, is_reference_file, seems_to_describe_samples
-from nra_writer.sources.discovery.splits import splits_of_files
+from nra_writer.sources.discovery.splits import splits_among, splits_of_files
 from nra_writer.sources.files import SourceFile
-from nra_writer.sources.text.lines import head_of
+from nra_writer.sources.text.lines import head_of, lines_in
 
 # Files in these formats often hold labels or splits, and are not joined.
 _OPAQUE_EXTENSIONS = frozenset({"mat", "pkl", "pickle", "p", "npy", "npz", "h5", "hdf5", "xls", "xlsx", "ods", "db"})
 _NAME_OF_LABELS = re.compile("label|annot|truth|split|setid|list|meta", re.IGNORECASE)
 _NAME_OF_SPLITS = re.compile(r"(split|fold(?!er)|partition)[^/]*\.(ya?ml|toml|ini|cfg|json|txt|[ct]sv)$", re.IGNORECASE)
 _FORMATS_OF_RECORDS = (*TABLE_EXTENSIONS, "json", "xml", *_OPAQUE_EXTENSIONS)
+# Beside a table with over this many rows for each of them, a few documents more likely describe the table.
+_ROWS_A_DOCUMENT = 20
 _CONTAINER_EXTENSIONS = frozenset({"zip", "tar", "7z", "rar"})
 
 
@@ -38,6 +40,7 @@ def evidence_against(candidate: Candidate, survey: Survey) -> list[str]:
     if candidate.settings.kind == "folder" and settings.join is None:
         evidence.append(_check_unjoined_descriptions(candidate, survey))
         evidence.append(_check_left_out_splits(candidate, survey))
+        evidence.append(_check_tiny_variant_of_a_split(candidate, survey))
         evidence.append(_check_unread_tables(candidate, survey))
     return [*candidate.doubts, *filter(None, evidence)]
 
@@ -143,6 +146,19 @@ def _check_left_out_splits(candidate: Candidate, survey: Survey) -> str:
     return ""
 
 
+def _check_tiny_variant_of_a_split(candidate: Candidate, survey: Survey) -> str:
+    """Return evidence if a folder such as `train-crops` would be a split of a file or two, beside a large `train`."""
+    if "{split" not in str(candidate.settings.files):
+        return ""
+    counts: Counter[str] = Counter()
+    for family in survey.families:
+        counts[family.folder.partition("/")[0]] += len(family.files)
+    for folder, split in splits_among(counts).items():
+        if split not in ("train", "validation", "test") and counts[folder] <= min(2, counts.total() // 50):
+            return f"{folder} has {counted(counts[folder], 'file')}, and may be no split"
+    return ""
+
+
 def _check_left_out_text(file: SourceFile, sample_names: set[str], candidate: Candidate, survey: Survey) -> str:
     """Return evidence if a left-out table or list names the samples, or is named as if it described them, else ""."""
     settings = candidate.settings
@@ -200,6 +216,8 @@ def _check_unread_tables(candidate: Candidate, survey: Survey) -> str:
         largest = max(left_out_tables, key=lambda file: file.size)
         if largest.size >= total_size(samples):
             return f"it leaves out the table {largest.name}, which is larger than all of the samples"
+        if len(samples) <= MOST_STRAYS and lines_in(largest) > _ROWS_A_DOCUMENT * len(samples):
+            return f"it leaves out the table {largest.name}, which has far more rows than there are samples"
     if len(samples) <= MOST_STRAYS * 100:
         stored_tables = [file for file in samples if inner_extension(file.name) in TABLE_EXTENSIONS]
         if 2 * len(stored_tables) > len(samples):

@@ -30,7 +30,7 @@ _WORDS = {
     **dict.fromkeys(("validation", "valid", "val"), _SplitWord("validation", "validation")),
     **dict.fromkeys(("test", "testing"), _SplitWord("test", "test")),
     **dict.fromkeys(("eval", "evaluation"), _SplitWord("eval", "test")),
-    **dict.fromkeys(("dev", "devel"), _SplitWord("dev", "validation")),
+    **dict.fromkeys(("dev", "devel", "development"), _SplitWord("dev", "validation")),
 }
 _ORDER = {"train": 0, "validation": 1, "test": 2, None: 4}
 # These words say where files are kept, and nothing of what the files show.

@@ -11,14 +11,14 @@ from msgspec.structs import replace
 from nra_reader.errors import UsageError
 from nra_writer.formats import split_extension
 from nra_writer.manifest.source import JoinSettings, SourceSettings
-from nra_writer.sample import Notice, Reject, Skip
+from nra_writer.sample import Notice, Reject
 from nra_writer.sources.base import Listing
 from nra_writer.sources.column_types import converters_for, label_converter
 from nra_writer.sources.discovery.splits import splits_of_lists, splits_of_values
 from nra_writer.sources.files import SourceFile
 from nra_writer.sources.folder.groups import FileGroup, packed
 from nra_writer.sources.folder.joined_rows import JoinedRow, paired, sample_with_row, unspooled, values_with_row
-from nra_writer.sources.folder.row_matching import NO_FILE, OnRow, RowMatcher, columns_of, lacks_its_file
+from nra_writer.sources.folder.row_matching import OnRow, RowMatcher, as_skipped, columns_of, lacks_its_file
 from nra_writer.sources.folder.spool import SpooledRows
 from nra_writer.sources.table.rows import split_value
 
@@ -62,14 +62,13 @@ class JoinedSamples:
             first = len(remarks)
             self._add_join(join, tables, splits, referenced_columns)
             if join.partial:
-                for number in range(first, len(remarks)):
-                    if lacks_its_file(remarks[number]):
-                        remarks[number] = Skip(remarks[number].key, NO_FILE)
+                own_remarks = remarks[first:]
+                remarks[first:] = [as_skipped(remark) if lacks_its_file(remark) else remark for remark in own_remarks]
         unmatched = next(filter(lacks_its_file, remarks), None)
         if unmatched and not self._rows:
             raise UsageError(
-                f"No row of {joins[0][1][0].name} names a file of the source: none is found for {unmatched.key!r}. "
-                "Change the column in source.join, or give it a `part`.",
+                f"No row of {joins[0][1][0].name} names one file of the source. At {unmatched.key!r}, "
+                f"{unmatched.reason}. Change the column in source.join, give it a `part`, or set source.exclude.",
                 settings=["join"],
             )
 

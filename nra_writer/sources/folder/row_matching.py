@@ -3,7 +3,7 @@
 import posixpath
 import re
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeGuard
 
 from nra_writer.manifest.source import JoinSettings, SourceSettings
 from nra_writer.sample import Notice, Reject, Skip
@@ -17,21 +17,28 @@ from nra_writer.sources.table.joined_tables import rows_of
 from nra_writer.sources.table.rows import BadRow, RowWarning, SkippedRow, split_value
 
 NO_FILE = "a row of metadata names this file, which is not there"
+AMBIGUOUS_ROW = "a row of metadata that could mean several files"
+_NAMES_SEVERAL = re.compile(r"a row of metadata names [\d,]+ files")
 # A column of such a name only names files, so it is not kept. The words before `file_name` are the files' field.
 NAME_COLUMN = re.compile(r"(?:(.+?)[_ ])?file[_ ]?name(s?)", re.IGNORECASE)
 # A function that is shown each row of a joined table, with the row's join and its file.
 OnRow = Callable[[JoinSettings, SourceFile, dict[str, Any]], None]
 
 
-def lacks_its_file(remark: Reject | Skip | Notice) -> bool:
-    """Tell whether a remark rejects a table's row because the file that it names is not there."""
-    return isinstance(remark, Reject) and remark.reason == NO_FILE
+def lacks_its_file(remark: Reject | Skip | Notice) -> TypeGuard[Reject]:
+    """Tell whether a remark rejects a table's row because it names a file that is not there, or could mean several."""
+    return isinstance(remark, Reject) and (remark.reason == NO_FILE or bool(_NAMES_SEVERAL.match(remark.reason)))
 
 
 def key_in(cell: Any, part: PathPattern | None) -> Any:
     """Return the text that names a file: the `{id}` of the cell if the pattern `part` matches, or else the cell."""
     parts = part.match(str(cell).strip()) if part else None
     return parts.get(ID, cell) if parts else cell
+
+
+def as_skipped(reject: Reject) -> Skip:
+    """Return the remark by which a `partial` join skips a row that lacks its file."""
+    return Skip(reject.key, NO_FILE if reject.reason == NO_FILE else AMBIGUOUS_ROW)
 
 
 class RowMatcher:
