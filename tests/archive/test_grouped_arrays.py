@@ -242,3 +242,12 @@ def test_a_header_that_does_not_fit_its_group_is_refused(old, new):
 def test_an_array_past_the_limit_is_refused(tmp_path):
     with pytest.raises(UsageError, match="a grouped row holds"):
         nra_writer.write([{"vector": np.zeros(5_000_000, "f4")}], tmp_path / "a.nra", rows="grouped")
+
+
+@pytest.mark.parametrize("rows", ["files", "grouped"])
+def test_a_label_may_be_a_tensor_with_no_axis(rows, tmp_path):
+    samples = [{"vector": torch.ones(2), "label": label} for label in (*torch.arange(3), torch.arange(2))]
+    nra_writer.write(samples, tmp_path / "a.nra", rows=rows, label_names=["a", "b", "c"])
+    data = nra_reader.open(tmp_path / "a.nra")
+    assert repr(data.column("label")) == "[0, 1, 2]"
+    assert ["is not one class" in reason for *_, reason in data.rejects()] == [True]

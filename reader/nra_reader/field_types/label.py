@@ -4,14 +4,18 @@ from typing import Any
 
 from nra_reader.errors import BadValue, UsageError
 from nra_reader.field_types.base import Feature, FieldType
+from nra_reader.format.values import is_array
 
 _NO_LABEL = -1
 
 
 class LabelType(FieldType):
     def check(self, value: Any, feature: Feature) -> Any:
-        """Return the label as a class number. It may be given as the class's name, or as a whole float."""
+        """Return the label as a class number. It may be given as the class's name, a whole float or a 0-d array."""
         names = feature.get("names")
+        if names and is_array(value) and not value.ndim:
+            # A label of a PyTorch dataset is often a tensor with no axis.
+            value = value.item()
         if not names or (type(value) is int and _NO_LABEL <= value < len(names)):
             return value
         if type(value) is str and value in names:
@@ -24,6 +28,10 @@ class LabelType(FieldType):
             raise UsageError(
                 f"The label {value!r} is a class's name, and no number of one, since those count from 0. "
                 "Give every label as text, or as its number among the classes."
+            )
+        if is_array(value) or type(value) in (list, tuple):
+            raise BadValue(
+                f"its label, {value!r:.60}, is not one class. Put several in another field, with `class_names`"
             )
         raise BadValue(f"its label, {value!r:.60}, is none of the {len(names)} classes")
 
