@@ -149,6 +149,32 @@ def test_masks_keep_their_ids_and_stay_aligned_with_their_image(mode, top):
     assert (batch["seg.png"][batch["image"][:, 0] < 0.2] != top).all()
 
 
+@pytest.mark.parametrize("channels", [1, 3, 5])
+@pytest.mark.parametrize("as_tensor", [False, True])
+def test_an_array_that_is_named_as_an_image_is_resized_with_its_mask_and_its_boxes(channels, as_tensor):
+    ids = np.zeros((48, 80), np.uint8)
+    ids[8:24, 32:48] = 255
+    array = np.dstack([ids] * channels)
+    picture = torch.from_numpy(array).permute(2, 0, 1) if as_tensor else array
+    options = {"size": 24, "mean": [0] * channels, "std": [1] * channels}
+    batch = Collate(images="image", **options)([{"image": picture, "mask": ids}])
+    small = ids[::2, 16:64:2]
+    assert batch["mask"].tolist() == [small.tolist()]
+    assert (batch["image"] > 0.5).tolist() == [[(small == 255).tolist()] * channels]
+    assert Collate(images=0, **options)([(picture, 7)])[0].equal(batch["image"])
+    assert Collate(images="inner", **options)([{"outer": {"inner": picture}}])["outer"]["inner"].equal(batch["image"])
+    objects = {"boxes": np.array([[32, 8, 48, 24]], np.float32), "labels": np.array([1])}
+    detected = Collate(images="image", **options)([{"image": picture, "objects": objects}])
+    assert detected["objects"][0]["boxes"].tolist() == [[8, 4, 16, 12]]
+    assert detected["image"].shape == (1, channels, 24, 24)
+
+
+def test_a_mask_is_not_resized_without_the_array_that_it_belongs_to():
+    sample = {"photo": np.zeros((12, 16, 3), np.uint8), "seg": np.ones((12, 16), np.uint8)}
+    with pytest.raises(UsageError, match="resize the mask 'seg', and not the array 'photo'"):
+        Collate(size=8, masks="seg")([sample])
+
+
 def test_masks_of_other_names_and_forms():
     ids, photo = ids_and_photo(255)
     small, mask = ids[::2, 16:64:2], mask_of(ids, "P")

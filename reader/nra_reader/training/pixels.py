@@ -3,6 +3,7 @@
 from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from PIL import Image, ImageOps
 
@@ -16,6 +17,25 @@ _GREY = np.array([0.299, 0.587, 0.114], np.float32)
 
 def is_image(value: Any) -> bool:
     return isinstance(value, Image.Image | ImageArray)
+
+
+def eight_bit_bands(value: Any, channels: int) -> NDArray[np.uint8] | None:
+    """Return a uint8 array or tensor with so many channels as (height, width, channel), and None for anything else."""
+    if isinstance(value, torch.Tensor) and value.dtype == torch.uint8 and value.ndim == 3:
+        value = value.permute(1, 2, 0).numpy()
+    if isinstance(value, np.ndarray) and value.dtype == np.uint8 and np.atleast_3d(value).shape[2:] == (channels,):
+        return np.atleast_3d(value)
+    return None
+
+
+def as_image(value: Any, channels: int) -> Any:
+    """Return a uint8 array or tensor with so many channels as an image, and anything else as it is."""
+    bands = None if is_image(value) else eight_bit_bands(value, channels)
+    if bands is None:
+        return value
+    if channels == 1:
+        return Image.fromarray(bands[..., 0])
+    return Image.fromarray(bands) if channels == 3 else image_array(bands)
 
 
 def is_photo(value: Any) -> bool:

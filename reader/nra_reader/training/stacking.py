@@ -67,6 +67,8 @@ class Stacker:
 
     def stack(self, samples: Sequence[Any]) -> Any:
         """Return the samples stacked, in the form of one sample. Raise if a setting finds nothing to act on."""
+        if self.size and self.image_fields:
+            samples = [self._with_images(sample) for sample in samples]
         batch = BatchInProgress(samples, set(), self._object_fields(samples))
         stacked = self.stack_field(samples, _WHOLE_SAMPLE, "", batch)
         if self.moves_pictures and any(has_untyped_objects(fields_of(sample)) for sample in samples):
@@ -138,6 +140,16 @@ class Stacker:
             return detection.target_of(objects, None, picture_size)
         move = self._covering(picture_size)
         return detection.target_of(objects, move, move.target)
+
+    def _with_images(self, sample: Any) -> Any:
+        """Return the sample with the arrays in its image fields as images, which its masks and objects then follow."""
+        values = {
+            field: pixels.as_image(value, self.channels) if field in self.image_fields else value
+            for field, value in fields_of(sample).items()
+        }
+        if isinstance(sample, tuple):
+            return tuple(values.values())
+        return values or sample
 
     def _object_fields(self, samples: Sequence[Any]) -> set[Field]:
         """Return the fields in which any sample has objects, unless the settings ask to stack their boxes."""
@@ -247,11 +259,13 @@ class Stacker:
         return False
 
     def _pixels(self, value: Any, field: Field) -> np.ndarray:
-        """Return an image, or a uint8 array or tensor, as an array of (height, width, channel).
+        """Return an image, or a uint8 array or tensor, as an array of (height, width, channel), at any `size`.
 
-        Only an image is resized. Raise for any other value.
+        Raise for any other value.
         """
         channels = self.channels
+        if self.size and field in self.image_fields:
+            value = pixels.as_image(value, channels)
         if pixels.is_image(value):
             array = pixels.image_pixels(value, channels, self.size)
             if array.shape[2] != channels:
@@ -260,10 +274,8 @@ class Stacker:
                     "Give them a value for each band, or pick the bands in the transform."
                 )
             return array
-        if isinstance(value, torch.Tensor) and value.dtype == torch.uint8 and value.ndim == 3:
-            value = value.permute(1, 2, 0).numpy()
-        if isinstance(value, np.ndarray) and value.dtype == np.uint8 and np.atleast_3d(value).shape[2:] == (channels,):
-            return np.atleast_3d(value)
+        if (bands := pixels.eight_bit_bands(value, channels)) is not None:
+            return bands
         raise UsageError(
             f"A sample's {field!r} is {described(value)}, and not an image "
             f"of {channels} channel(s). Open the archive with decode=True, and have any transform give a PIL image, "
@@ -294,11 +306,24 @@ class Stacker:
         if kind and kind.changed_values_topic and (first_axes_match or shape[-2:] in image_sizes):
             height, width = shape[:2] if first_axes_match else shape[-2:]
             return kind.moved(np.asarray(value), self._covering(Size(width, height)), {})
+        if field in self.mask_fields and not image_sizes and shape[-2:] != self.size:
+            self._require_no_picture_left_behind(field, shape[-2:], sample)
         if shape[-2:] in image_sizes or (field in self.mask_fields and not first_axes_match):
             return value[(..., *pixels.nearest(shape[-2:], self.size))]
         if first_axes_match:
             return value[pixels.nearest(shape[:2], self.size)]
         return value
+
+    def _require_no_picture_left_behind(self, mask_field: Field, sides: tuple[int, ...], sample: Any) -> None:
+        """Raise if the sample has another array with a mask's sides, which would keep them when the mask is resized."""
+        for field, value in fields_of(sample).items():
+            if field in self.mask_fields or not is_array(value):
+                continue
+            if sides in (tuple(value.shape[:2]), tuple(value.shape[-2:])):
+                raise UsageError(
+                    f"Collate would resize the mask {mask_field!r}, and not the array {field!r}, which has its size. "
+                    "Name that field in images or masks, or resize both in the transform."
+                )
 
 
 def as_fields(names: Field | Sequence[Field]) -> tuple[Field, ...]:
