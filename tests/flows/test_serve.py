@@ -2,6 +2,7 @@
 
 import re
 import signal
+import time
 from contextlib import ExitStack, suppress
 from functools import partial
 
@@ -9,6 +10,7 @@ import psutil
 import pytest
 
 import nra_writer
+from nra_flows.serving.serve import SWEEP_SECONDS
 from nra_reader.format.keys import Key
 from tests.support.archives import photo, write_files, write_tar
 from tests.support.running import (
@@ -169,7 +171,11 @@ def test_prefect_gets_no_name_that_an_archive_hides(serving):
 
 
 def test_its_server_is_started_again_if_it_dies(serving):
-    kill_at_once(serving.members("nra_flows.runtime.server_process"))
+    (server,) = serving.members("nra_flows.runtime.server_process")
+    # A search for dead runs is left waiting for its answer, which must not hold up the restart.
+    server.suspend()
+    time.sleep(SWEEP_SECONDS + 1)
+    kill_at_once([server])
     serving.process.says("was started again")
     assert "build-killed" in serving.api.deployments()
 

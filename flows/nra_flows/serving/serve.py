@@ -28,7 +28,7 @@ from nra_writer.manifest.schedule import Schedule
 from nra_writer.pipeline.executors.retry import retry_delays
 
 _POLL_SECONDS = 3
-_SWEEP_SECONDS = 10
+SWEEP_SECONDS = 10
 
 
 class _ResumingRunner(Runner):
@@ -85,7 +85,9 @@ def _serve(
         show(banner(address, registered, login=_how_to_log_in(server)))
         show("Ready. Start a run with `prefect deployment run NAME`. Ctrl-C stops this.")
         runner.recovery = Recovery(client, registered.flow_names, requeues, started if server else None)
-        threading.Thread(target=_watch, args=(runner, server), daemon=True).start()
+        threading.Thread(target=_recover_runs, args=(runner,), daemon=True).start()
+        if server:
+            threading.Thread(target=_keep_running, args=(server, runner.ended), daemon=True).start()
         signal.signal(signal.SIGINT, runner.handle_sigterm)
         try:
             asyncio.run(runner.start())
@@ -101,16 +103,27 @@ def _how_to_log_in(server: LocalServer | None) -> str:
     return f"On its page, paste the line that `cat {shlex.quote(str(path))}` prints."
 
 
-def _watch(runner: _ResumingRunner, server: LocalServer | None) -> None:
-    """Until the runner ends, restart our own server if it has died, and recover dead runs, every few seconds."""
-    while not runner.ended.is_set():
+def _keep_running(server: LocalServer, ended: threading.Event) -> None:
+    """Until `ended` is set, restart our own server whenever it has died.
+
+    This needs a thread that makes no other request. The port stays open, so a request waits for the next server.
+    """
+    while not ended.wait(_POLL_SECONDS):
         try:
-            if server and server.revive():
+            if server.revive():
                 logger.warning("Prefect's server died, and was started again.")
                 server.wait_until_ready()
+        except (httpx.HTTPError, NraError, OSError) as error:
+            logger.warning("Could not start Prefect's server this time: %s", error)
+
+
+def _recover_runs(runner: _ResumingRunner) -> None:
+    """Until the runner ends, recover dead runs every few seconds."""
+    while not runner.ended.is_set():
+        try:
             runner.recovery.sweep()
         except (httpx.HTTPError, NraError, OSError) as error:
             logger.warning("Could not look for dead runs this time: %s", error)
         except Exception:
             logger.exception("Could not look for dead runs this time.")
-        runner.ended.wait(_SWEEP_SECONDS)
+        runner.ended.wait(SWEEP_SECONDS)
