@@ -250,4 +250,4 @@ def test_a_label_may_be_a_tensor_with_no_axis(rows, tmp_path):
     nra_writer.write(samples, tmp_path / "a.nra", rows=rows, label_names=["a", "b", "c"])
     data = nra_reader.open(tmp_path / "a.nra")
     assert repr(data.column("label")) == "[0, 1, 2]"
-    assert ["is not one class" in reason for *_, reason in data.rejects()] == [True]
+    assert ["Put several labels in another field" in reason for *_, reason in data.rejects()] == [True]

@@ -29,11 +29,10 @@ class LabelType(FieldType):
                 f"The label {value!r} is a class's name, and no number of one, since those count from 0. "
                 "Give every label as text, or as its number among the classes."
             )
+        reason = f"its label, {value!r:.60}, is none of the {len(names)} classes"
         if is_array(value) or type(value) in (list, tuple):
-            raise BadValue(
-                f"its label, {value!r:.60}, is not one class. Put several in another field, with `class_names`"
-            )
-        raise BadValue(f"its label, {value!r:.60}, is none of the {len(names)} classes")
+            reason += ". Put several labels in another field, with `class_names`"
+        raise BadValue(reason)
 
 
 TYPE = LabelType()
