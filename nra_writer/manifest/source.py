@@ -62,7 +62,7 @@ class JoinSettings(Section, frozen=True):
     folders: Annotated[
         bool, Meta(description="`column` names folders, and a row is for every sample in its folder.")
     ] = False
-    partial: Annotated[bool, Meta(description="Skip the rows that name no file or several. None is rejected.")] = False
+    partial: Annotated[bool, Meta(description="Skip, and do not reject, rows that name no file or several.")] = False
     names: Annotated[list[str] | None, Meta(description="The names of the class numbers within `field`.")] = None
     records: Annotated[Word | None, Meta(description="As source.records, for this table.")] = None
     columns: Annotated[Words | None, Meta(description="As source.columns, for this table.")] = None

@@ -69,14 +69,15 @@ class Network:
 
     def limiter(self, origin: str) -> RequestLimiter:
         """Return the limiter of a server, which is made on first use."""
-        key = origin, *settings.connections()
+        least, most = settings.connections()
+        key = origin, least, most
         if key not in self._limiters:
             # Threads may race here, and `setdefault` gives all of them the same limiter.
-            self._limiters.setdefault(key, RequestLimiter(Pace(*key[1:])))
+            self._limiters.setdefault(key, RequestLimiter(Pace(least, most)))
             limiters = list(self._limiters.items())
             _, share = settings.connections(servers=len(limiters))
-            for (_, _, most), limiter in limiters:
-                limiter.pace.most = min(most, share)
+            for (_, _, its_most), limiter in limiters:
+                limiter.pace.most = min(its_most, share)
         return self._limiters[key]
 
     def pool(self, origin: str, url: URL, context: ssl.SSLContext | None) -> Pool:
